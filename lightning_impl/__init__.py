@@ -1,0 +1,1 @@
+"""The three workloads in Lightning: `python -m lightning_impl WORKLOAD`."""

@@ -1,0 +1,69 @@
+"""What every command line shares: parsing, JSON output and exit statuses."""
+
+import json
+import math
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import tyro
+
+from parity.console import say
+from parity.errors import RunFailed, UsageError
+
+T = TypeVar("T")
+Positional = tyro.conf.Positional
+Flat = Annotated[T, tyro.conf.arg(name="")]
+"""A group of options whose flags carry no prefix."""
+
+
+def parse(kind: type[T], words: list[str], program: str) -> T:
+    settings = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
+    return tyro.cli(kind, args=words, prog=program, config=settings)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON, which has no NaN or infinity: those become strings."""
+    return json.dumps(_finite(value), indent=2, allow_nan=False)
+
+
+def print_json(value: Any) -> None:
+    print(to_json(value), flush=True)
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise SystemExit(128 + number)
+
+
+def guarded(command: Callable[[list[str]], int], words: list[str]) -> int:
+    """Run a command, and turn each expected failure into one message and its exit status."""
+    if "RANK" not in os.environ:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, _terminate)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return command(words)
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UsageError, RunFailed, OSError) as error:
+        say(f"error: {error}")
+        failed = isinstance(error, RunFailed)
+        if "--json" in words[: words.index("--") if "--" in words else None] and os.environ.get("RANK", "0") == "0":
+            print_json({"schema": 1, "verdict": "inconclusive" if failed else None, "error": str(error)})
+        return 3 if failed else 2

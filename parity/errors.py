@@ -1,0 +1,9 @@
+"""The two kinds of failure that reach users as a message, never as a traceback."""
+
+
+class UsageError(ValueError):
+    """Bad usage or bad input, refused before any training. Exit status 2."""
+
+
+class RunFailed(RuntimeError):
+    """Training crashed, was killed or stalled. Exit status 3."""

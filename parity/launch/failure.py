@@ -1,0 +1,35 @@
+"""Finds the error that ended a job in its log."""
+
+import re
+import shutil
+import signal
+from pathlib import Path
+
+_ERROR = re.compile(
+    r"^(?:\[rank(\d+)\]: ?)?((?:[\w.]*(?:Error|Exception|Failed|Interrupt)\b|error|\S*python[\d.]*): ?.*|\w+Error)$",
+    re.M,
+)
+_ROOT_CAUSE = re.compile(r"Root Cause.*?rank\s*: (\d+).*?exitcode\s*: (-?\d+)", re.S)
+# What the other ranks and the launcher say once one rank has gone.
+_ECHOES = re.compile(r"ChildFailedError|SignalException|Connection (closed|reset) by peer|ProcessRaisedException")
+
+
+def _ending(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+    return f"was killed by {name}" + (", perhaps for want of memory" if -status == signal.SIGKILL else "")
+
+
+def explain(log: str, status: int, folder: Path) -> str:
+    errors = [match for match in _ERROR.finditer(log) if not _ECHOES.search(match[2])]
+    who = ""
+    if root := _ROOT_CAUSE.search(log):
+        who, status = f"rank {root[1]} ", int(root[2])
+        errors = [match for match in errors if match[1] == root[1]] or errors
+    if errors and status not in (-signal.SIGKILL, -signal.SIGSEGV):
+        rank, message = errors[-1].groups()
+        message = re.sub("^(RunFailed|UsageError|error): ", "", message)[:400].rstrip(". ")
+        return f"{f'rank {rank} ' if rank else who}failed: {message}"
+    full = " (the disk is full)" if shutil.disk_usage(folder).free < 1 << 16 else ""
+    return f"{who}{_ending(status)}{full}"

@@ -1,0 +1,162 @@
+"""A command and everything that it starts, watched for progress and ended as one."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from parity.console import short
+from parity.errors import UsageError
+from parity.launch.failure import explain
+
+_PRCTL = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_PR_SET_PDEATHSIG = 1
+_SECONDS_TO_EXIT = 2
+_SECONDS_FOR_STRAGGLERS = 20
+
+
+def die_with_parent(number: int) -> None:
+    """Have the kernel send this process a signal when its parent dies, even of SIGKILL. Linux only."""
+    if _PRCTL:
+        _PRCTL(_PR_SET_PDEATHSIG, int(number))
+
+
+@dataclass(frozen=True)
+class Command:
+    words: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+    """Set on top of our own environment."""
+    cwd: Path | None = None
+    orphaned: int = signal.SIGTERM
+    """The signal that it gets if we die first."""
+
+
+class Job:
+    def __init__(
+        self, command: Command, log: Path, progress: Callable[[], object], lingers: Callable[[], bool] = lambda: False
+    ) -> None:
+        """`progress` returns a value that changes while the job is getting on.
+
+        `lingers` says whether its children still have work to finish once the command itself has exited.
+        """
+        self.log, self.progress, self.lingers = log, progress, lingers
+        self.stalled: float | None = None
+        self.stopped = False
+        self.seconds = 0.0
+        self._family: set[psutil.Process] = set()
+        self._mark: object = None
+        self._exited: float | None = None
+        self._started = self._moved = self._counted = time.monotonic()
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as file:
+            self._log_start = file.tell()
+            try:
+                self._process = subprocess.Popen(
+                    command.words,
+                    env=os.environ | {"PYTHONUNBUFFERED": "1"} | command.env,
+                    cwd=command.cwd,
+                    stdin=subprocess.DEVNULL,
+                    stdout=file,
+                    stderr=file,
+                    start_new_session=True,
+                    preexec_fn=lambda: die_with_parent(command.orphaned),
+                )
+            except OSError as error:
+                raise UsageError(f"cannot start {command.words[0]}: {error.strerror}.") from None
+        self._root = psutil.Process(self._process.pid)
+
+    @property
+    def status(self) -> int | None:
+        return self._process.returncode
+
+    def running(self, timeout: float) -> bool:
+        if self.seconds:
+            return False
+        now = time.monotonic()
+        if (mark := self.progress()) != self._mark:
+            self._mark, self._moved = mark, now
+        if now - self._counted > 0.5:
+            self._count_family()
+        if self._process.poll() is not None:
+            self._exited = self._exited or now
+            waiting = now - max(self._exited, self._moved) < _SECONDS_FOR_STRAGGLERS
+            if not (self.status == 0 and waiting and self.lingers() and self._alive()):
+                self.end()
+        elif now - self._moved > timeout:
+            self.stalled = timeout
+            self.end()
+        return not self.seconds
+
+    def stop(self) -> None:
+        """End the job on purpose."""
+        self.stopped = self._process.poll() is None
+        self.end()
+
+    def end(self) -> None:
+        if self.seconds:
+            return
+        elapsed = time.monotonic() - self._started
+        self._count_family()
+        try:
+            self._signal(signal.SIGTERM)
+            deadline = time.monotonic() + _SECONDS_TO_EXIT
+            while self._alive() and time.monotonic() < deadline:
+                time.sleep(0.02)
+        finally:
+            self._signal(signal.SIGKILL)
+            self._process.wait()
+            self.seconds = elapsed
+
+    def _count_family(self) -> None:
+        # torchrun gives each rank a session of its own, so the process group is not the whole family.
+        self._counted = time.monotonic()
+        with contextlib.suppress(psutil.Error):
+            self._family.update([self._root, *self._root.children(recursive=True)])
+
+    def _alive(self) -> bool:
+        for member in list(self._family):
+            with contextlib.suppress(psutil.Error):
+                if member.is_running() and member.status() != psutil.STATUS_ZOMBIE:
+                    return True
+            self._family.discard(member)
+        return False
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)
+        for member in self._family:
+            with contextlib.suppress(psutil.Error):
+                member.send_signal(number)
+
+    def log_tail(self) -> str:
+        with self.log.open("rb") as file:
+            file.seek(max(self._log_start, self.log.stat().st_size - (1 << 18)))
+            return file.read().decode(errors="replace")
+
+    def failure(self) -> str | None:
+        """What went wrong, with the log's path; None if nothing did."""
+        if self.stalled:
+            return f"made no progress for {self.stalled:g} s (--timeout), and was ended. Log: {short(self.log)}"
+        if self.stopped or not self.status:
+            return None
+        return f"{explain(self.log_tail(), self.status, self.log.parent)}. Log: {short(self.log)}"
+
+
+def supervise(jobs: Sequence[Job], timeout: float, tick: Callable[[], None] = lambda: None) -> None:
+    """Wait for every job. However this returns, none of their processes is left."""
+    try:
+        while sum(job.running(timeout) for job in jobs):
+            tick()
+            time.sleep(0.1)
+    finally:
+        with contextlib.ExitStack() as stack:
+            for job in jobs:
+                stack.callback(job.end)

@@ -1,0 +1,1 @@
+"""The frame round a training run on any backend: its plan, its bookkeeping and its command line."""

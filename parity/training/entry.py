@@ -1,0 +1,159 @@
+"""The command line of one backend run alone: it starts its own ranks, or is one of torchrun's."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from parity.checkpoint import resume, store
+from parity.cli import Flat, Positional, guarded, parse, print_json
+from parity.console import printable, say, short, table
+from parity.errors import RunFailed, UsageError
+from parity.launch.nodes import NodeOptions, Peers
+from parity.launch.process import Job, die_with_parent, supervise
+from parity.launch.torchrun import ranks_command
+from parity.storage import new_run_folder, refuse_used
+from parity.training.display import Display
+from parity.training.options import OutputOptions, SavingOptions
+from parity.training.plan import Plan
+from parity.training.planning import headline, make_plan
+from parity.training.rank import run_rank
+from parity.workloads.options import RecipeOptions, Workload
+
+
+@dataclass(frozen=True)
+class Train:
+    """Train one workload on this backend alone."""
+
+    workload: Positional[Workload]
+    recipe: Flat[RecipeOptions]
+    saving: Flat[SavingOptions]
+    nodes: Flat[NodeOptions]
+    output: Flat[OutputOptions]
+
+
+def main(package: str) -> None:
+    """`package.train` holds the backend's `train(plan)`."""
+    if sys.argv[1:2] == ["--plan"]:  # A rank that a launcher of ours started.
+        die_with_parent(signal.SIGKILL)
+        run_rank(Plan.loads(Path(sys.argv[2]).read_text()), f"{package}.train")
+        return
+    start = _join if "RANK" in os.environ and "MASTER_PORT" in os.environ else _launch
+    sys.exit(guarded(lambda words: start(package, parse(Train, words, f"python -m {package}")), sys.argv[1:]))
+
+
+def _folder_to_continue(args: Train) -> Path | None:
+    if not args.saving.resume:
+        return None
+    folder, out = resume.locate(args.saving.resume, "--resume"), args.output.out
+    return folder if (folder / "plan.json").is_file() and (not out or out.resolve() == folder.resolve()) else None
+
+
+def _settle(package: str, args: Train, nodes: int) -> Plan:
+    """The plan, with its folders claimed."""
+    out = _folder_to_continue(args)
+    if not out:
+        refuse_used(args.output.out)
+    plan = make_plan(args.workload, args.recipe, args.saving, nodes)
+    kept = None
+    if args.saving.save_prefix:
+        kept = Path("models", args.saving.save_prefix).absolute()
+    elif plan.exact and plan.start and not args.output.out:
+        kept = Path(plan.start).parent
+    if kept and store.list_checkpoints(kept) and not (plan.start and kept.samefile(Path(plan.start).parent)):
+        raise UsageError(f"{short(kept)} holds another run's checkpoints. Continue it with --resume, or name another.")
+    out = out or new_run_folder(args.output.out, package.removesuffix("_impl").rpartition(".")[2])
+    return replace(plan, out=str(out), checkpoints=str(kept or out / "checkpoints"), export=True)
+
+
+@contextmanager
+def _begun(plan: Plan, leads: bool) -> Iterator[None]:
+    """Hold the run folder, so that a run that is still going cannot be resumed beside itself."""
+    if not leads:
+        yield
+        return
+    from filelock import FileLock, Timeout
+
+    try:
+        lock = FileLock(Path(plan.out, ".lock")).acquire(timeout=2)
+    except Timeout:
+        raise UsageError(f"{short(plan.out)} is in use by a run that is still going.") from None
+    with lock:
+        for name in ("result.json", "progress.jsonl"):
+            Path(plan.out, name).unlink(missing_ok=True)
+        plan.save()
+        say(headline(plan))
+        if plan.start:
+            say(f"  start: {short(plan.start)}")
+        yield
+
+
+def _launch(package: str, args: Train) -> int:
+    with Peers.meet(args.nodes, args.output.timeout) as peers:
+        plan = peers.same_plan(lambda: _settle(package, args, peers.count), args.workload, args.recipe)
+        with _begun(plan, peers.leads):
+            peers.gather("ready", "")
+            log = Path(plan.out, "train.log" if peers.leads else f"train-node{peers.rank}.log")
+            with Display(Path(plan.out, "progress.jsonl"), package, quiet=not peers.leads) as display:
+                job = Job(ranks_command(package, plan, peers), log, display.update)
+                supervise([job], args.output.timeout)
+        failures = [failure for failure in peers.gather("failure", job.failure() or "") if failure]
+    if failures:
+        raise RunFailed(failures[0])
+    _report(plan, args.output.json)
+    return 0
+
+
+def _join(package: str, args: Train) -> int:
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    nodes = int(os.environ["WORLD_SIZE"]) // devices
+    if args.recipe.devices not in (None, devices):
+        raise UsageError(f"--devices is {args.recipe.devices}, but torchrun started {devices} ranks on this machine.")
+    if args.nodes != NodeOptions():
+        raise UsageError("under torchrun, give --nnodes, --node-rank and --rdzv-endpoint to torchrun itself.")
+    args = replace(args, recipe=replace(args.recipe, devices=devices))
+    with Peers.under_torchrun(args.output.timeout) as peers:
+        plan = peers.same_plan(lambda: _settle(package, args, nodes), args.workload, args.recipe)
+        with _begun(plan, peers.leads), _shown(plan, package, peers.leads):
+            run_rank(plan, f"{package}.train")
+    if peers.leads:
+        _report(plan, args.output.json)
+    return 0
+
+
+@contextmanager
+def _shown(plan: Plan, label: str, leads: bool) -> Iterator[None]:
+    """Show progress from inside a rank, and keep standard output for the result."""
+    done, stdout = threading.Event(), sys.stdout
+
+    def follow() -> None:
+        with Display(Path(plan.out, "progress.jsonl"), label, quiet=not leads) as display:
+            while not done.is_set():
+                display.update()
+                time.sleep(0.2)
+
+    thread = threading.Thread(target=follow, daemon=True)
+    thread.start()
+    sys.stdout = sys.stderr
+    try:
+        yield
+    finally:
+        sys.stdout = stdout
+        done.set()
+        thread.join()
+
+
+def _report(plan: Plan, as_json: bool) -> None:
+    result = json.loads(Path(plan.out, "result.json").read_text())
+    result |= {"out": plan.out, "checkpoints": plan.checkpoints, "model_folder": str(Path(plan.out, "model"))}
+    if as_json:
+        print_json({"schema": 1, **result, "notices": plan.notices})
+        return
+    rows = [["updates", str(result["updates"])], *([name, f"{value:.6g}"] for name, value in result["metrics"].items())]
+    print("\n".join(["", *table(rows), "", printable(f"  run folder: {short(plan.out)}")]))

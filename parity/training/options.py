@@ -1,0 +1,55 @@
+"""Options that do not change what is learned."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from parity.errors import UsageError
+from parity.workloads.options import flag
+
+
+@dataclass(frozen=True)
+class SavingOptions:
+    """Checkpoints and logs."""
+
+    save_steps: int | None = None
+    """Save a checkpoint every N updates. Default: 5000 for kgt5, else only at the end."""
+    max_checkpoints: int = 5
+    """Keep the newest K checkpoints."""
+    save_prefix: str | None = None
+    """Keep checkpoints under models/PREFIX instead of the run folder."""
+    resume: Path | None = None
+    """Continue this run folder from its newest whole checkpoint, bit for bit."""
+    load_checkpoint: Path | None = None
+    """Take weights, optimizer and step count from a checkpoint or a KGT5 .pt file, on any number of ranks."""
+    loss_steps: int | None = None
+    """Print and log the mean loss every N updates. Default: 500 for kgt5, else 50."""
+    tensorboard: bool = False
+    """Log to TensorBoard as well as to CSV."""
+
+    def check(self) -> None:
+        problems = [
+            f"{flag(name)} must be at least 1, not {value}"
+            for name in ("save_steps", "max_checkpoints", "loss_steps")
+            if (value := getattr(self, name)) is not None and value < 1
+        ]
+        if self.resume and self.load_checkpoint:
+            problems.append("--resume and --load-checkpoint both say where to start; give one")
+        if problems:
+            raise UsageError("; ".join(problems) + ".")
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """Where results go."""
+
+    out: Path | None = None
+    """The run folder. It must be new or empty. Default: the next free one under runs/."""
+    json: bool = False
+    """Print one JSON object on standard output, and nothing else."""
+    timeout: float = 900
+    """End a run that makes no progress for this many seconds."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.timeout < math.inf:
+            raise UsageError(f"--timeout must be a number of seconds above 0, not {self.timeout}.")

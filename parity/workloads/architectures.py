@@ -1,0 +1,116 @@
+"""The tokenizer and the model configuration that a recipe calls for."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import transformers
+
+from parity.errors import UsageError
+from parity.workloads.readers import Corpus
+from parity.workloads.recipe import Recipe
+from parity.workloads.sources import fetch_model
+
+_MAX_GENERATED_VOCABULARY = 8000
+
+
+def _texts(corpus: Corpus) -> list[str]:
+    examples = corpus.train + corpus.validation
+    texts = [value for example in examples for value in example.values() if isinstance(value, str)]
+    return list(dict.fromkeys(texts + corpus.entities))
+
+
+def _wrap(tokenizer: tokenizers.Tokenizer, **settings: Any) -> Any:
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>", unk_token="<unk>", **settings
+    )
+
+
+def _word_tokenizer(corpus: Corpus, seq2seq: bool) -> Any:
+    split = tokenizers.pre_tokenizers.Whitespace()
+    counts = Counter(word for text in _texts(corpus) for word, _ in split.pre_tokenize_str(text))
+    words = sorted(counts, key=lambda word: (-counts[word], word))[:_MAX_GENERATED_VOCABULARY]
+    vocabulary = {word: index for index, word in enumerate(["<pad>", "</s>", "<unk>", "<s>", *words])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = split
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="$A </s>" if seq2seq else "<s> $A </s>",
+        pair="<s> $A </s> $B:1 </s>:1",
+        special_tokens=[("</s>", 1), ("<s>", 3)],
+    )
+    return _wrap(tokenizer, model_input_names=["input_ids", "attention_mask"] + ([] if seq2seq else ["token_type_ids"]))
+
+
+def _cut_vocabulary(tokenizer: Any, corpus: Corpus) -> Any:
+    """T5's tokenizer with only the pieces that the data uses. It splits the data as before, into smaller ids."""
+    special = {tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id}
+    assert special == {0, 1, 2}, "the special ids must survive the renumbering"
+    used = special.union(*tokenizer(_texts(corpus))["input_ids"])
+    layout = json.loads(tokenizer.backend_tokenizer.to_str())
+    layout["model"]["vocab"] = [layout["model"]["vocab"][index] for index in sorted(used)]
+    layout["added_tokens"] = [token for token in layout["added_tokens"] if token["id"] in special]
+    return _wrap(tokenizers.Tokenizer.from_str(json.dumps(layout)), model_input_names=["input_ids", "attention_mask"])
+
+
+def _small_t5(vocabulary: int, width: int) -> Any:
+    return transformers.T5Config(
+        vocab_size=vocabulary,
+        d_model=width,
+        d_kv=width // 4,
+        d_ff=width * 4,
+        num_layers=2,
+        num_heads=4,
+        decoder_start_token_id=0,
+    )
+
+
+def _pretrained(recipe: Recipe, folder: Path, corpus: Corpus) -> tuple[Any, Any]:
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Each tokenizer's loader fails in its own way.
+        raise UsageError(f"cannot load the model {recipe.model or folder}: {str(error).splitlines()[0]}") from None
+    if recipe.workload == "kgt5":
+        if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+            raise UsageError(
+                f"--model {recipe.model} is a {config.model_type}; kgt5 needs an encoder-decoder such as T5."
+            )
+        return tokenizer, config
+    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or config.is_encoder_decoder:
+        raise UsageError(f"--model {recipe.model} is a {config.model_type}; {recipe.workload} needs one such as BERT.")
+    if config.num_labels != 2:
+        corpus.notices.append(f"{recipe.model} has a head for {config.num_labels} labels; a new one for 2 replaces it.")
+    config.num_labels, config.problem_type = 2, "single_label_classification"
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if tokenizer.pad_token is None:
+        raise UsageError(f"--model {recipe.model} has no token to pad with.")
+    config.pad_token_id = tokenizer.pad_token_id
+    return tokenizer, config
+
+
+def choose(recipe: Recipe, folder: Path | None, corpus: Corpus) -> tuple[Any, Any]:
+    """The tokenizer and the configuration."""
+    if folder is None:
+        tokenizer = _word_tokenizer(corpus, seq2seq=recipe.workload == "kgt5")
+        if recipe.workload == "kgt5":
+            return tokenizer, _small_t5(len(tokenizer), 32)
+        return tokenizer, transformers.BertConfig(
+            vocab_size=len(tokenizer),
+            hidden_size=32,
+            num_hidden_layers=2,
+            num_attention_heads=2,
+            intermediate_size=64,
+            max_position_embeddings=128,
+            initializer_range=0.1,
+        )
+    tokenizer, config = _pretrained(recipe, folder, corpus)
+    if recipe.model:
+        return tokenizer, config
+    if recipe.model_size:
+        sized = fetch_model(f"google-t5/t5-{recipe.model_size}", weights=False)
+        return tokenizer, transformers.AutoConfig.from_pretrained(sized)
+    tokenizer = _cut_vocabulary(tokenizer, corpus)
+    return tokenizer, _small_t5(len(tokenizer), 64)

@@ -1,0 +1,57 @@
+"""Small, learnable data sets for the offline preset. Their sizes divide evenly by no usual batch size or rank count."""
+
+import random
+
+from parity.workloads.readers import Corpus, Example
+
+_TRAIN, _VALIDATION = 403, 61
+_FILLER = ["the", "a", "film", "story", "cast", "plot", "scene", "was", "seems", "quite", "and", "rather", "so"]
+_CUES = {0: ["dull", "weak", "stale"], 1: ["fine", "warm", "sharp"]}
+_VERBS = {0: ["denies", "disputes"], 1: ["repeats", "confirms"]}
+
+
+def _sentence(rng: random.Random, cues: list[str]) -> str:
+    words = rng.choices(_FILLER, k=rng.randint(1, 6)) + rng.choices(cues, k=2)
+    rng.shuffle(words)
+    return " ".join(words)
+
+
+def _labelled(rng: random.Random, pairs: bool) -> Example:
+    label = rng.randrange(2)
+    if pairs:
+        return {"text": _sentence(rng, _FILLER), "pair": _sentence(rng, _VERBS[label]), "label": label}
+    return {"text": _sentence(rng, _CUES[label]), "label": label}
+
+
+def _graph(rng: random.Random) -> Corpus:
+    """People from five families; the family decides the town, the trade and the language."""
+    facts = {"lives in": "{} town", "works as": "{}", "speaks": "old {} tongue"}
+    triples = [
+        (f"person{number} family{number % 5}", relation, form.format(f"{relation[:4]}{number % 5}"))
+        for number in range(78)
+        for relation, form in facts.items()
+    ]
+    rng.shuffle(triples)
+    queries = [
+        query
+        for head, relation, tail in triples
+        for query in ((f"predict tail: {head} | {relation} |", tail), (f"predict head: {tail} | {relation} |", head))
+    ]
+    entities = sorted({answer for _, answer in queries})
+    examples = [{"text": prompt, "answer": answer} for prompt, answer in queries]
+    answers = [
+        [
+            entities.index(answer),
+            *(entities.index(other) for asked, other in queries if asked == prompt and other != answer),
+        ]
+        for prompt, answer in queries[-_VALIDATION:]
+    ]
+    return Corpus(examples[:_TRAIN], examples[-_VALIDATION:], entities=entities, answers=answers)
+
+
+def generate(workload: str, seed: int) -> Corpus:
+    rng = random.Random(seed)
+    if workload == "kgt5":
+        return _graph(rng)
+    examples = [_labelled(rng, pairs=workload == "mrpc") for _ in range(_TRAIN + _VALIDATION)]
+    return Corpus(examples[:_TRAIN], examples[_TRAIN:])

@@ -1,0 +1,116 @@
+"""Fetches public data sets and models, once."""
+
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from parity.console import say
+from parity.errors import UsageError
+from parity.storage import cache_folder, cached, text_digest
+
+CODEX = "https://raw.githubusercontent.com/tsafavi/codex/3132e426c2a6b643b70bad679905a3a6270be440"
+HUB_DATA = {"mrpc": ("nyu-mll/glue", "mrpc/"), "polarity": ("cornell-movie-review-data/rotten_tomatoes", "")}
+_DESCRIPTIONS = ["*.json", "*.txt", "*.model"]
+
+
+class Unavailable(UsageError):
+    """A public source could not be fetched."""
+
+
+def _reason(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    if type(error).__name__ in ("LocalEntryNotFoundError", "OfflineModeIsEnabled"):
+        return "the Hub does not serve it here, and it is not cached"
+    return (lines[0] if lines else type(error).__name__)[:160].rstrip(".")
+
+
+def _from_hub(name: str, kind: str, attempts: list[list[str]], whole: Callable[[Path], bool]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    reason = "it lacks the expected files"
+    for local, patterns in [(local, patterns) for local in (True, False) for patterns in attempts]:
+        try:
+            found = snapshot_download(
+                name, repo_type=kind, allow_patterns=patterns, ignore_patterns=["onnx/*"], local_files_only=local
+            )
+        except Exception as error:  # The Hub's errors have no common base across its releases.
+            if local:
+                continue
+            reason = _reason(error)
+            break
+        if whole(Path(found)):
+            return Path(found)
+    raise Unavailable(f"cannot fetch the {'data set' if kind == 'dataset' else kind} {name}: {reason}")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in _DESCRIPTIONS for path in folder.glob(pattern) if path.is_file())
+
+
+def fetch_model(name: str, weights: bool) -> Path:
+    """A local folder with the model's configuration and tokenizer, and its weights if they are wanted."""
+
+    def whole(folder: Path) -> bool:
+        vocabulary = any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
+        return (folder / "config.json").is_file() and vocabulary and (not weights or bool(weight_files(folder)))
+
+    if os.path.isdir(name):
+        if not whole(Path(name)):
+            raise UsageError(
+                f"--model {name} must hold config.json, a tokenizer and weights, as save_pretrained writes."
+            )
+        return Path(name)
+    if os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UsageError(f"--model {name} is not a folder. For a checkpoint, use --load-checkpoint.")
+    formats = [["model*.safetensors"], ["pytorch_model*.bin"]] if weights else [[]]
+    return _from_hub(name, "model", [_DESCRIPTIONS + patterns for patterns in formats], whole)
+
+
+def fetch_data(workload: str, dataset: str | None) -> tuple[Path, str]:
+    """The folder with a workload's public data, and what to call it."""
+    if workload == "kgt5":
+        assert dataset is not None
+        if (local := Path("data", dataset)).is_dir():
+            return local.absolute(), str(local)
+        return _fetch_codex(dataset), f"{dataset} from tsafavi/codex"
+    name, prefix = HUB_DATA[workload]
+    splits = ("train", "validation") if workload == "mrpc" else ("train", "validation", "test")
+
+    def whole(folder: Path) -> bool:
+        return all(any((folder / prefix).rglob(f"{split}*.parquet")) for split in splits)
+
+    return _from_hub(name, "dataset", [[f"{prefix}*.parquet"]], whole), f"{name} from the Hub"
+
+
+def _fetch_codex(dataset: str) -> Path:
+    import http.client
+    import urllib.request
+
+    if dataset not in ("codex-s", "codex-m", "codex-l"):
+        raise UsageError(f"--dataset must be codex-s, codex-m, codex-l or a folder under data/, not {dataset!r}.")
+    base = os.environ.get("PARITY_CODEX_URL", CODEX).rstrip("/")
+    names = [f"triples/{dataset}/{split}.txt" for split in ("train", "valid", "test")]
+    names += [f"{kind}/en/{kind}.json" for kind in ("entities", "relations")]
+    folder = cache_folder("downloads") / f"{dataset}-{text_digest(base)[:8]}"
+    with cached(folder) as scratch:
+        for name in names if scratch else []:
+            assert scratch is not None
+            try:
+                with urllib.request.urlopen(f"{base}/data/{name}", timeout=30) as response:
+                    say(f"Fetching {name}")
+                    with (scratch / Path(name).name).open("wb") as file:
+                        shutil.copyfileobj(response, file)
+                    if getattr(response, "length", None):
+                        raise OSError("the download was cut short")
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                raise Unavailable(f"cannot fetch the data set {dataset}: {_reason(error)}") from None
+    return folder
