@@ -1,7 +1,5 @@
 """What every command line shares: parsing, JSON output and exit statuses."""
 
-import json
-import math
 import os
 import signal
 import sys
@@ -12,6 +10,7 @@ import tyro
 
 from parity.console import say
 from parity.errors import RunFailed, UsageError
+from parity.report.as_json import to_json
 
 T = TypeVar("T")
 Positional = tyro.conf.Positional
@@ -24,17 +23,11 @@ def parse(kind: type[T], words: list[str], program: str) -> T:
     return tyro.cli(kind, args=words, prog=program, config=settings)
 
 
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def to_json(value: Any) -> str:
-    """Strict JSON, which has no NaN or infinity: those become strings."""
-    return json.dumps(_finite(value), indent=2, allow_nan=False)
+def split_at_dashes(words: list[str]) -> tuple[list[str], list[str] | None]:
+    """Our own options, and the user's command after `--`."""
+    if "--" not in words:
+        return words, None
+    return words[: words.index("--")], words[words.index("--") + 1 :]
 
 
 def print_json(value: Any) -> None:
@@ -64,6 +57,6 @@ def guarded(command: Callable[[list[str]], int], words: list[str]) -> int:
     except (UsageError, RunFailed, OSError) as error:
         say(f"error: {error}")
         failed = isinstance(error, RunFailed)
-        if "--json" in words[: words.index("--") if "--" in words else None] and os.environ.get("RANK", "0") == "0":
+        if "--json" in split_at_dashes(words)[0] and os.environ.get("RANK", "0") == "0":
             print_json({"schema": 1, "verdict": "inconclusive" if failed else None, "error": str(error)})
         return 3 if failed else 2

@@ -1,6 +1,7 @@
 """Finds a recipe's data and model, and prepares them once. With a warm cache this imports no framework."""
 
 import json
+import os
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -86,6 +87,7 @@ def _cache_key(recipe: Recipe, sources: Sources) -> str:
         {part: _contents(paths) for part, paths in files.items()},
         sources.model and _contents(tokenizer_files(sources.model)),
         [version(package) for package in _PACKAGES],
+        os.environ.get("PARITY_ENVIRONMENT"),  # Under `parity upgrade`, each set of packages prepares its own.
         _contents(sorted(Path(__file__).parent.rglob("*.py"))),
     )
 

@@ -1,0 +1,23 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+from parity.commands.output import deliver
+from parity.commands.target import TargetOptions, parse_target
+from parity.verify.baselines import check_target
+from parity.verify.rules import Rules
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(TargetOptions):
+    """Compare a run with its baseline."""
+
+    baseline: Path
+    """The baseline file."""
+    update: bool = False
+    """Write the baseline from this run, unless the run fails."""
+
+
+def main(words: list[str]) -> int:
+    args, target = parse_target(Check, words, "parity check")
+    rules = Rules(args.output.timeout, args.tolerance, target.max_steps)
+    return deliver(*check_target(target, args.baseline, args.update, args.output.out, rules), args.output)

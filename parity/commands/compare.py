@@ -1,0 +1,25 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+from parity.cli import Flat, Positional, parse
+from parity.commands.output import ReportOptions, deliver
+from parity.compare.engine import compare_stored
+from parity.compare.numbers import Tolerance
+from parity.storage import new_run_folder, refuse_used
+
+
+@dataclass(frozen=True)
+class Compare:
+    """Compare two stored traces or baselines. Nothing is run."""
+
+    trace_a: Positional[Path]
+    trace_b: Positional[Path]
+    tolerance: Flat[Tolerance]
+    output: Flat[ReportOptions]
+
+
+def main(words: list[str]) -> int:
+    args = parse(Compare, words, "parity compare")
+    refuse_used(args.output.out)
+    result = compare_stored(args.trace_a, args.trace_b, args.tolerance)
+    return deliver(result, new_run_folder(args.output.out, "compare"), args.output)

@@ -1,0 +1,45 @@
+"""What every comparing verb does with its result."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from parity.cli import print_json
+from parity.compare.result import EXIT_STATUS, Result
+from parity.errors import UsageError
+from parity.report import terminal, words
+from parity.report.files import write_reports
+from parity.report.junit import write_junit
+from parity.training.options import OutputOptions
+
+_COLOURS = {"identical": 32, "close": 32, "diverged": 31, "inconclusive": 33}
+
+
+@dataclass(frozen=True)
+class ReportOptions(OutputOptions):
+    """Where results go."""
+
+    junit: Path | None = None
+    """Also write the result to this file as JUnit XML."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.junit and (self.junit.is_dir() or any(parent.is_file() for parent in self.junit.parents)):
+            raise UsageError(f"--junit {self.junit} cannot be written as a file.")
+
+
+def deliver(result: Result, out: Path | None, options: ReportOptions) -> int:
+    """Write the reports into `out`, print the result, and return the exit status."""
+    if out:
+        write_reports(result, out)
+    text = terminal.render(result)
+    if options.junit:
+        write_junit(options.junit, " against ".join(result.labels), result.verdict, words.headline(result), text)
+    if options.json:
+        print_json(result.to_json())
+    else:
+        first, newline, rest = text.partition("\n")
+        coloured = sys.stdout.isatty() and "NO_COLOR" not in os.environ
+        print(f"\n\x1b[1;{_COLOURS[result.verdict]}m{first}\x1b[0m{newline}{rest}" if coloured else f"\n{text}")
+    return EXIT_STATUS[result.verdict]

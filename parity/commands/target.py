@@ -1,0 +1,29 @@
+"""The options of the verbs that take a workload or a user's command."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from parity.cli import Flat, Positional, parse, split_at_dashes
+from parity.commands.output import ReportOptions
+from parity.compare.numbers import Tolerance
+from parity.launch.sides import split_command
+from parity.verify.targets import Target
+from parity.workloads.options import RecipeOptions, Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetOptions:
+    workload: Positional[Workload | None] = None
+    """A built-in workload, run on both backends. Or leave it out, and put your own command after --."""
+    recipe: Flat[RecipeOptions]
+    tolerance: Flat[Tolerance]
+    output: Flat[ReportOptions]
+
+
+T = TypeVar("T", bound=TargetOptions)
+
+
+def parse_target(kind: type[T], words: list[str], program: str) -> tuple[T, Target]:
+    words, command = split_at_dashes(words)
+    args = parse(kind, words, program)
+    return args, Target(args.workload, args.recipe, None if command is None else split_command(command))

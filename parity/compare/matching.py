@@ -1,0 +1,56 @@
+"""Which tensor of one run is which of the other, when names have other prefixes or nothing in common."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+
+from parity.trace.format import Record
+
+Tensors = dict[int, Record]
+
+
+def _without_prefix(tensors: Tensors) -> dict[str, int]:
+    prefix = os.path.commonprefix([tensor["name"].split(".")[:-1] for tensor in tensors.values()])
+    return {".".join(tensor["name"].split(".")[len(prefix) :]): number for number, tensor in tensors.items()}
+
+
+def _pair_by(key: Callable[[Record], Hashable], a: Tensors, b: Tensors, unique: bool = False) -> dict[int, int]:
+    """Pair tensors that have the same key, in order, and take them out of `a` and `b`."""
+    buckets, counts = defaultdict(list), Counter(map(key, a.values()))
+    for number, tensor in b.items():
+        buckets[key(tensor)].append(number)
+    pairs = {}
+    for number, tensor in list(a.items()):
+        candidates = buckets[key(tensor)]
+        if candidates and not (unique and len(candidates) + counts[key(tensor)] > 2):
+            pairs[number] = candidates.pop(0)
+            del a[number], b[pairs[number]]
+    return pairs
+
+
+def _match_kind(a: Tensors, b: Tensors) -> dict[int, int]:
+    names_a, names_b = _without_prefix(a), _without_prefix(b)
+    if names_a.keys() == names_b.keys() and len(names_a) == len(a) == len(b):
+        return {number: names_b[name] for name, number in names_a.items()}
+    pairs = _pair_by(lambda tensor: tensor["digest"], a, b, unique=True)
+    if [tensor["layout"] for tensor in a.values()] == [tensor["layout"] for tensor in b.values()]:
+        return pairs | dict(zip(a, b, strict=True))
+    depth = max((tensor["name"].count(".") + 1 for tensor in (*a.values(), *b.values())), default=0)
+
+    def ending(tensor: Record, parts: int) -> tuple[str, ...]:
+        return tuple(tensor["name"].split(".")[-parts:]) if parts else ()
+
+    for parts in range(depth, -1, -1):
+        pairs |= _pair_by(lambda tensor, parts=parts: (ending(tensor, parts), tensor["layout"]), a, b)  # type: ignore[misc]
+    for parts in range(depth, 1, -1):  # The same name with another shape or dtype.
+        pairs |= _pair_by(lambda tensor, parts=parts: ending(tensor, parts), a, b, unique=True)  # type: ignore[misc]
+    return pairs
+
+
+def match_tensors(a: list[Record], b: list[Record]) -> dict[int, int]:
+    """For each tensor number of `a` that has a counterpart, its number in `b`."""
+    pairs: dict[int, int] = {}
+    for parameters in (True, False):
+        sides = ({n: t for n, t in enumerate(side) if (t["kind"] == "parameter") == parameters} for side in (a, b))
+        pairs |= _match_kind(*sides)
+    return dict(sorted(pairs.items()))

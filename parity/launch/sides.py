@@ -1,0 +1,98 @@
+"""One side of a comparison: a user's command, or a backend with a plan."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from parity.errors import UsageError
+from parity.launch.nodes import Peers
+from parity.launch.process import Command
+from parity.launch.torchrun import ranks_command
+from parity.trace.manifest import redacted
+from parity.training.plan import Plan
+
+BACKENDS = {"lightning": "lightning_impl", "accelerate": "accelerate_impl"}
+_SHELL_OPERATORS = {"&&", "||", "|", ";", ">", ">>", "<", "2>", "2>&1", "&"}
+
+
+@dataclass(frozen=True)
+class Side:
+    label: str
+    words: list[str]
+    """As shown in reports."""
+    command: Callable[[Path], Command]
+    """What to run, given a folder for its own output."""
+    expects: dict[str, str] = field(default_factory=dict)
+    """Package versions that its ranks must be using, if they import them."""
+    must_import: bool = False
+    """Whether importing none of those makes the run meaningless."""
+
+
+def split_command(command: str | Sequence[str | os.PathLike[str]], cwd: Path | None = None) -> Command:
+    """Split as a shell splits words. Leading NAME=value words set the environment; nothing else of a shell applies."""
+    try:
+        words = shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
+    except ValueError as error:
+        raise UsageError(f"cannot split the command {command!r}: {str(error).lower()}.") from None
+    env = {}
+    while words and (setting := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0], re.S)):
+        env[setting[1]] = setting[2]
+        del words[0]
+    if not words:
+        raise UsageError("the command is empty.")
+    if isinstance(command, str) and (operators := _SHELL_OPERATORS.intersection(command.split(), words)):
+        raise UsageError(f"commands are not given to a shell, so {min(operators)} has no meaning. Put it in a script.")
+    # Last on the path, so that torchrun is found even when our environment has not been activated.
+    path = os.pathsep.join([env.get("PATH") or os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+    program = os.path.expanduser(words[0])
+    found = shutil.which(os.path.join(cwd or "", program) if os.sep in program else program, path=path)
+    if found is None:
+        hint = f" Did you mean: python {shlex.join(words)}" if program.endswith(".py") else ""
+        raise UsageError(f"cannot run {words[0]}: there is no such program, or it is not executable.{hint}")
+    script = words[1] if len(words) > 1 and Path(found).name.startswith("python") else ""
+    if script.endswith(".py") and not Path(cwd or "", script).exists():
+        raise UsageError(f"cannot run {script}: there is no such file.")
+    return Command([os.path.abspath(found), *words[1:]], env, cwd)
+
+
+def _label(words: list[str], with_arguments: bool) -> str:
+    """The script's name, which is how its author thinks of it."""
+    place = next((n for n, word in enumerate(words) if word.endswith((".py", ".sh"))), None)
+    if place is None:
+        place = min(len(words) - 1, max(n for n, word in enumerate(["-m", *words]) if word == "-m"))
+    if with_arguments:
+        return shlex.join([Path(words[place]).name, *words[place + 1 :]])[:60]
+    return Path(words[place]).name[:60]
+
+
+def command_side(command: Command) -> Side:
+    words = redacted([*(f"{name.upper()}=" for name in command.env), Path(command.words[0]).name, *command.words[1:]])
+    return Side(_label(words[len(command.env) :], with_arguments=False), words, lambda work: command)
+
+
+def told_apart(a: Side, b: Side) -> tuple[Side, Side]:
+    """Two runs of one script are labelled by their arguments too."""
+    labels = [_label(side.words, with_arguments=True) for side in (a, b)]
+    if a.label != b.label or labels[0] == labels[1]:
+        return a, b
+    return replace(a, label=labels[0]), replace(b, label=labels[1])
+
+
+def backend_side(name: str, plan: Plan, peers: Peers | None = None, first_gpu: int = 0, package: str = "") -> Side:
+    package = package or BACKENDS[name]
+
+    def command(work: Path) -> Command:
+        checkpoints = str(work / "checkpoints") if plan.checkpoints else None
+        return ranks_command(package, replace(plan, out=str(work), checkpoints=checkpoints), peers, first_gpu)
+
+    recipe = plan.recipe
+    return Side(
+        name,
+        ["python", "-m", package, recipe.workload, f"--preset={recipe.preset}", f"--devices={recipe.devices}"],
+        command,
+    )

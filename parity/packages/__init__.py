@@ -1,0 +1,1 @@
+"""Other versions of packages: which exist, and environments that hold them."""

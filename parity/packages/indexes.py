@@ -1,0 +1,96 @@
+"""The package indexes that the user has configured, for uv or for pip."""
+
+import configparser
+import os
+import sys
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+_PYPI = "https://pypi.org/simple"
+_UV_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_NO_INDEX")
+
+
+@dataclass
+class Indexes:
+    default: str | None = _PYPI
+    extra: list[str] = field(default_factory=list)
+    links: list[str] = field(default_factory=list)
+    from_pip: bool = False
+
+    def uv_flags(self) -> list[str]:
+        """uv reads its own settings, but not pip's."""
+        return [] if self.default else ["--no-index"]
+
+    def uv_env(self) -> dict[str, str]:
+        """Through the environment, since an index's address may hold a password."""
+        if not self.from_pip:
+            return {}
+        env = {"UV_EXTRA_INDEX_URL": " ".join(self.extra), "UV_FIND_LINKS": ",".join(self.links)}
+        env |= {"UV_INDEX_URL": self.default or "", "UV_INDEX_STRATEGY": "unsafe-best-match"}  # As pip resolves.
+        return {name: value for name, value in env.items() if value and name not in os.environ}
+
+
+def _true(value: object) -> bool:
+    return str(value).lower() in ("1", "true", "yes", "on")
+
+
+def _config_home() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+
+
+def _uv_files() -> dict[str, Any]:
+    if _true(os.environ.get("UV_NO_CONFIG")):
+        return {}
+    nearby = [folder / name for folder in (Path.cwd(), *Path.cwd().parents) for name in ("uv.toml", "pyproject.toml")]
+    given = [Path(path) for path in [os.environ.get("UV_CONFIG_FILE")] if path]
+    for path in given or [*nearby, _config_home() / "uv/uv.toml", Path("/etc/uv/uv.toml")]:
+        try:
+            values = tomllib.loads(path.read_text())
+        except (OSError, ValueError):
+            continue
+        values = values.get("tool", {}).get("uv", {}) if path.name == "pyproject.toml" else values
+        values |= values.get("pip", {})
+        if values.keys() & {"index", "index-url", "extra-index-url", "find-links", "no-index"}:
+            return values
+    return {}
+
+
+def _from_uv() -> Indexes | None:
+    values, env = _uv_files(), os.environ
+    if not values and not any(env.get(name) for name in _UV_VARIABLES):
+        return None
+    named = values.get("index", [])
+    default = env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL") or values.get("index-url")
+    default = default or next((index["url"] for index in named if index.get("default")), _PYPI)
+    extra = f"{env.get('UV_INDEX', '')} {env.get('UV_EXTRA_INDEX_URL', '')}".split() + values.get("extra-index-url", [])
+    extra += [index["url"] for index in named if not index.get("default") and not index.get("explicit")]
+    urls = [url if "=" not in url.partition("://")[0] else url.partition("=")[2] for url in (default, *extra)]
+    links = [*filter(None, env.get("UV_FIND_LINKS", "").split(",")), *values.get("find-links", [])]
+    return Indexes(None if _true(env.get("UV_NO_INDEX") or values.get("no-index")) else urls[0], urls[1:], links)
+
+
+def _from_pip() -> Indexes:
+    parser = configparser.RawConfigParser(strict=False)
+    files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", Path.home() / ".pip/pip.conf", _config_home() / "pip/pip.conf"]
+    files += [Path(sys.prefix, "pip.conf"), os.environ.get("PIP_CONFIG_FILE", "")]
+    try:
+        parser.read([] if files[-1] == os.devnull else list(map(str, files)))
+    except configparser.Error:
+        parser.clear()
+
+    def setting(name: str) -> str:
+        stored = parser.get("install", name, fallback=parser.get("global", name, fallback=""))
+        return os.environ.get("PIP_" + name.upper().replace("-", "_"), stored)
+
+    if _true(setting("no-index")):
+        return Indexes(None, [], setting("find-links").split(), from_pip=True)
+    return Indexes(
+        setting("index-url") or _PYPI, setting("extra-index-url").split(), setting("find-links").split(), True
+    )
+
+
+def configured() -> Indexes:
+    """uv's settings where there are any, else pip's."""
+    return _from_uv() or _from_pip()

@@ -1,0 +1,89 @@
+"""Staged as `sitecustomize.py`: installs the recorder in any process that imports torch, and costs others nothing."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from typing import Any
+
+STAGE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _import_xxhash(settings: dict[str, Any]) -> None:
+    """The environment's own if it has one, else a build for this interpreter, kept in Parity's cache."""
+    if importlib.util.find_spec("xxhash"):
+        return
+    import sysconfig
+
+    folder = os.path.join(settings["libraries"], str(sysconfig.get_config_var("EXT_SUFFIX")).strip("."))
+    if not os.path.isdir(folder):
+        import contextlib
+        import subprocess
+
+        scratch = f"{folder}.{os.getpid()}"
+        command = [*settings["installer"], "--quiet", "--python", sys.executable, "--target", scratch, "xxhash"]
+        subprocess.run(command, check=True, env={**os.environ, "PARITY_RECORD": ""}, stdout=subprocess.DEVNULL)
+        with contextlib.suppress(OSError):  # Another rank got there first.
+            os.rename(scratch, folder)
+    sys.path.append(folder)
+    try:
+        importlib.import_module("xxhash")
+    finally:
+        sys.path.remove(folder)
+
+
+def _install() -> None:
+    import json
+
+    with open(os.environ["PARITY_RECORD"]) as file:
+        settings = json.load(file)
+    try:
+        _import_xxhash(settings)
+        importlib.import_module(f"_parity.record.{settings['module']}").install(settings)
+    except Exception as error:
+        # Training on unrecorded would look like a script that never trains.
+        raise SystemExit(f"error: Parity's recorder cannot start in {sys.executable}: {error!r}") from error
+
+
+class _AfterTorch:
+    """Finds torch as the other finders would, and runs `_install` once it has really been imported."""
+
+    searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torch" or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is not None and spec.loader is not None:
+            load = spec.loader.exec_module
+
+            def load_then_install(module: Any) -> None:
+                load(module)
+                if self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    _install()
+
+            spec.loader.exec_module = load_then_install
+        return spec
+
+
+def _run_the_shadowed_sitecustomize() -> None:
+    others = [entry for entry in sys.path if not os.path.isdir(os.path.join(entry or ".", "_parity"))]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec is not None and spec.loader is not None:
+        sys.modules["_parity_boot"] = sys.modules["sitecustomize"]
+        sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["sitecustomize"])
+
+
+if __name__ == "sitecustomize":
+    if os.environ.get("PARITY_RECORD"):
+        sys.meta_path.insert(0, _AfterTorch())
+    _run_the_shadowed_sitecustomize()

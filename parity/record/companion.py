@@ -1,0 +1,45 @@
+"""The points at which replay takes part in a recording. A plain recording has this companion, which does nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..trace.format import Record
+from .calls import Call
+from .census import Entry
+from .loaders import Pass
+
+
+class Companion:
+    def starting_values(self, entries: list[Entry]) -> None:
+        """These tensors are about to be read as the run's initial ones."""
+
+    def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
+        """A loader made a batch. Returns the batch to hand out, its indices, and what to record with it."""
+        return value, indices, {}
+
+    def between_batches(self) -> None:
+        """After a fetch, a backward pass or an update."""
+
+    def calling(self) -> None:
+        """A model is about to be called with gradients on."""
+
+    def called(self, call: Call, outputs: list[torch.Tensor]) -> None:
+        """That call has returned, and has been recorded."""
+
+    def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
+        """Returns what to record with this micro-batch."""
+        return {}
+
+    def stepping(self, entries: list[Entry]) -> None:
+        """The gradients have been recorded, and the optimizer is about to use them."""
+
+    def stepped(self, entries: list[Entry]) -> Record:
+        """The new weights and buffers have been recorded. Returns what to record with this update."""
+        return {}
+
+    def stops(self) -> bool:
+        """Whether to end the script after this update."""
+        return False

@@ -1,0 +1,43 @@
+"""A process's trace file, and the pulse that tells the launcher how far it has got."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+
+from ..trace.format import Record
+from ..trace.writer import RankWriter
+from . import context
+
+_SECONDS_BETWEEN_PULSES = 0.25
+
+
+class Session:
+    def __init__(self, settings: Record) -> None:
+        self.settings = settings
+        self.writer: RankWriter | None = None
+        self.start: Record = {}
+        self._pulse = os.path.join(settings["pulse"], os.urandom(6).hex())
+        self._last_pulse = 0.0
+
+    def open(self, trains: bool, extra: Record) -> RankWriter:
+        """Not before training begins: launchers import torch too, and a rank is known only once its group is formed."""
+        if self.writer is None:
+            self.start = context.describe()
+            self.start["setup"].update(extra)
+            self.writer = RankWriter(self.settings["trace"], self.start["rank"], trains)
+            self.writer.write("start", self.start | {"versions": context.versions()})
+        return self.writer
+
+    def pulse(self, updates: int, ending: str | None = None) -> None:
+        now = time.monotonic()
+        if ending or now - self._last_pulse > _SECONDS_BETWEEN_PULSES:
+            self._last_pulse = now
+            state = {"updates": updates, "ending": ending, "world": self.start.get("world"), "time": now}
+            # Rewritten in place at one length: truncating or renaming a file makes some file systems flush it.
+            with contextlib.suppress(OSError):
+                descriptor = os.open(self._pulse, os.O_WRONLY | os.O_CREAT)
+                os.write(descriptor, json.dumps(state).ljust(128).encode())
+                os.close(descriptor)

@@ -1,0 +1,91 @@
+"""Times a training process from outside, and takes no digest until it exits."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import resource
+import sys
+import time
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import dataloader
+
+from ..trace.format import Record, hexed
+from . import context, hooks
+from .digests import combine, digests
+from .session import Session
+
+
+class Stopwatch:
+    def __init__(self, settings: Record) -> None:
+        self.settings, self.session = settings, Session(settings)
+        self.steps: list[list[float]] = []
+        """For each update: when it ended, the seconds spent waiting for data, and those spent evaluating before it."""
+        self.first_batch = self.waited = 0.0
+        self.evaluating: list[float] = []
+        self.parameters: list[torch.Tensor] = []
+        self.rank = 0
+
+    def now(self) -> float:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.time()
+
+    def next_batch(self, original: Any, iterator: Any) -> Any:
+        start = time.time()
+        self.first_batch = self.first_batch or start
+        try:
+            return original(iterator)
+        finally:
+            if torch.is_grad_enabled():
+                self.waited += time.time() - start
+            else:
+                self.evaluating = [(self.evaluating or [start])[0], time.time()]
+                self.session.pulse(len(self.steps))
+
+    def module_call(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = original(*args, **kwargs)
+        if self.evaluating and not torch.is_grad_enabled():
+            self.evaluating[1] = time.time()
+        return output
+
+    def evaluated(self) -> float:
+        span, self.evaluating = self.evaluating, []
+        return span[1] - span[0] if span else 0.0
+
+    def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self.steps.append([self.now(), self.waited, self.evaluated()])
+        self.waited = 0.0
+        if not self.parameters:
+            self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            self.rank = context.rank()
+        self.session.pulse(len(self.steps))
+
+    def exiting(self) -> None:
+        if not self.steps:
+            return
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        timing = {
+            "first_batch": self.first_batch,
+            "steps": self.steps,
+            "last_evaluation": self.evaluated(),
+            "memory": peak,
+            "gpu_memory": torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None,
+            "weights": hexed(combine(*digests(self.parameters))),
+        }
+        with open(os.path.join(self.settings["timings"], f"{self.rank}.json"), "w") as file:
+            json.dump(timing, file)
+
+
+def install(settings: Record) -> None:
+    if settings.get("trace"):  # To measure what recording costs.
+        hooks.install(settings)
+    watch = Stopwatch(settings)
+    hooks.wrap(dataloader._BaseDataLoaderIter, "__next__", watch.next_batch)
+    hooks.wrap(torch.nn.Module, "__call__", watch.module_call)
+    register_optimizer_step_post_hook(watch.after_step)
+    atexit.register(watch.exiting)

@@ -1,0 +1,159 @@
+"""The replay tape: a run's real weights, batches, gradients and random states, for another run to be given."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from ..trace.format import Record, hexed
+from . import context, randomness
+from .calls import Call
+from .census import Entry
+from .companion import Companion
+from .digests import combine, digests, plain
+from .fields import leaves, readable
+from .loaders import Pass
+from .recorder import Recorder
+
+Tensors = dict[int, torch.Tensor]
+
+
+class Tape:
+    """A folder of `torch.save` files that only their owner can read, and that are loaded with `weights_only`."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.folder, name if name.startswith("tensors-") else f"rank{context.rank()}-{name}")
+
+    def put(self, name: str, value: Any) -> None:
+        scratch = f"{self._path(name)}.{os.getpid()}"
+        with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            torch.save(value, file)
+        os.replace(scratch, self._path(name))
+
+    def get(self, name: str | None) -> Any:
+        if name is None or not os.path.exists(self._path(name)):
+            return None
+        return torch.load(self._path(name), map_location="cpu", weights_only=True)
+
+    def put_tensors(self, tensors: Tensors) -> str:
+        """Named by content, so what the ranks have in common is stored once."""
+        name = f"tensors-{hexed(combine(*tensors, *digests(list(tensors.values()))))}"
+        if not os.path.exists(self._path(name)):
+            self.put(name, {number: plain(tensor).cpu() for number, tensor in tensors.items()})
+        return name
+
+    def size(self) -> int:
+        total = 0
+        for entry in os.scandir(self.folder):
+            try:
+                total += entry.stat().st_size
+            except FileNotFoundError:  # Another rank has just renamed it.
+                continue
+        return total
+
+
+def remake(iterator: Any, indices: list[int] | None) -> Any:
+    """The batch that this loader would make of these examples, or None if it cannot be asked."""
+    dataset, streams = iterator._dataset, randomness.Streams()
+    if indices is None or not iterator._auto_collation:
+        return None
+    try:
+        many = getattr(dataset, "__getitems__", None)
+        return iterator._collate_fn(many(indices) if many else [dataset[index] for index in indices])
+    except Exception:  # The index is not in this data set, or the data set works only inside a worker.
+        return None
+    finally:
+        randomness.restore(streams.states)
+
+
+def is_random(iterator: Any, indices: list[int] | None) -> bool:
+    """Whether the same examples come out differently each time, as with augmentation."""
+    streams, seen = randomness.Streams(), set()
+    for seed in range(4):
+        randomness.scramble(seed)
+        seen.add(combine(*digests([tensor for _, tensor in readable(leaves(remake(iterator, indices)))])))
+    randomness.restore(streams.states)
+    return len(seen) > 1
+
+
+def _gradients(entries: list[Entry]) -> Tensors:
+    return {entry.number: entry.tensor.grad for entry in entries if entry.tensor.grad is not None}
+
+
+class Taping(Companion):
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.tape, self.budget = (
+            recorder,
+            Tape(recorder.settings["tape"]),
+            recorder.settings["tape_bytes"],
+        )
+        self.initial: dict[int, str] = {}
+        self.update: Record = {"micro": []}
+        self.raw: Tensors = {}
+        self.random: dict[int, bool] = {}
+        self.calls_this_turn = self.size = self.batch_bytes = 0
+
+    def starting_values(self, entries: list[Entry]) -> None:
+        tensors = {e.number: e.tensor for e in entries if not torch.nn.parameter.is_lazy(e.tensor)}
+        self.initial.update(dict.fromkeys(tensors, self.tape.put_tensors(tensors)))
+        self.tape.put("initial", self.initial)
+
+    def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
+        if source.number not in self.random:
+            self.random[source.number] = is_random(iterator, indices)
+        fields = {name: tensor.cpu().clone() for name, tensor in readable(leaves(value))}
+        self.batch_bytes += sum(tensor.numel() * tensor.element_size() for tensor in fields.values())
+        if self.size + self.batch_bytes * self.recorder.session.start.get("world", 1) < self.budget:
+            self.tape.put(
+                f"batch{source.key}", {"fields": fields, "indices": indices, "random": self.random[source.number]}
+            )
+        return value, indices, {}
+
+    def between_batches(self) -> None:
+        self.calls_this_turn = 0
+
+    def called(self, call: Call, outputs: list[torch.Tensor]) -> None:
+        tensors = {name: tensor.cpu().clone() for name, tensor in readable(enumerate(outputs))}  # type: ignore[arg-type]
+        inputs = [hexed(field.digest) for field in call.inputs]
+        call.kept = (
+            self.calls_this_turn,
+            {"outputs": list(tensors.values()), "inputs": inputs, "training": call.training},
+        )
+        self.calls_this_turn += 1
+
+    def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
+        first = next((call for call in calls if call.grad), None)
+        states = {"since": first.since.states, "before": first.streams.states} if first else {}
+        self.update["micro"].append({"calls": dict(call.kept for call in calls if call.kept), **states})
+        self.raw = {number: gradient.detach().clone() for number, gradient in _gradients(entries).items()}
+        return {}
+
+    def stepping(self, entries: list[Entry]) -> None:
+        applied = _gradients(entries)
+        self.update["raw"] = self.tape.put_tensors(
+            {number: self.raw[number] for number in applied if number in self.raw}
+        )
+        self.update["applied"] = self.tape.put_tensors(applied)
+
+    def stepped(self, entries: list[Entry]) -> Record:
+        self.update["weights"] = self.tape.put_tensors({entry.number: entry.tensor for entry in entries})
+        self.tape.put(f"update{self.recorder.updates + 1}", self.update)
+        self.update, self.raw = {"micro": []}, {}
+        return {}
+
+    def stops(self) -> bool:
+        """When the tape is nearly full, name the next update as the last. Every rank reads that before it gets there."""
+        before, self.size, self.batch_bytes = self.size, self.tape.size(), 0
+        notice, updates = os.path.join(self.tape.folder, "last-update"), self.recorder.updates
+        together = self.recorder.session.start["world"] > 1
+        if self.size + (self.size - before) * (1 + together) > self.budget:
+            try:
+                os.symlink(str(updates + together), notice)  # Atomic, and the first rank's word stands.
+            except FileExistsError:
+                pass
+        return os.path.islink(notice) and updates >= int(os.readlink(notice))

@@ -1,0 +1,65 @@
+"""A result as one HTML file that needs no network and runs no script."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from parity.compare.curves import STAGES
+from parity.compare.result import Result
+from parity.console import printable
+from parity.report import charts, words
+
+
+def render_page(template: str, **values: Any) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["shown"] = words.shown
+    return printable(environment.get_template(template).render(**values))
+
+
+def _charts(result: Result) -> list[charts.Chart]:
+    points, mark = result.curves, min((finding.update for finding in result.findings), default=None)
+
+    def both(key: str) -> list[charts.Series]:
+        return [[(point["update"], point[side][key]) for point in points if point[side]] for side in "ab"]
+
+    drawn = {
+        "Loss": both("loss"),
+        "Difference in loss": [[(point["update"], point["gap"]) for point in points]],
+        "Learning rate": both("rate"),
+        "Gradient norm": both("norm"),
+    }
+    return [
+        chart for title, series in drawn.items() if (chart := charts.line_chart(title, series, result.updates, mark))
+    ]
+
+
+def _stage_rows(result: Result) -> list[tuple[str, list[tuple[str, int, int]]]]:
+    """For each stage, its runs of updates that agree, differ, or that only one side made."""
+    evaluated = [finding.update for finding in result.findings if finding.cause == "evaluation"]
+
+    def state(stage: str, point: dict[str, Any]) -> str:
+        if not (point["a"] and point["b"]):
+            return "absent"
+        if stage == "evaluation":
+            return "differs" if any(point["update"] <= update <= point["until"] for update in evaluated) else "absent"
+        return "differs" if stage in point["stages"] else "agrees"
+
+    rows = []
+    for stage in (*STAGES, *["evaluation"] * bool(evaluated)):
+        spans = [
+            (name, list(group))
+            for name, group in groupby(result.curves, lambda point, stage=stage: state(stage, point))
+        ]  # type: ignore[misc]
+        rows.append((stage, [(name, group[0]["update"], group[-1]["until"]) for name, group in spans]))
+    return rows
+
+
+def render(result: Result) -> str:
+    return render_page(
+        "result.html", result=result, words=words, box=charts, charts=_charts(result), stages=_stage_rows(result)
+    )

@@ -1,0 +1,62 @@
+"""A result as plain text."""
+
+import textwrap
+
+from parity.compare.result import Finding, Result
+from parity.console import printable, short, table
+from parity.report import words
+
+_WIDTH = 116
+
+
+def _paragraphs(texts: list[str], indent: str = "  ") -> list[str]:
+    lines = (line for text in texts for line in printable(text).split("\n"))
+    wrapper = textwrap.TextWrapper(
+        _WIDTH, initial_indent=indent, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+    return [wrapped for line in lines for wrapped in wrapper.wrap(line)]
+
+
+def finding_lines(finding: Finding, labels: list[str]) -> list[str]:
+    labels = ["first run", "second run"] if finding.cause == "nondeterminism" else labels
+    rows = [[str(name), *map(words.shown, values)] for name, *values in finding.values]
+    fix = [f"Fix: {finding.fix}"] if finding.fix else []
+    return [*([*table([["", *labels], *rows]), ""] if rows else []), *_paragraphs(words.explanation(finding) + fix)]
+
+
+def warning_lines(warnings: list[Finding]) -> list[str]:
+    sides: dict[tuple[str, str, str], list[str]] = {}
+    for warning in warnings:
+        sides.setdefault((warning.cause, warning.evidence, warning.fix), []).append(str(warning.side))
+    return _paragraphs(
+        [
+            f"Warning ({cause}) for {' and '.join(who)}: {evidence} Fix: {fix}"
+            for (cause, evidence, fix), who in sides.items()
+        ]
+    )
+
+
+def render(result: Result) -> str:
+    extra, labels = result.extra, result.labels
+    blocks = [[printable(words.headline(result))], _paragraphs(words.bisection(result)), table(words.grid_rows(result))]
+    # Not wrapped, so that an error and its log's path can be copied and searched for whole.
+    blocks.append([f"  {line}" for line in printable(result.reason or "").splitlines()])
+    for number, finding in enumerate(result.findings, 1):
+        if len(result.findings) > 1 or (result.verdict == "inconclusive" and finding.cause != "nondeterminism"):
+            blocks.append([f"{number}. {finding.cause}, {words.place(finding, result)}"])
+        blocks.append(finding_lines(finding, labels))
+    if (result.passed or "workload" in extra) and "updated" not in extra and "grid" not in extra:
+        blocks.append(table([["", *labels], *words.summary_rows(result)]))
+    if changed := result.differences.get("versions"):
+        blocks.append(table([["packages that differ", *labels], *([name, *pair] for name, pair in changed.items())]))
+    blocks.append(
+        _paragraphs(
+            [f"Neutralised: {entry['cause']} ({entry['evidence']})." for entry in extra.get("neutralised", ())]
+            + [f"Not checked: {text}." for text in extra.get("unchecked", ())]
+        )
+    )
+    blocks += [warning_lines(result.warnings), _paragraphs([f"Note: {note}" for note in result.notes])]
+    footer = [f"data: {extra['data']} ({extra['preset']} preset)"] if "data" in extra else []
+    footer += [f"{key}: {short(extra[key])}" for key in ("baseline", "report") if extra.get(key)]
+    blocks.append([f"  {printable(line)}" for line in footer])
+    return "\n\n".join("\n".join(block) for block in blocks if block)

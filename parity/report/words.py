@@ -1,0 +1,76 @@
+"""Sentences that every kind of report uses."""
+
+from typing import Any
+
+from parity.compare.result import Finding, Result
+from parity.console import plural
+
+
+def shown(value: Any) -> str:
+    """Numbers at full precision, so that a small difference never reads as none."""
+    return "none" if value is None else repr(value) if isinstance(value, float) else str(value)
+
+
+def place(finding: Finding, result: Result) -> str:
+    where = f"at update {finding.update} of {max(result.updates, finding.update)}"
+    if result.ranks < 2 or not finding.ranks:
+        return where
+    if len(finding.ranks) == result.ranks:
+        return f"{where}, on {'both' if result.ranks == 2 else f'all {result.ranks}'} ranks"
+    return f"{where}, on rank{'s' * (len(finding.ranks) > 1)} {', '.join(map(str, finding.ranks[:8]))}"
+
+
+def headline(result: Result) -> str:
+    extent = f"{plural(result.updates, 'update')} on {plural(result.ranks, 'rank')}"
+    given = ", given the same starting weights, batches and random state" if result.extra.get("replay") else ""
+    if result.verdict == "inconclusive":
+        noise = [finding for finding in result.findings if finding.cause == "nondeterminism"]
+        return f"INCONCLUSIVE {place(noise[0], result)}: nondeterminism" if noise else "INCONCLUSIVE"
+    if "updated" in result.extra:
+        return f"BASELINE {'WRITTEN' if result.extra['updated'] else 'UNCHANGED'}: {extent}"
+    if result.verdict == "identical":
+        return f"IDENTICAL{given}: {extent} agree bit for bit"
+    if result.verdict == "close":
+        return f"CLOSE{given}: {extent} agree within the tolerance"
+    if len(result.findings) > 1:
+        return f"DIVERGED in {len(result.findings)} ways: {', '.join(finding.cause for finding in result.findings)}"
+    return f"DIVERGED {place(result.findings[0], result)}: {result.findings[0].cause}"
+
+
+def explanation(finding: Finding) -> list[str]:
+    also = [f"The evidence also fits: {', '.join(finding.alternatives)}."] if finding.alternatives else []
+    lines = [finding.agreed, finding.evidence, *also, *(f"{line}." for line in finding.where)]
+    return [line for line in lines if line]
+
+
+def bisection(result: Result) -> list[str]:
+    extra = result.extra
+    if not extra.get("first_bad"):
+        return []
+    name, good, bad = extra["package"], extra["last_good"], extra["first_bad"]
+    if extra["range"]:
+        lines = [
+            f"The change is in one of {name} {', '.join(extra['range'])}; only {bad} of those could be run. Last good: {good}."
+        ]
+    else:
+        lines = [f"First bad release: {name} {bad}. Last good: {good}. Found in {plural(extra['runs'], 'run')}."]
+    return lines + [f"Skipped {entry['version']}: {entry['reason']}" for entry in extra["skipped"]]
+
+
+def grid_rows(result: Result) -> list[list[str]]:
+    def cause(cell: dict[str, Any]) -> str:
+        return ", ".join(f"{finding['cause']} at update {finding['update']}" for finding in cell["findings"])
+
+    return [[cell["name"], cell["verdict"], cause(cell)] for cell in result.extra.get("grid", ())]
+
+
+def summary_rows(result: Result) -> list[list[str]]:
+    """The two sides' updates, final weights and reported metrics."""
+    sides, metrics = list(result.sides.values()), list(result.metrics.values())
+    rows = [["updates", *(str(side["updates"]) for side in sides)]]
+    for name in list(dict.fromkeys(name for side in metrics for name in side))[:12]:
+        values = [side.get(name) for side in metrics]
+        rows.append(
+            [name, *(f"{v:.6g}" if isinstance(v, float) and values[0] == values[1] else shown(v) for v in values)]
+        )
+    return [*rows, ["final weights", *(shown(side["weights"]) for side in sides)]]

@@ -1,0 +1,1 @@
+"""The trace format, which docs/trace.md describes."""

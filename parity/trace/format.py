@@ -1,0 +1,85 @@
+"""How records and tensor summaries are written as text. The recorder carries this file into other environments."""
+
+from __future__ import annotations
+
+import base64
+import json
+import struct
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+FORMAT, VERSION = "parity-trace", 1
+PROJECTIONS = 3
+MASK = (1 << 64) - 1
+
+Record = dict[str, Any]
+Summary = tuple[int, Sequence[float]]
+"""A tensor's digest and its sketch: the norm, then the projections."""
+
+_ENTRY = struct.Struct(f"<Q{1 + PROJECTIONS}f")
+_PREFIX = len(b'{"crc":"00000000",')
+
+
+def encode(record: Record) -> bytes:
+    """One line of JSON, led by the checksum of the rest."""
+    body = json.dumps(record, separators=(",", ":")).encode()[1:]
+    return b'{"crc":"%08x",%s\n' % (zlib.crc32(body), body)
+
+
+def decode(line: bytes) -> Record:
+    """Raises ValueError for a damaged line."""
+    body = line.rstrip(b"\r\n")[_PREFIX:]
+    if line[:_PREFIX] != b'{"crc":"%08x",' % zlib.crc32(body):
+        raise ValueError("it does not match its checksum")
+    record: Record = json.loads(b"{" + body)
+    return record
+
+
+def hexed(digest: int) -> str:
+    return f"{digest & MASK:016x}"
+
+
+def rounded(sketch: Iterable[float]) -> list[float]:
+    return [float(f"{value:.8g}") for value in sketch]
+
+
+def total(sketches: Iterable[Sequence[float]]) -> list[float]:
+    """The sketch of several tensors as one. Their order does not matter."""
+    columns = list(zip(*sketches)) or [()] * (1 + PROJECTIONS)
+    return rounded([sum(sorted(norm * norm for norm in columns[0])) ** 0.5, *(sum(sorted(c)) for c in columns[1:])])
+
+
+def pack(summaries: dict[int, Summary]) -> Record:
+    """Summaries by tensor number, at 32 characters each."""
+    numbers = sorted(summaries)
+    packed = b"".join(_ENTRY.pack(summaries[number][0], *summaries[number][1]) for number in numbers)
+    return {"tensors": spans(numbers), "packed": base64.b64encode(packed).decode()}
+
+
+def unpack(packed: Record) -> dict[int, Summary]:
+    entries = _ENTRY.iter_unpack(base64.b64decode(packed["packed"]))
+    return {number: (entry[0], entry[1:]) for number, entry in zip(unspan(packed["tensors"]), entries)}
+
+
+def pack_digests(digests: Sequence[int]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(digests)}Q", *digests)).decode()
+
+
+def unpack_digests(text: str) -> list[int]:
+    return [digest for (digest,) in struct.iter_unpack("<Q", base64.b64decode(text))]
+
+
+def spans(numbers: Iterable[int]) -> list[list[int]]:
+    """Ascending numbers as [start, stop) pairs."""
+    result: list[list[int]] = []
+    for number in numbers:
+        if result and result[-1][1] == number:
+            result[-1][1] += 1
+        else:
+            result.append([number, number + 1])
+    return result
+
+
+def unspan(pairs: Iterable[Sequence[int]]) -> list[int]:
+    return [number for start, stop in pairs for number in range(start, stop)]

@@ -1,0 +1,80 @@
+"""What the launcher adds to a trace: the command, how it ended, and the metrics that the script reported."""
+
+import json
+import re
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from parity.storage import atomically
+from parity.trace.format import FORMAT, VERSION, Record, encode
+from parity.trace.reader import MANIFEST, MAX_LINE_BYTES, METRICS
+
+_SECRET = r"[\w.-]*(?:token|secret|passw(?:or)?d|credentials?|api[-_]?key|access[-_]?key|[-_]key|auth)"
+_TIMING = re.compile(r"(.*[_./ ])?(seconds|secs|time|timestamp|runtime|elapsed|duration|per_second|throughput)")
+
+
+def redacted(words: list[str]) -> list[str]:
+    """A command that is safe to publish: no environment values, secret options, URL passwords or home folders."""
+    result: list[str] = []
+    for previous, word in zip(["", *words], words, strict=False):
+        if re.fullmatch(f"-{_SECRET}", previous, re.I):
+            word = "***"
+        word = re.sub(r"(?<!\S)([A-Z_][A-Z0-9_]*)=\S*", r"\1=***", word)
+        word = re.sub(rf"({_SECRET}=|(?<!\S)-{_SECRET} )\S+", r"\1***", word, flags=re.I)
+        result.append(re.sub(r"://[^/@\s]+@", "://***@", word).replace(f"{Path.home()}/", "~/"))
+    return result
+
+
+def write_manifest(trace: Path, facts: Record) -> None:
+    with atomically(trace / MANIFEST) as scratch:
+        scratch.write_bytes(encode({"n": 0, "kind": "run", "format": FORMAT, "version": VERSION, **facts}))
+
+
+def _digest(value: Any) -> str:
+    if isinstance(value, float) and abs(value) < 3e38:
+        value = struct.unpack("f", struct.pack("f", value))[0]
+        value = int(value) if value.is_integer() else value
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+        elif not _TIMING.fullmatch(name.lower()):
+            yield prefix + name, value
+
+
+def _metrics_record(values: dict[str, Any]) -> Record:
+    """Numbers stay as they are. Text and lists, which may hold examples, become digests."""
+    record: Record = {"numbers": {}, "others": {}, "detail": {}}
+    for name, value in _flatten(values):
+        if isinstance(value, int | float):
+            record["numbers"][name] = value
+            continue
+        items = [_digest(item) for item in (value if isinstance(value, list) else [value])]
+        record["others"][name] = [len(items), _digest(items)]
+        record["detail"][name] = "".join(item[:4] for item in items[:1_000_000])
+    return record
+
+
+def take_metrics(reported: Path, trace: Path) -> tuple[int, int | None]:
+    """Copy a script's JSON lines into the trace. Returns their count, and the first line that is not a JSON object."""
+    if not reported.exists():
+        return 0, None
+    count = 0
+    with reported.open("rb") as source, (trace / METRICS).open("wb") as target:
+        for number, line in enumerate(iter(lambda: source.readline(MAX_LINE_BYTES), b""), 1):
+            if not line.strip():
+                continue
+            try:
+                record = _metrics_record(json.loads(line))
+            except (ValueError, AttributeError, RecursionError):
+                return count, number
+            target.write(encode({"n": count, "kind": "metrics", **record}))
+            count += 1
+    return count, None

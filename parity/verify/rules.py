@@ -1,0 +1,41 @@
+"""How two runs are to be compared."""
+
+from dataclasses import dataclass, field
+
+from parity.compare.numbers import Tolerance
+from parity.errors import UsageError
+
+
+@dataclass(frozen=True)
+class ReplayOptions:
+    """Tell seed noise from real differences."""
+
+    replay: bool = False
+    """Give the second run the first one's starting weights, batches and random state, and list every other difference."""
+    replay_updates: int | None = None
+    """Replay at most this many updates. Default: 200."""
+    replay_size: float | None = None
+    """Keep the tape under about this many GB. Default: 8."""
+    keep_tape: bool = False
+    """Keep the tape, which holds real data and weights, in the run folder."""
+
+    def __post_init__(self) -> None:
+        bounds = [bound for bound in (self.replay_updates, self.replay_size) if bound is not None]
+        if not self.replay and (bounds or self.keep_tape):
+            raise UsageError("--replay-updates, --replay-size and --keep-tape need --replay.")
+        if not all(0 < bound < 1e9 for bound in bounds):
+            raise UsageError("--replay-updates and --replay-size must be above 0.")
+
+
+@dataclass(frozen=True)
+class Rules:
+    timeout: float = 900
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    max_steps: int | None = None
+    """End each script from outside after this many updates."""
+    keep_going: bool = False
+    replay: ReplayOptions = field(default_factory=ReplayOptions)
+
+    def __post_init__(self) -> None:
+        if self.max_steps is not None and self.max_steps < 1:
+            raise UsageError(f"--max-steps must be at least 1, not {self.max_steps}.")
