@@ -6,7 +6,7 @@ from typing import Any
 from parity.compare import luck, start
 from parity.compare.fixes import fix
 from parity.compare.gradients import gradient_sync
-from parity.compare.micro import agree, batch_fields, input_fields
+from parity.compare.micro import agree, batch_fields
 from parity.compare.numbers import Tolerance
 from parity.compare.pair import Pair, Shared
 from parity.compare.result import Finding
@@ -87,17 +87,6 @@ def _align_update(result: Alignment, pair: Pair, script: Record) -> None:
             script["batches"].update(_keys(mine["batches"], theirs["batches"]))
             if not agree(batch_fields(mine), batch_fields(theirs)):
                 result.neutralise("data-order", a.updates, "another order of examples, or another deal to ranks")
-        loaderless = [side.label for side, micro in ((a, mine), (b, theirs)) if not micro["batches"]]
-        first_of_window = mine is a.update["micro"][0] and a.updates == 1
-        if (
-            loaderless
-            and (first_of_window or not script["batches"])
-            and not agree(input_fields(mine)[:1], input_fields(theirs)[:1])
-        ):
-            result.obstacle = result.obstacle or (
-                f"the batches cannot be matched: they differ at update {a.updates}, and {loaderless[-1]} takes its own "
-                "from no DataLoader, which is where replay swaps them"
-            )
 
 
 def _keys(mine: list[Record], theirs: list[Record]) -> dict[str, str]:

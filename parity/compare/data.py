@@ -3,7 +3,7 @@
 from typing import Any
 
 from parity.compare.fixes import fix
-from parity.compare.micro import Fields, Micro, agree, batch_fields, contents, input_fields
+from parity.compare.micro import Fields, Micro, agree, batch_fields, contents, input_fields, other_draws
 from parity.compare.result import Finding
 from parity.compare.runs import Rank, Run, examples_of
 from parity.trace.format import Record
@@ -14,16 +14,12 @@ def _differs(micro: Micro) -> bool:
     targets = [record["loss"].get("target") for record in (a, b)]
     other_targets = all(targets) and targets[0] != targets[1]
     if not (a["batches"] and b["batches"]):
-        # The first call's inputs are data. A later call's may come from an earlier one.
-        mine, theirs = input_fields(a), input_fields(b)
-        first_differs = not (contents(mine[:1]) <= contents(theirs) or contents(theirs[:1]) <= contents(mine))
-        other_inputs = not micro.inputs_agree and (first_differs or "lasts" not in a)
-        return bool(other_targets or (other_inputs and (micro.same_calls or micro.outputs != "same")))
+        return bool(other_targets or (micro.inputs_differ_first and (micro.same_calls or micro.outputs != "same")))
     # A field is accounted for if the other side has it, from its loader or after preparing it in the step.
     loose = [contents(batch_fields(x)) - contents(batch_fields(y) + input_fields(y)) for x, y in ((a, b), (b, a))]
     if not all(loose):
         return False
-    return not micro.inputs_agree or (micro.outputs == "same" and (other_targets or not all(targets)))
+    return micro.inputs_differ_first or (micro.outputs == "same" and (other_targets or not all(targets)))
 
 
 def _fields(record: Record) -> Fields:
@@ -84,7 +80,7 @@ def data(micro: Micro) -> Finding | None:
             micro.pair.shared.note("batches", "The loaders' batches differ in fields that changed no number.")
         return None
     framework, both_load = micro.pair.b.framework, bool(a["batches"] and b["batches"])
-    sizes = [sum(batch["examples"] for batch in r["batches"]) or len(examples_of(r) or ()) for r in (a, b)]
+    sizes = [sum(batch["examples"] for batch in r["batches"]) or r.get("detail", {}).get("rows") for r in (a, b)]
     if all(sizes) and sizes[0] != sizes[1]:
         evidence = f"The batches{micro.which} have other sizes."
         return Finding("data-order", evidence, fix("batch-size", framework), values=[["examples in the batch", *sizes]])
@@ -102,20 +98,20 @@ def data(micro: Micro) -> Finding | None:
         return _other_order(micro, f"Both runs have these examples, but not at the same place{micro.which}.", rows)
     subject = rows[0][0].removeprefix("field ") if rows else None
     partly_same = bool(contents(mine) & contents(theirs))
-    if indexed or partly_same:
+    drawn = [] if both_load or not other_draws(micro, "drawn") else ["rng"]
+    if indexed or (partly_same and not drawn):
         how = "have the same indices" if indexed else "agree in some fields"
         evidence = f"The examples{micro.which} {how}, but {f'field {subject}' if subject else 'their content'} differs."
-        unsure = [] if partly_same else ["data-order"]
-        if unsure:
-            evidence += " No field agrees, so the data sets may also hold other examples."
-        if a.get("drawn") != b.get("drawn") and "drawn" in a and "drawn" in b and not both_load:
-            unsure.append("rng")
+        evidence += " No field agrees, so the data sets may also hold other examples." * (not partly_same)
+        unsure = ["data-order"] * (not partly_same)
         return Finding("data-content", evidence, fix("data-content"), subject=subject, values=rows, alternatives=unsure)
     evidence = (
         f"The inputs differ{micro.which}, and there are no sampler indices to say why: "
         "they are other examples, or the same ones prepared differently."
     )
-    return Finding("data-order", evidence, fix("data-order", framework), values=rows, alternatives=["data-content"])
+    evidence += " Both runs draw random numbers just before, from other states." * bool(drawn)
+    unsure = ["data-content", *drawn]
+    return Finding("data-order", evidence, fix("data-order", framework), values=rows, alternatives=unsure)
 
 
 def prepared_in_the_step(micro: Micro) -> Finding | None:
@@ -124,8 +120,8 @@ def prepared_in_the_step(micro: Micro) -> Finding | None:
     if not micro.suspect or "calls" not in a or "calls" not in b:
         return None
     mine, theirs = input_fields(a), input_fields(b)
-    rows = _field_rows(mine, theirs) if "lasts" not in a else _field_rows(mine[:1], theirs[:1])
-    if micro.same_calls and rows:
+    rows = _field_rows(mine, theirs)
+    if micro.same_calls and rows and micro.inputs_differ_first:
         evidence = (
             f"The loaders agree, but the model's input {rows[0][0][6:]} differs{micro.which}: the step changes it."
         )

@@ -15,7 +15,7 @@ from parity.console import plural
 
 T = TypeVar("T", Pair, Micro)
 
-START = (start.initial_weights, start.architecture, start.trainable)
+_START = (start.independent_processes, start.architecture, start.initial_weights, start.trainable)
 INPUTS = (
     data.data,
     forward.edited_weights,
@@ -101,7 +101,7 @@ class Diagnosis:
     def update(self, pairs: dict[int, Pair], update: int) -> None:
         if self.findings:
             return
-        finding = first_finding((*START, gradients.window), pairs, update)
+        finding = first_finding((*_START, gradients.window), pairs, update)
         for micros in () if finding else micro_batches(pairs):
             if finding := first_finding(_MICRO, micros, update):
                 break

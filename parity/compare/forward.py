@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from parity.compare.fixes import fix
-from parity.compare.micro import Micro
+from parity.compare.micro import Micro, other_draws
 from parity.compare.numbers import apart, elements, relative
 from parity.compare.result import Finding
 from parity.trace.format import Record
@@ -66,12 +66,10 @@ def rng(micro: Micro) -> Finding | None:
         return None
     pair = micro.pair
     # Draws between the fetch and the forward pass count only if they can have reached the inputs.
-    for key in ("rng",) if micro.inputs_agree else ("drawn", "rng"):
-        mine, theirs = (record.get(key, {}) for record in micro.records)
-        if streams := [name for name in mine if name in theirs and mine[name] != theirs[name]]:
-            break
-    else:
+    key = "drawn" if micro.inputs_differ_first and other_draws(micro, "drawn") else "rng"
+    if not (streams := other_draws(micro, key)):
         return None
+    mine, theirs = (record[key] for record in micro.records)
     evidence = f"Both runs draw random numbers{micro.which}, but {streams[0]}'s stream is in another state."
     reseeded = [side for side in pair.sides if "seeds" in side.update]
     seeds = [side.seeds[-1]["seed"] if side.seeds else "none" for side in pair.sides]
@@ -108,8 +106,8 @@ def forward(micro: Micro) -> Finding | None:
         return None  # Outputs of other shapes cannot be measured against each other, so the loss is the judge.
     losses = [[record["loss"]["value"]] for record in (a, b)]
     distance = relative(a["sketch"], b["sketch"]) if alike else relative(*losses)
-    what = "outputs" if alike else "losses"
-    evidence = f"From the same weights and inputs, the model's outputs differ{micro.which}: the {what} differ {apart(distance)}."
+    what = "model's outputs" if alike else "model's outputs differ, and the losses"
+    evidence = f"From the same weights and inputs, the {what} differ {apart(distance)}{micro.which}."
     rows = [["norm of the outputs", a["sketch"][0], b["sketch"][0]]] if alike else []
     if (rates := [record["modes"].get("rates", []) for record in (a, b)])[0] != rates[1]:
         rows.append(["dropout rates", *rates])

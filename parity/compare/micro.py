@@ -68,6 +68,24 @@ class Micro:
         self.forward_suspect = self.suspect and self.outputs != "same" and "calls" in a and "calls" in b
 
     @property
+    def inputs_differ_first(self) -> bool:
+        """Whether the inputs differ for a reason of their own: a later call's may come from an earlier call."""
+        mine, theirs = (input_fields(record) for record in self.records)
+        if self.same_calls and "chain" in self.a and "chain" in self.b:
+            steps = zip(self.a["chain"], self.b["chain"], strict=False)  # Each call's inputs, then its output.
+            first = next((place for place, (x, y) in enumerate(steps) if x != y), 1)
+            return first % 2 == 0 and not self.inputs_agree
+        if "chain" in self.a or "chain" in self.b:
+            return not (contents(mine[:1]) <= contents(theirs) or contents(theirs[:1]) <= contents(mine))
+        return not self.inputs_agree
+
+    @property
     def which(self) -> str:
         """Words that place this micro-batch, where the update has several."""
         return f" in micro-batch {self.index + 1}" if len(self.pair.a.update["micro"]) > 1 else ""
+
+
+def other_draws(micro: Micro, key: str) -> list[str]:
+    """The random streams that both runs drew from, in other states: `rng` during the pass, or `drawn` just before."""
+    mine, theirs = (record.get(key, {}) for record in micro.records)
+    return [name for name in mine if theirs.get(name, mine[name]) != mine[name]]

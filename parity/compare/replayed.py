@@ -5,6 +5,7 @@ from typing import Any
 
 from parity.compare import forward, gradients, start, step
 from parity.compare.alignment import Alignment
+from parity.compare.data import data
 from parity.compare.diagnosis import INPUTS, Diagnosis, first_finding, micro_batches
 from parity.compare.evaluation import evaluation
 from parity.compare.fixes import fix
@@ -130,6 +131,17 @@ class ReplayDiagnosis(Diagnosis):
             if _noticed(batches, "off_tape"):
                 self.alignment.obstacle = (
                     self.alignment.obstacle or "the tape filled up inside an update: raise --replay-size"
+                )
+        for micro in micros.values():
+            if (
+                not (micro.a.get("batches") and micro.b.get("batches"))
+                and (found := data(micro))
+                and found.cause == "data-order"
+            ):
+                side = micro.pair.sides[not micro.b["batches"]]
+                self.alignment.obstacle = self.alignment.obstacle or (
+                    f"the batches cannot be matched: they differ at update {update}, and {side.label} takes its own "
+                    "from no DataLoader, which is where replay swaps them"
                 )
         if not self.alignment.by_content:
             self._check([_prepared_otherwise], micros, update)

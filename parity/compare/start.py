@@ -1,11 +1,13 @@
 """Checks of where the runs start: ranks, weights, and which weights are trained."""
 
 from parity.compare.fixes import fix
+from parity.compare.micro import batch_fields, input_fields
 from parity.compare.numbers import apart, elements, relative
 from parity.compare.pair import Pair
 from parity.compare.result import Finding
 from parity.compare.runs import Rank, Run
 from parity.console import plural
+from parity.trace.format import unspan
 
 
 def topology(a: Run, b: Run) -> Finding | None:
@@ -22,32 +24,58 @@ def topology(a: Run, b: Run) -> Finding | None:
     )
 
 
+def _acts_alone(run: Run) -> bool:
+    """A group with no DDP in it, whose ranks start on the same batch: each process takes itself for the only one."""
+    openers = [micro for rank in run.ranks.values() for micro in rank.update.get("micro", [])[:1]]
+    batches = {str(batch_fields(micro) or input_fields(micro)) for micro in openers}
+    return len(openers) > 1 and len(batches) == 1 and not any("DDP" in r.start["setup"] for r in run.ranks.values())
+
+
+def independent_processes(pair: Pair) -> Finding | None:
+    if pair.a.updates > 1 or (alone := [_acts_alone(run) for run in pair.shared.runs])[0] == alone[1]:
+        return None
+    if pair.a.update["gradients"]["digest"] == pair.b.update["gradients"]["digest"]:
+        return None
+    side = pair.sides[alone[1]]
+    evidence = f"The processes of {side.label} do not train together: there is no DDP, and each takes all the data."
+    rows = [["ranks that train together", *(1 if flag else pair.shared.runs[0].world for flag in alone)]]
+    return Finding("topology", evidence, fix("world", side.framework), values=rows)
+
+
 def unpaired(pair: Pair) -> list[tuple[Rank, Rank, int]]:
-    """The trained tensors that have no counterpart, each with its own side and the other."""
-    paired = (pair.tensors.keys(), set(pair.tensors.values()))
-    return [
-        (side, other, number)
-        for side, other, known in zip(pair.sides, pair.sides[::-1], paired, strict=True)
-        for number in side.optimizer["group_of"]
-        if number not in known
-    ]
+    """The tensors that have no counterpart and got a gradient, each with its own side and the other."""
+    found = []
+    for side, other, paired in zip(
+        pair.sides, pair.sides[::-1], (pair.tensors, set(pair.tensors.values())), strict=True
+    ):
+        stage = side.update["gradients"]
+        used = unspan(stage["detail"]["tensors"]) if "detail" in stage else side.optimizer["group_of"]
+        found += [(side, other, number) for number in used if number not in paired]
+    return found
+
+
+def _untied(pair: Pair) -> str | None:
+    for number, other in pair.tensors.items():
+        tensors = pair.a.tensors[number], pair.b.tensors[other]
+        if ("ties" in tensors[0]) != ("ties" in tensors[1]):
+            index = "ties" in tensors[1]
+            counts = [sum(t["layout"] == tensors[0]["layout"] for t in side.tensors) for side in pair.sides]
+            if counts[index] < counts[not index]:  # Or the second name is only an alias of the module.
+                names = " and ".join([tensors[index]["name"], *tensors[index]["ties"]])
+                return f"{pair.sides[index].label} ties {names}, and {pair.sides[not index].label} keeps them apart."
+    return None
 
 
 def architecture(pair: Pair) -> Finding | None:
     """A parameter that only one side has. One that gets no gradient and changes nothing is no fault."""
-    if pair.a.update["gradients"]["digest"] == pair.b.update["gradients"]["digest"] or not (alone := unpaired(pair)):
+    if pair.a.update["gradients"]["digest"] == pair.b.update["gradients"]["digest"]:
         return None
-    side, other, number = alone[0]
-    tensor, name = side.tensors[number], side.name(number)
-    tied = [t for t in other.tensors if "ties" in t and t["layout"] == tensor["layout"]]
-    if tied:
-        evidence = (
-            f"{other.label} ties {' and '.join([tied[0]['name'], *tied[0]['ties']])}; {side.label} trains {name} apart."
-        )
-    else:
-        evidence = f"{side.label} trains {name} ({tensor['layout']}), which {other.label} does not have."
+    evidence, name = _untied(pair), None
+    for side, other, number in [] if evidence else unpaired(pair)[:1]:
+        name = side.name(number)
+        evidence = f"{side.label} trains {name} ({side.tensors[number]['layout']}), which {other.label} does not have."
     rows = [["parameters", *(sum(t["kind"] == "parameter" for t in rank.tensors) for rank in pair.sides)]]
-    return Finding("initial-weights", evidence, fix("architecture"), subject=name, values=rows)
+    return Finding("initial-weights", evidence, fix("architecture"), subject=name, values=rows) if evidence else None
 
 
 def initial_weights(pair: Pair) -> Finding | None:

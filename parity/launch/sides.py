@@ -33,12 +33,16 @@ class Side:
     """Whether importing none of those makes the run meaningless."""
 
 
-def split_command(command: str | Sequence[str | os.PathLike[str]], cwd: Path | None = None) -> Command:
-    """Split as a shell splits words. Leading NAME=value words set the environment; nothing else of a shell applies."""
+def split_words(command: str | Sequence[str | os.PathLike[str]]) -> list[str]:
     try:
-        words = shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
+        return shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
     except ValueError as error:
         raise UsageError(f"cannot split the command {command!r}: {str(error).lower()}.") from None
+
+
+def split_command(command: str | Sequence[str | os.PathLike[str]], cwd: Path | None = None) -> Command:
+    """Split as a shell splits words. Leading NAME=value words set the environment; nothing else of a shell applies."""
+    words = split_words(command)
     env = {}
     while words and (setting := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0], re.S)):
         env[setting[1]] = setting[2]

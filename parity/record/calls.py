@@ -14,8 +14,10 @@ from ..trace.format import Record, hexed, pack_digests, total
 from .census import Model
 from .digests import combine, summarise
 from .fields import Field, leaves, listed, readable
-from .loaders import Batch, example_digests
+from .loaders import Batch
 from .randomness import Streams
+
+_MAX_CHAIN, _MAX_ROWS = 8, 64
 
 
 @functools.cache
@@ -134,26 +136,33 @@ def describe_forward(calls: list[Call], loose: Modes, names: dict[int, str], now
     made = {field.digest for call in calls for field in call.outputs}
     data = list({f.digest: f for call in calls for f in call.inputs if f.digest not in made}.values())
     inputs, lasts = listed(data), [call.last for call in calls if call.last]
+    streams = calls[0].streams
     record: Record = {
         "batches": batches,
         "inputs": "batch" if batches and inputs == batches[0]["fields"] else inputs,
         "calls": hexed(combine(*(call.model.signature for call in calls))),
         "modes": describe_modes([*(call.modes for call in calls), loose], names),
         "autocast": next((call.autocast for call in calls if call.autocast), None),
-        "rng": calls[0].streams.drawn_until(now),
+        "rng": streams.digests(streams.moved_until(now)),
         "outputs": listed([field for call in calls for field in call.outputs]),
         "last": [lasts[-1].layout, hexed(lasts[-1].digest)] if lasts else None,
         "sketch": total(sketch for call in calls for sketch in call.sketches),
     }
     if len(lasts) > 1:
         record["lasts"] = hexed(combine(*(last.digest for last in lasts)))
-    if drawn := calls[0].since.drawn_until(calls[0].streams):
+        steps = (fields for call in calls[:_MAX_CHAIN] for fields in (call.inputs, [call.last] if call.last else []))
+        record["chain"] = [hexed(sum(field.digest for field in fields))[:8] for fields in steps]
+    if drawn := streams.digests(calls[0].since.moved_until(streams)):
         record["drawn"] = drawn
     return record | {"detail": _detail(calls, data if not batches else [])}
 
 
 def _detail(calls: list[Call], data: list[Field]) -> Record:
-    detail: Record = {"examples": pack_digests(example_digests(data)[:256])} if data else {}
+    detail: Record = {}
+    if data:
+        # Field by field, since noise may stand beside the examples. Rows of one number would match by chance.
+        rows = [row for field in data if "," in field.layout for row in field.rows[:_MAX_ROWS]]
+        detail = {"rows": len(data[0].rows), "examples": pack_digests(rows[: 4 * _MAX_ROWS])}
     if any(call.layers for call in calls):
         detail["layers"] = {
             way: [row for call in calls for row in call.layers.get(way, [])] for way in ("forward", "backward")

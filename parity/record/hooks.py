@@ -75,10 +75,6 @@ class Hooks:
                 self.safely(note_layer, call, module, name, given[0], output)
             return output
         if is_wrapper(module) or torch.jit.is_tracing():
-            if hasattr(module, "bucket_bytes_cap"):
-                recorder.setup["DDP buckets"] = (
-                    f"{module.bucket_bytes_cap >> 20} MB" + ", fixed" * module.find_unused_parameters
-                )
             return original(module, *args, **kwargs)
         model = recorder.census.known(module) or self.safely(recorder.meet, module)
         if model is None or is_redirected(module):
@@ -116,7 +112,7 @@ class Hooks:
         limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
         self.safely(self.recorder.clipping, kind, limit)
         norm = original(*args, **kwargs)
-        self.safely(self.recorder.clipped, norm)
+        self.safely(self.recorder.clipped, args[2] if norm is None and len(args) > 2 else norm)
         return norm
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -190,11 +186,16 @@ class Hooks:
             self.in_loader = False
         return value if replaced is None else replaced
 
-    def optimizer_built(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def ddp_built(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        size, fixed = getattr(module, "bucket_bytes_cap", 0) >> 20, getattr(module, "find_unused_parameters", False)
+        self.recorder.setup["DDP"] = f"{size} MB buckets" + ", find_unused_parameters" * fixed
+
+    def optimizer_built(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self.safely(self.recorder.optimizers.watch, optimizer, context.where())
 
-    def schedule_built(self, original: Any, schedule: Any, *args: Any, **kwargs: Any) -> None:
+    def schedule_built(self, original: Any, schedule: Any, /, *args: Any, **kwargs: Any) -> None:
         original(schedule, *args, **kwargs)
         self.safely(self.recorder.optimizers.scheduled, schedule, context.where())
 
@@ -203,7 +204,7 @@ class Hooks:
         self.recorder.seeds = [*self.recorder.seeds[-3:], {"seed": int(seed), "where": context.where()}]
         return result
 
-    def state_loaded(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    def state_loaded(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(module, *args, **kwargs)
         missing = set(getattr(result, "missing_keys", ()))
         self.recorder.census.loaded.update({id(p): p for name, p in module.named_parameters() if name not in missing})
@@ -242,6 +243,7 @@ def install(settings: Record) -> None:
     hooks = Hooks(recorder)
     wrap(torch.nn.Module, "__call__", hooks.module_call)
     wrap(torch.nn.Module, "load_state_dict", hooks.state_loaded)
+    wrap(torch.nn.parallel.DistributedDataParallel, "__init__", hooks.ddp_built)
     wrap(torch.autograd, "backward", hooks.backward)
     wrap(torch.autograd, "grad", hooks.unseen)
     for name, kind in (("clip_grad_norm_", "norm"), ("clip_grad_value_", "value"), ("clip_grads_with_norm_", "norm")):

@@ -7,10 +7,9 @@ import sys
 from typing import Any
 
 import torch
-from xxhash import xxh3_64_intdigest
 
 from ..trace.format import hexed
-from .digests import digests
+from .digests import digests, of_text
 
 
 class Streams:
@@ -25,16 +24,14 @@ class Streams:
             if isinstance(state, tuple):
                 self.states["numpy"] = (state[0], state[1].tobytes(), *state[2:])
 
-    def drawn_until(self, later: Streams) -> dict[str, str]:
-        """A digest of each stream that moved between this moment and `later`. The others cannot have mattered."""
-        moved = {}
-        for name, state in self.states.items():
-            after = later.states.get(name, state)
-            if not (torch.equal(state, after) if torch.is_tensor(state) else state == after):
-                moved[name] = hexed(
-                    digests([state])[0] if torch.is_tensor(state) else xxh3_64_intdigest(repr(state).encode())
-                )
-        return moved
+    def moved_until(self, later: Streams) -> list[str]:
+        """The streams that were drawn from between this moment and `later`. The others cannot have mattered."""
+        pairs = ((name, state, later.states.get(name, state)) for name, state in self.states.items())
+        return [name for name, a, b in pairs if not (torch.equal(a, b) if torch.is_tensor(a) else a == b)]
+
+    def digests(self, names: list[str]) -> dict[str, str]:
+        states = {name: self.states[name] for name in names if name in self.states}
+        return {name: hexed(digests([s])[0] if torch.is_tensor(s) else of_text(s)) for name, s in states.items()}
 
 
 def restore(states: dict[str, Any]) -> None:

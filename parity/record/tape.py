@@ -149,11 +149,9 @@ class Taping(Companion):
     def stops(self) -> bool:
         """When the tape is nearly full, name the next update as the last. Every rank reads that before it gets there."""
         before, self.size, self.batch_bytes = self.size, self.tape.size(), 0
-        notice, updates = os.path.join(self.tape.folder, "last-update"), self.recorder.updates
-        together = self.recorder.session.start["world"] > 1
-        if self.size + (self.size - before) * (1 + together) > self.budget:
-            try:
-                os.symlink(str(updates + together), notice)  # Atomic, and the first rank's word stands.
-            except FileExistsError:
-                pass
-        return os.path.islink(notice) and updates >= int(os.readlink(notice))
+        updates, together = self.recorder.updates, self.recorder.session.start["world"] > 1
+        notices = [int(name[5:]) for name in os.listdir(self.tape.folder) if name.startswith("last-")]
+        if not notices and self.size + (self.size - before) * (1 + together) > self.budget:
+            notices = [updates + together]
+            os.close(os.open(os.path.join(self.tape.folder, f"last-{notices[0]}"), os.O_CREAT, 0o600))
+        return bool(notices) and updates >= min(notices)

@@ -98,9 +98,10 @@ def _from_delimited(path: Path, lines: list[str], layouts: Sequence[Columns], he
     positions = _positions(path, f"line {index + 1}", header, layouts)
     needed = max(positions.values()) + 1
     width = max(place for place, name in enumerate(header) if name.strip()) + 1
+    # Only empty cells may follow the last named column: anything else is text that a delimiter has split.
     rows = []
     for number, cells in split_rows(lines, index + 1, delimiter, width):
-        if len(cells) < needed or any(cells[len(header) :]):
+        if len(cells) < needed or any(cells[width:]):
             raise UsageError(
                 f"{path}, line {number}: {len(cells)} cells, where the header on line {index + 1} has {width}. "
                 f"Put quotes round a cell that holds {delimiter!r}."

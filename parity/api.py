@@ -1,0 +1,86 @@
+"""The Python API, which docs/python.md describes. Each function does what the verb of its name does."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from parity.cli import parse
+from parity.compare.engine import compare_stored
+from parity.compare.numbers import Tolerance
+from parity.compare.result import Result
+from parity.launch.sides import split_command, split_words
+from parity.report import terminal
+from parity.report.files import write_reports
+from parity.storage import new_run_folder
+from parity.verify.baselines import check_target
+from parity.verify.rules import ReplayOptions, Rules
+from parity.verify.scripts import diff_commands
+from parity.verify.targets import Target
+from parity.workloads.options import WORKLOADS, RecipeOptions
+
+StrPath: TypeAlias = str | os.PathLike[str]
+CommandLine: TypeAlias = str | Sequence[StrPath]
+
+
+def _path(path: StrPath | None) -> Path | None:
+    return None if path is None else Path(path).absolute()
+
+
+def diff(
+    a: CommandLine,
+    b: CommandLine,
+    *,
+    max_steps: int | None = None,
+    replay: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    timeout: float = Rules.timeout,
+    cwd: StrPath | None = None,
+    out: StrPath | None = None,
+) -> Result:
+    """Run two training commands, and compare them."""
+    rules = Rules(timeout, Tolerance(rtol, atol), max_steps, replay=ReplayOptions(replay))
+    commands = split_command(a, _path(cwd)), split_command(b, _path(cwd))
+    folder = new_run_folder(_path(out), "diff")
+    result = diff_commands(*commands, folder, rules)
+    write_reports(result, folder)
+    return result
+
+
+def check(
+    target: CommandLine,
+    baseline: StrPath,
+    *,
+    update: bool = False,
+    max_steps: int | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    timeout: float = Rules.timeout,
+    cwd: StrPath | None = None,
+    out: StrPath | None = None,
+) -> Result:
+    """Compare a command, or a workload with its options, with its baseline. With `update`, write the baseline."""
+    words = split_words(target)
+    if words and words[0] in WORKLOADS:
+        limit = [] if max_steps is None else [f"--max-steps={max_steps}"]
+        chosen = Target(words[0], parse(RecipeOptions, words[1:] + limit, words[0]))
+    else:
+        chosen = Target(command=split_command(target, _path(cwd)))
+    rules = Rules(timeout, Tolerance(rtol, atol), max_steps if chosen.command else None)
+    result, folder = check_target(chosen, Path(baseline), update, _path(out), rules)
+    write_reports(result, folder)
+    return result
+
+
+def compare_traces(a: StrPath, b: StrPath, *, rtol: float | None = None, atol: float | None = None) -> Result:
+    """Compare two stored traces or baselines. Nothing is run or written."""
+    return compare_stored(Path(a), Path(b), Tolerance(rtol, atol))
+
+
+def require(result: Result) -> Result:
+    """Raise AssertionError with the findings, unless the verdict is `identical` or `close`."""
+    __tracebackhide__ = True
+    if not result.passed:
+        raise AssertionError(terminal.render(result))
+    return result

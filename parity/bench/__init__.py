@@ -1,0 +1,1 @@
+"""Times backends from outside, and says what the times mean."""

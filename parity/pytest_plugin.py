@@ -1,0 +1,48 @@
+"""The `parity` fixture and `--parity-update`. pytest loads this in every project, so it imports nothing until used."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+import parity as api
+
+if TYPE_CHECKING:
+    from parity.api import CommandLine, StrPath
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("parity").addoption("--parity-update", action="store_true", help="rewrite Parity's baselines")
+
+
+class Parity:
+    """Takes the keyword options of `parity.diff` and `parity.check`. Run folders go to pytest's temporary folder."""
+
+    def __init__(self, update: bool, new_folder: Callable[[], Path]) -> None:
+        self._update, self._new_folder = update, new_folder
+
+    def assert_same(self, a: "CommandLine", b: "CommandLine", **options: Any) -> "api.Result":
+        """Fail unless the two commands train alike."""
+        __tracebackhide__ = True
+        return self._require(lambda: api.diff(a, b, **{"out": self._new_folder(), **options}))
+
+    def assert_baseline(self, target: "CommandLine", baseline: "StrPath", **options: Any) -> "api.Result":
+        """Fail unless the command or workload trains as its baseline did."""
+        __tracebackhide__ = True
+        options = {"out": self._new_folder(), "update": self._update, **options}
+        return self._require(lambda: api.check(target, baseline, **options))
+
+    def _require(self, run: Callable[[], "api.Result"]) -> "api.Result":
+        __tracebackhide__ = True
+        try:
+            return api.require(run())
+        except (AssertionError, api.UsageError) as error:
+            message = str(error)
+        pytest.fail(message, pytrace=False)
+
+
+@pytest.fixture
+def parity(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Parity:
+    """Assert that two training commands agree, or that one matches its baseline."""
+    return Parity(request.config.getoption("--parity-update"), lambda: tmp_path_factory.mktemp("parity"))

@@ -1,0 +1,93 @@
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import forked
+import psutil
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+pytest_plugins = ["pytester"]
+
+SCRIPTS = Path(__file__).parent / "scripts"
+_SWITCHES = {"real_data": "PARITY_DATA", "ports": "PARITY_PORTS", "network": "PARITY_NETWORK", "slow": "PARITY_SLOW"}
+
+
+def pytest_configure(config):
+    # Before any worker or fork server starts, so that they all inherit it.
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
+
+
+def pytest_runtest_setup(item):
+    for marker, variable in _SWITCHES.items():
+        if item.get_closest_marker(marker) and not os.environ.get(variable):
+            pytest.skip(f"set {variable} to run this")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    shared = tmp_path_factory.getbasetemp()
+    os.environ["PARITY_CACHE"] = str((shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / "cache")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(request, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("network"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+        monkeypatch.setenv("PARITY_CODEX_URL", (tmp_path / "no-codex").as_uri())
+
+
+@pytest.fixture
+def real_data():
+    return Path(os.environ["PARITY_DATA"])
+
+
+class Outcome(subprocess.CompletedProcess):
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+def cli(*words, module="parity", expect=0, python=sys.executable):
+    """Run a command line as a user would."""
+    done = subprocess.run([python, "-m", module, *map(str, words)], capture_output=True, text=True, timeout=900)
+    assert done.returncode == expect, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return Outcome(done.args, done.returncode, done.stdout, done.stderr)
+
+
+def script(name, *changes):
+    return [str(SCRIPTS / name), *changes]
+
+
+def command(name, *changes):
+    return " ".join(["python", *script(name, *changes)])
+
+
+def outcome(result):
+    first = result.findings[0] if result.findings else None
+    return (result.verdict, first.cause, first.update) if first else (result.verdict,)
+
+
+def survivors(processes):
+    _, alive = psutil.wait_procs(processes, timeout=10)
+    return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.fixture(scope="session")
+def traces(tmp_path_factory):
+    """The trace of a test script with some changes, recorded once."""
+
+    @functools.cache
+    def record(name, *changes, ranks=None, **options):
+        return forked.record(script(name, *changes), tmp_path_factory.mktemp("trace"), ranks, **options)
+
+    return record

@@ -1,0 +1,137 @@
+"""Real training processes without the cost of their imports: each rank is forked from a server that has made them.
+
+Tests of the launcher itself use `cli`, in conftest.py, which starts everything afresh.
+"""
+
+import atexit
+import multiprocessing
+import os
+import runpy
+import socket
+import sys
+from dataclasses import replace
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from parity.trace.manifest import take_metrics, write_manifest
+from parity.trace.reader import Trace
+
+_GLOBALS = []
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "accelerate",
+        "datasets",
+        "lightning",
+        "torchmetrics.classification",
+        "transformers.models.bert.modeling_bert",
+        "transformers.models.t5.modeling_t5",
+        "transformers.models.auto.modeling_auto",
+        "transformers.optimization",
+    ]
+)
+
+
+def _rank(words, env, work, settings):
+    os.environ.update(env)
+    os.chdir(work)
+    multiprocessing.set_start_method("fork", force=True)
+    log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    import torch
+
+    torch.set_num_threads(1)
+    torch.default_generator.seed()  # As in a new process.
+    if settings:
+        from parity.record import hooks
+
+        hooks.install(settings)
+    sys.argv = words
+    try:
+        if words[0].endswith(".py"):
+            sys.path.insert(0, os.path.dirname(words[0]))
+            # Kept until exit, as a real script's are: freeing DDP while gloo is still busy can deadlock.
+            _GLOBALS.append(runpy.run_path(words[0], run_name="__main__"))
+        else:
+            runpy.run_module(words[0], run_name="__main__")
+    except Exception as error:
+        sys.last_value = error
+        raise
+    finally:
+        atexit._run_exitfuncs()
+
+
+def start(words, work, ranks=None, settings=None, env=None):
+    """Start a script or module: by itself, or as `ranks` processes with the environment that torchrun gives."""
+    work.mkdir(parents=True, exist_ok=True)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    group |= {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": 0, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+    processes = []
+    for rank in range(ranks or 1):
+        own = (group | {"RANK": rank, "LOCAL_RANK": rank} if ranks else {}) | (env or {})
+        own = {name: str(value) for name, value in own.items()}
+        processes.append(_CONTEXT.Process(target=_rank, args=(list(map(str, words)), own, work, settings)))
+        processes[-1].start()
+    return processes
+
+
+def finish(processes, patience=240):
+    """Whether all exited cleanly. None is left running."""
+    running = list(processes)
+    while running and wait([process.sentinel for process in running], patience):
+        running = [process for process in running if process.is_alive()]
+        if any(process.exitcode for process in processes):
+            break
+    for process in processes:
+        process.kill()
+        process.join()
+    return all(process.exitcode == 0 for process in processes)
+
+
+def record(words, folder, ranks=None, **settings):
+    trace, work = folder / "trace", folder / "work"
+    trace.mkdir(parents=True)
+    settings = {"trace": str(trace), "pulse": str(work), **settings}
+    clean = finish(start(words, work, ranks, settings, {"PARITY_METRICS": work / "reported"}))
+    assert clean, (work / "log").read_text()[-1500:]
+    facts = {"label": Path(words[0]).name, "command": list(map(str, words)), "status": "finished"}
+    write_manifest(
+        trace, facts | {"ranks": list(range(ranks or 1)), "metrics": take_metrics(work / "reported", trace)[0]}
+    )
+    return Trace.open(trace)
+
+
+def backend(package, plan, out, **changes):
+    """The words that run one rank of a backend."""
+    plan = replace(plan, out=str(out), checkpoints=str(out / "checkpoints"), **changes)
+    return [package, "--plan", plan.save()]
+
+
+class Runner:
+    """Stands in for the launcher's runner, for sides whose `words` are a script and its arguments."""
+
+    def __init__(self, out, rules, ranks=None):
+        self.out, self.rules, self.ranks, self.runs = out, rules, ranks, 0
+        self.peers = type("Alone", (), {"count": 1})
+
+    def record(self, name, side, against=None, purpose="", **settings):
+        from parity.verify.runner import Recorded
+
+        self.runs += 1
+        settings = {"max_steps": self.rules.max_steps, **settings}
+        return Recorded(name, record(side.words, self.out / name, self.ranks, **settings), side)
+
+
+def diff(a, b, out, rules, ranks=None):
+    from parity.launch.sides import Side
+    from parity.verify.duel import reference
+
+    out.mkdir(exist_ok=True)
+    first, second = (Side(Path(words[0]).name, words, None) for words in (a, b))
+    with reference(Runner(out, rules, ranks), "a", first) as recorded:
+        return recorded.against("b", second, same_script=a == b)

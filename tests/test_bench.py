@@ -1,0 +1,39 @@
+from pathlib import Path
+
+import pytest
+from conftest import cli
+
+from parity.bench.figures import ratio, recommend
+from parity.report.bench import render_text
+
+
+def test_a_ratio_comes_with_an_interval():
+    assert ratio([2, 4, 6], [1, 2, 3]) == pytest.approx({"ratio": 2, "low": 2, "high": 2})
+    noisy = ratio([1.1, 0.9, 1.0], [1, 1, 1])
+    assert noisy["low"] < 0.8 < 1.2 < noisy["high"]
+
+
+@pytest.mark.parametrize(
+    ("lightning", "faster", "words"),
+    [
+        ([1.20, 1.21, 1.19], "accelerate", "Accelerate is faster"),
+        ([0.80, 0.81, 0.79], "lightning", "Lightning is faster"),
+        ([1.30, 0.90, 1.10], None, "no measurable difference"),
+        ([1.005, 1.005, 1.005], None, "no measurable difference"),
+    ],
+)
+def test_the_recommendation_claims_no_more_than_the_evidence(lightning, faster, words):
+    named, sentence = recommend({2: ratio(lightning, [1, 1, 1])})
+    assert named == faster
+    assert words in sentence
+
+
+def test_bench_times_three_backends():
+    result = cli("bench", "mrpc", "--preset", "offline", "--rounds", 2, "--max-steps", 12, "--json").json
+    assert result["verdict"] == "identical"
+    assert [row["backend"] for row in result["results"]] == ["lightning", "accelerate", "bare"]
+    for row in result["results"]:
+        assert 0 < row["data_wait_seconds"] and row["step_seconds_median"] <= row["step_seconds_p95"]
+        assert min(row["evaluation_seconds"], row["startup_seconds"], *row["peak_memory_bytes"]) > 0
+    assert result["recommendation"] in render_text(result)
+    assert Path(result["report"]).read_text().count("<svg") == 4
