@@ -4,7 +4,7 @@ from typing import Any
 
 import lightning as L
 import torch
-from torchmetrics import SumMetric
+from torchmetrics import Metric
 
 from parity.checkpoint.state import Start
 from parity.training.journal import Journal
@@ -13,9 +13,20 @@ from parity.workloads.models import build_model
 from parity.workloads.optimizers import build_optimizer, build_schedule
 
 
-def exact_sum() -> Any:
-    """In float64, so that the total does not depend on how examples fall to ranks. A NaN stays a NaN."""
-    return SumMetric(nan_strategy="disable").set_dtype(torch.float64)
+class ExactSum(Metric):
+    """A sum in float64, so that it does not depend on how examples fall to ranks. SumMetric rounds to float32."""
+
+    total: torch.Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("total", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, values: torch.Tensor) -> None:
+        self.total += values.double().sum()
+
+    def compute(self) -> torch.Tensor:
+        return self.total
 
 
 class WorkloadModule(L.LightningModule):
@@ -24,7 +35,7 @@ class WorkloadModule(L.LightningModule):
         self.journal, self.start, self.plan = journal, start, journal.plan
         self.model = build_model(self.plan.recipe, self.plan.prepared)
         start.restore_model(self.model)
-        self.train_loss = exact_sum()
+        self.train_loss = ExactSum()
         self.losses: list[torch.Tensor] = []
         self.predictions: list[torch.Tensor] = []
 
@@ -53,7 +64,7 @@ class WorkloadModule(L.LightningModule):
 
     def reduce_train_loss(self) -> float:
         """The loss since the last call, summed over ranks. `self.log(sync_dist=True)` would sync on every step."""
-        self.train_loss.update(torch.stack(self.losses).double() if self.losses else 0.0)
+        self.train_loss.update(torch.stack(self.losses) if self.losses else torch.zeros((), device=self.device))
         total = float(self.train_loss.compute())
         self.train_loss.reset()
         self.losses.clear()

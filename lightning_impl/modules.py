@@ -6,7 +6,7 @@ import torch
 from torch.nn import ModuleDict
 from torchmetrics.classification import BinaryAccuracy, BinaryF1Score
 
-from lightning_impl.base import WorkloadModule, exact_sum
+from lightning_impl.base import ExactSum, WorkloadModule
 from parity.checkpoint.state import Start
 from parity.training.journal import Journal
 from parity.workloads.examples import IGNORED, Batch
@@ -24,7 +24,7 @@ class PolarityModule(WorkloadModule):
     def __init__(self, journal: Journal, start: Start) -> None:
         super().__init__(journal, start)
         self.rates: Any = ModuleDict({"accuracy": BinaryAccuracy(ignore_index=IGNORED)})
-        self.totals: Any = ModuleDict({"loss": exact_sum(), "examples": exact_sum()})
+        self.totals: Any = ModuleDict({"loss": ExactSum(), "examples": ExactSum()})
 
     def score(self, batch: Batch) -> Batch:
         return classify(self.model, batch)
@@ -32,8 +32,8 @@ class PolarityModule(WorkloadModule):
     def count(self, scores: Batch, real: torch.Tensor) -> None:
         for metric in self.rates.values():
             metric.update(scores["prediction"], scores["label"].masked_fill(~real, IGNORED))
-        self.totals["loss"].update(scores["loss"][real].double().sum())
-        self.totals["examples"].update(real.double().sum())
+        self.totals["loss"].update(scores["loss"][real])
+        self.totals["examples"].update(real)
 
     def summarise(self) -> dict[str, float]:
         totals = _drain(self.totals)
@@ -53,7 +53,7 @@ class Kgt5Module(WorkloadModule):
         super().__init__(journal, start)
         self.scorer = LinkScorer(self.plan.prepared, self.plan.recipe.mrr)
         ranked = ["filtered_mrr", *(f"filtered_hits@{k}" for k in HITS)] if self.plan.recipe.mrr else []
-        self.totals: Any = ModuleDict({name: exact_sum() for name in ["hits@1", *ranked, "loss", "tokens", "examples"]})
+        self.totals: Any = ModuleDict({name: ExactSum() for name in ["hits@1", *ranked, "loss", "tokens", "examples"]})
 
     def score(self, batch: Batch) -> Batch:
         return self.scorer(self.model, batch)
@@ -63,7 +63,7 @@ class Kgt5Module(WorkloadModule):
         if "rank" in scores:
             values |= {"filtered_mrr": 1 / scores["rank"]} | {f"filtered_hits@{k}": scores["rank"] <= k for k in HITS}
         for name, value in values.items():
-            self.totals[name].update(value[real].double().sum())
+            self.totals[name].update(value[real])
 
     def summarise(self) -> dict[str, float]:
         totals = _drain(self.totals)

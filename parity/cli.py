@@ -13,7 +13,7 @@ from parity.errors import RunFailed, UsageError
 from parity.report.as_json import to_json
 
 T = TypeVar("T")
-Positional = tyro.conf.Positional
+Positional = Annotated[T, tyro.conf.Positional]
 Flat = Annotated[T, tyro.conf.arg(name="")]
 """A group of options whose flags carry no prefix."""
 
@@ -41,6 +41,7 @@ def _terminate(number: int, frame: object) -> None:
 def guarded(command: Callable[[list[str]], int], words: list[str]) -> int:
     """Run a command, and turn each expected failure into one message and its exit status."""
     if "RANK" not in os.environ:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, _terminate)

@@ -33,7 +33,7 @@ def test_bench_times_three_backends():
     assert result["verdict"] == "identical"
     assert [row["backend"] for row in result["results"]] == ["lightning", "accelerate", "bare"]
     for row in result["results"]:
-        assert 0 < row["data_wait_seconds"] and row["step_seconds_median"] <= row["step_seconds_p95"]
+        assert row["data_wait_seconds"] > 0 and row["step_seconds_median"] <= row["step_seconds_p95"]
         assert min(row["evaluation_seconds"], row["startup_seconds"], *row["peak_memory_bytes"]) > 0
     assert result["recommendation"] in render_text(result)
     assert Path(result["report"]).read_text().count("<svg") == 4

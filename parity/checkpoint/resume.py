@@ -9,6 +9,7 @@ from parity.checkpoint import store
 from parity.console import short
 from parity.errors import UsageError
 from parity.storage import CLAIM
+from parity.training.plan import SAVING
 from parity.workloads.options import RecipeOptions, flag
 from parity.workloads.prepare import Prepared
 from parity.workloads.recipe import Recipe
@@ -22,6 +23,7 @@ class Resumed:
     folder: Path | None
     """None for a run that ended before its first checkpoint, and starts again."""
     recipe: dict[str, Any]
+    saving: dict[str, Any]
     update: int = 0
     data_digest: str = ""
 
@@ -54,13 +56,15 @@ def newest(path: Path, option: str = "--resume") -> tuple[Resumed | None, list[s
             damage.append(str(error))
             continue
         notices = [f"{problem}; using {short(candidate)} instead." for problem in damage]
-        return Resumed(candidate, state["recipe"], state["position"]["update"], state["data"]), notices
+        return Resumed(candidate, state["recipe"], state["saving"], state["position"]["update"], state["data"]), notices
     if damage:
         raise UsageError(f"{path} has no whole checkpoint: {'; '.join(damage)}.")
-    if option == "--resume" and (folder / CLAIM).exists() and (plan or len(list(folder.iterdir())) <= 3):
-        return Resumed(None, plan["recipe"]) if plan else None, [
-            f"{path} has no checkpoint yet: starting from the beginning."
-        ]
+    if plan.get("start"):
+        raise UsageError(f"{path} has no checkpoint of its own yet. Start it again from {plan['start']}.")
+    # A run that was killed early has a plan, or only its claim and lock.
+    if option == "--resume" and (folder / CLAIM).exists() and (plan or not any(folder.glob("[!.]*"))):
+        again = Resumed(None, plan["recipe"], {name: plan[name] for name in SAVING}) if plan else None
+        return again, [f"{path} has no checkpoint yet: starting from the beginning."]
     hint = " For a .pt file, give --load-checkpoint its path." if any(folder.glob("*.pt")) else ""
     raise UsageError(f"{option} {path} holds no checkpoint.{hint}")
 

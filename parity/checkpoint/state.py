@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from parity.checkpoint import kgt5_pt, random_state, store
 from parity.training.journal import Position
-from parity.training.plan import Plan
+from parity.training.plan import SAVING, Plan
 from parity.workloads.models import seed_everything
 
 
@@ -39,6 +39,7 @@ def save(
 
     state = {
         "recipe": asdict(plan.recipe),
+        "saving": {name: getattr(plan, name) for name in SAVING},
         "data": plan.prepared.digest,
         "position": asdict(position),
         "schedule": {"done": position.update, "length": plan.schedule_length},

@@ -70,7 +70,7 @@ def read_state(folder: Path, verify: bool = True) -> dict[str, Any]:
             raise Damaged(f"{folder} is not a Parity checkpoint")
         if state["version"] > VERSION:
             raise UsageError(
-                f"{folder} has checkpoint format {state['version']}, and this release reads up to {VERSION}. Upgrade Parity."
+                f"{folder} has checkpoint format {state['version']}, which is newer than {VERSION}. Upgrade Parity."
             )
         if state.pop("checksum") != _checksum(state):
             raise Damaged(f"{folder} is damaged: {STATE} does not match its checksum")

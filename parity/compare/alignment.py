@@ -10,7 +10,7 @@ from parity.compare.micro import agree, batch_fields
 from parity.compare.numbers import Tolerance
 from parity.compare.pair import Pair, Shared
 from parity.compare.result import Finding
-from parity.compare.runs import Run
+from parity.compare.runs import Run, advance_both
 from parity.trace.format import Record, unpack_digests
 from parity.trace.reader import Trace
 
@@ -40,7 +40,7 @@ def align(a: Trace, b: Trace, labels: tuple[str, str]) -> Alignment:
     updates: list[dict[int, list[Record]]] = [{n: [] for n in pairs} for _ in runs]
     more = True
     while more:
-        more = any([run.advance() for run in runs])
+        more = advance_both(*runs)
         _align_evaluation(result, pairs)
         for n, pair in pairs.items():
             for side, rank in zip(updates, pair.sides, strict=True):
@@ -54,12 +54,11 @@ def align(a: Trace, b: Trace, labels: tuple[str, str]) -> Alignment:
     _check_epochs(result, epochs, runs)
     repeats = [luck.repeated_randomness(next(iter(side.values()))) for side in updates]
     if bool(repeats[0]) != bool(repeats[1]):
-        side = runs[bool(repeats[1])]
-        evidence = f"{side.label} returns to a random state that it has used before, so it repeats its dropout masks."
-        where = side.first.seeded_at() if side.first else []
-        result.findings.append(
-            Finding("rng", evidence, "seed once, not inside the loop.", repeats[0] or repeats[1] or 1, where=where)
-        )
+        run = runs[bool(repeats[1])]
+        evidence = f"{run.label} returns to a random state that it has used before, so it repeats its dropout masks."
+        where = run.first.seeded_at() if run.first else []
+        update = repeats[0] or repeats[1] or 1
+        result.findings.append(Finding("rng", evidence, "seed once, not inside the loop.", update, where=where))
     return result
 
 
@@ -147,9 +146,9 @@ def _check_epochs(result: Alignment, epochs: list[list[luck.Epoch]], runs: tuple
         result.findings.append(finding)
     starts = [[epoch.update for epoch in side] + [run.updates + 1] for side, run in zip(epochs, runs, strict=True)]
     parted = [min(x, y) for x, y in zip(*starts, strict=False) if x != y]
-    if a and b and parted and any(x.batches != y.batches or x.update != y.update for x, y in zip(a, b, strict=False)):
-        if finding or len({len(side) for side in epochs}) == 1:
-            result.in_step_until = parted[0] - 1
+    other_lengths = any(x.batches != y.batches or x.update != y.update for x, y in zip(a, b, strict=False))
+    if parted and other_lengths:
+        result.in_step_until = parted[0] - 1
     if a and b and not (a[0].whole and b[0].whole):
         result.unchecked.append("whether the first epoch covers the same examples: replay ended inside it")
     if a and b and min(len(a), len(b)) < 2 and any(run.stopped for run in runs):

@@ -12,6 +12,7 @@ from parity.compare.numbers import LAST_BITS
 from parity.compare.pair import Pair, Shared
 from parity.compare.result import Finding
 from parity.console import plural
+from parity.trace.format import Record
 
 T = TypeVar("T", Pair, Micro)
 
@@ -61,7 +62,7 @@ def micro_batches(pairs: dict[int, Pair]) -> Iterator[dict[int, Micro]]:
 
 
 def setup_differences(shared: Shared) -> dict[str, list[object]]:
-    setups = [run.first.start.get("setup", {}) if run.first else {} for run in shared.runs]
+    setups: list[Record] = [run.first.start.get("setup", {}) if run.first else {} for run in shared.runs]
     return {name: [value, setups[1][name]] for name, value in setups[0].items() if setups[1].get(name, value) != value}
 
 

@@ -13,7 +13,7 @@ from parity.compare.metrics import reports_nan
 from parity.compare.numbers import Tolerance
 from parity.compare.pair import Pair, Shared
 from parity.compare.result import Result, Verdict
-from parity.compare.runs import Run
+from parity.compare.runs import Run, advance_both
 from parity.console import plural, short
 from parity.trace.format import Record
 from parity.trace.reader import Trace
@@ -39,7 +39,7 @@ def compare(
 
     update, parted = 0, None
     last_common: tuple[Pair, Record, Record] | None = None
-    while any([run.advance() for run in runs]):
+    while advance_both(*runs):
         update += 1
         active = [{n for n, rank in run.ranks.items() if rank.update} for run in runs]
         if not parted and active[0] != active[1]:

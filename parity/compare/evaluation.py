@@ -90,7 +90,7 @@ def evaluation(shared: Shared) -> Finding | None:
     # Projections depend on how examples fall to batches, and the norm does not.
     same_batches = a.digest("call_sum") == b.digest("call_sum")
     sketches = [side.sketch()[: None if same_batches else 1] for side in totals]
-    if shared.close(*sketches, count=1):
+    if shared.close(sketches[0], sketches[1]):
         return None
     distance = relative(*sketches)
     evidence = f"On the same examples, the evaluation's outputs differ {apart(distance)}."

@@ -14,7 +14,8 @@ def window(pair: Pair) -> Finding | None:
     counts = [len(side.update["micro"]) for side in pair.sides]
     if counts[0] == counts[1]:
         return None
-    evidence = f"{pair.a.label} makes this update from {plural(counts[0], 'backward pass')}, and {pair.b.label} from {counts[1]}."
+    passes = plural(counts[0], "backward pass")
+    evidence = f"{pair.a.label} makes this update from {passes}, and {pair.b.label} from {counts[1]}."
     return Finding("accumulation", evidence, fix("window", pair.b.framework), values=[["micro-batches", *counts]])
 
 
@@ -69,7 +70,7 @@ def _treatment(stage: Record) -> str:
 
 def _before_clipping(stage: Record) -> str | None:
     """The digest of the gradients as backward left them, where it is known."""
-    return stage["clip"]["before"] if "clip" in stage else None if stage["changed"] else stage["digest"]  # type: ignore[no-any-return]
+    return stage["clip"]["before"] if "clip" in stage else None if stage["changed"] else stage["digest"]
 
 
 def clipping_finding(pair: Pair) -> Finding:
@@ -112,12 +113,13 @@ def gradients(pair: Pair) -> Finding | None:
     treated_otherwise = _treatment(mine) != _treatment(theirs)
     if before[0] and before[0] == before[1]:
         return clipping_finding(pair)
-    if mine["probe"] == theirs["probe"] and any(stage["changed"] for stage in stages):
-        # The probe samples each tensor, so this is likely rather than sure.
-        if treated_otherwise or None in before or mine["clip"]["norm"] != theirs["clip"]["norm"]:
-            finding = clipping_finding(pair)
-            finding.alternatives = ["gradient"] * (not any("clip" in stage for stage in stages))
-            return finding
+    # The probe only samples each tensor, so this is likely rather than sure.
+    same_at_first = mine["probe"] == theirs["probe"] and any(stage["changed"] for stage in stages)
+    norms = [stage.get("clip", {}).get("norm") for stage in stages]
+    if same_at_first and (treated_otherwise or None in before or norms[0] != norms[1]):
+        finding = clipping_finding(pair)
+        finding.alternatives = ["gradient"] * all(stage["changed"] for stage in stages)
+        return finding
     if pair.shared.inexact and treated_otherwise:
         return clipping_finding(pair)
     return gradient_finding(found, pair)

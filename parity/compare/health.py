@@ -20,7 +20,7 @@ def _identity(micro: Record) -> Any:
 
 
 def _same_examples(a: Record, b: Record) -> bool:
-    """Equal indices are not enough, since each rank may hold a shard of its own. The last field is usually the label."""
+    """Equal indices are not enough, as each rank may hold its own shard. The last field is usually the label."""
     mine, theirs = (batch_fields(micro) or input_fields(micro) for micro in (a, b))
     return bool(mine) and (mine == theirs or (_identity(a) == _identity(b) and mine[-1:] == theirs[-1:]))
 

@@ -1,4 +1,4 @@
-"""Sorts the differences between two runs, each left to itself, into luck and faults that replay would otherwise hide."""
+"""Sorts the differences between two runs, each left to itself, into luck and faults that replay would hide."""
 
 import math
 from dataclasses import dataclass, field

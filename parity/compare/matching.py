@@ -1,8 +1,8 @@
 """Which tensor of one run is which of the other, when names have other prefixes or nothing in common."""
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
+from itertools import takewhile
 
 from parity.trace.format import Record
 
@@ -10,8 +10,10 @@ Tensors = dict[int, Record]
 
 
 def _without_prefix(tensors: Tensors) -> dict[str, int]:
-    prefix = os.path.commonprefix([tensor["name"].split(".")[:-1] for tensor in tensors.values()])
-    return {".".join(tensor["name"].split(".")[len(prefix) :]): number for number, tensor in tensors.items()}
+    parts = {number: tensor["name"].split(".") for number, tensor in tensors.items()}
+    levels = zip(*(name[:-1] for name in parts.values()), strict=False)
+    shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
+    return {".".join(name[shared:]): number for number, name in parts.items()}
 
 
 def _pair_by(key: Callable[[Record], Hashable], a: Tensors, b: Tensors, unique: bool = False) -> dict[int, int]:

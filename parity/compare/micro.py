@@ -30,7 +30,7 @@ def batch_fields(micro: Record) -> Fields:
 
 def input_fields(micro: Record) -> Fields:
     inputs = micro.get("inputs", [])
-    return micro["batches"][0]["fields"] if inputs == "batch" else inputs  # type: ignore[no-any-return]
+    return micro["batches"][0]["fields"] if inputs == "batch" else inputs
 
 
 def _layouts(fields: Fields) -> list[str]:

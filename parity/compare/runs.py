@@ -156,6 +156,11 @@ class Run:
         return dict(deque(((name, value) for name, value in latest.items() if name != "update"), maxlen=64))
 
 
+def advance_both(a: Run, b: Run) -> bool:
+    """Returns whether either has another update."""
+    return a.advance() | b.advance()
+
+
 def examples_of(micro: Record) -> list[int] | None:
     """None where the trace has only its summary level."""
     if "detail" not in micro:

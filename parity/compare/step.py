@@ -41,12 +41,13 @@ def _cadence(side: Rank, ranks: int) -> str | None:
     if not isinstance(steps, int) or steps == done:
         return None
     if steps < done:
-        return f"{side.label} has advanced its schedule {plural(steps, 'time')} in {plural(done, 'update')}: perhaps once an epoch."
+        count = f"{plural(steps, 'time')} in {plural(done, 'update')}"
+        return f"{side.label} has advanced its schedule {count}: perhaps once an epoch."
     per = [
         name for name, count in (("rank", ranks), ("micro-batch", len(side.update["micro"]))) if steps == done * count
     ]
     return f"{side.label} advances its schedule " + (
-        f"once for each {' or '.join(per)}." if per else f"ahead of its updates."
+        f"once for each {' or '.join(per)}." if per else "ahead of its updates."
     )
 
 
@@ -57,7 +58,8 @@ def learning_rate(pair: Pair) -> Finding | None:
         if _same(*rates):
             continue
         several = len(a.optimizer["lr"]) + len(b.optimizer["lr"]) > 2
-        evidence = f"The learning rate{f' of {a.name(number)}' * several} is {rates[0]!r} in {a.label}, and {rates[1]!r} in {b.label}."
+        whose = f" of {a.name(number)}" if several else ""
+        evidence = f"The learning rate{whose} is {rates[0]!r} in {a.label}, and {rates[1]!r} in {b.label}."
         rows: list[list[Any]] = [["learning rate", *rates]]
         advice = fix("learning-rate", b.framework)
         steps = [side.optimizer.get("schedule_steps", "no scheduler") for side in pair.sides]
@@ -130,7 +132,7 @@ def weights(pair: Pair) -> Finding | None:
     rows = [row for row in rows if (row[1] or False) != (row[2] or False)]
     worst = found[0]
     evidence = (
-        f"From the same gradients and rates, the step leaves other weights: {worst.name or 'their'} values differ "
+        f"From the same gradients and rates, the step leaves other weights: {worst.name or 'they'} differs "
         f"{apart(worst.distance)}."
     )
     finding = _optimizer_finding(pair, evidence, rows + tensor_rows(found, "norm"), worst.name or None)
@@ -140,9 +142,7 @@ def weights(pair: Pair) -> Finding | None:
     elif len(fresh := [side for side in pair.sides if side.optimizer["steps"] == 1]) == 1:
         finding.evidence += f" {fresh[0].label} has built a new optimizer, which starts with no state."
     else:
-        finding.evidence += (
-            " The settings agree, so the optimizer's state or code differs, or weights were changed outside it."
-        )
+        finding.evidence += " The settings agree, so its state or code differs, or weights were changed outside it."
         finding.fix = fix("weights")
     return finding
 

@@ -24,7 +24,7 @@ def choose_accelerator(asked: str | None, devices: int) -> str:
         return "cpu"
     if devices > count_gpus():
         raise UsageError(
-            f"--devices {devices} on CUDA needs {devices} GPU{'s' * (devices > 1)}, and torch sees {count_gpus()} here. "
+            f"--devices {devices} on CUDA needs {devices} GPU{'s' * (devices > 1)}, and torch sees {count_gpus()}. "
             "Ask for fewer, or use --accelerator cpu."
         )
     return "cuda"

@@ -27,7 +27,8 @@ def explain(log: str, status: int, folder: Path) -> str:
     if root := _ROOT_CAUSE.search(log):
         who, status = f"rank {root[1]} ", int(root[2])
         errors = [match for match in errors if match[1] == root[1]] or errors
-    if errors and status not in (-signal.SIGKILL, -signal.SIGSEGV):
+    # Without torchrun's word for it, a kill may be Lightning's launcher answering another rank's error.
+    if errors and not (root and status in (-signal.SIGKILL, -signal.SIGSEGV)):
         rank, message = errors[-1].groups()
         message = re.sub("^(RunFailed|UsageError|error): ", "", message)[:400].rstrip(". ")
         return f"{f'rank {rank} ' if rank else who}failed: {message}"

@@ -34,7 +34,7 @@ class Modes:
         self.first_off: torch.nn.Module | None = None
 
     def note(self, module: Any) -> None:
-        role = _role(type(module))
+        role = _role(module.__class__)
         if role == "dropout" and module.p:
             self.rates.add(module.p)
         elif role == "dropout":

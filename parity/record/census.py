@@ -107,7 +107,7 @@ class Census:
         return model
 
     def _retire(self) -> None:
-        """Let go of the tensors of models that are gone, so that a script that trains many does not run out of memory."""
+        """Let go of the tensors of models that are gone, or a script that trains many would run out of memory."""
         gone = {key: e for key, e in self._by_identity.items() if e.described and e.owner and e.owner() is None}
         self._retired.update(self.read(gone.values()))
         for key, entry in gone.items():
@@ -134,8 +134,8 @@ class Census:
             except Unreadable as error:
                 unreadable.append(((self.entries[number].names or ["a parameter"])[0], error))
         if not any(spot.startswith("sharded") for spot in self.blind):
-            name, error = unreadable[0]
-            self.blind.add(f"sharded or wrapped parameters ({name} is a {error}, and {len(unreadable) - 1} more)")
+            name, kind = unreadable[0]
+            self.blind.add(f"sharded or wrapped parameters ({name} is a {kind}, and {len(unreadable) - 1} more)")
         return result
 
     def note_initial(self, entries: list[Entry]) -> None:

@@ -104,13 +104,13 @@ def _matmul_precision() -> str:
 
 
 def describe() -> dict[str, Any]:
-    cuda = torch.cuda.is_initialized()
+    cuda, world = torch.cuda.is_initialized(), torch.distributed.get_world_size() if grouped() else 1
     return {
         "rank": rank(),
-        "world": torch.distributed.get_world_size() if grouped() else 1,
+        "world": world,
         "framework": framework(),
         "setup": {
-            "backend": str(torch.distributed.get_backend()) if grouped() else None,
+            "backend": str(torch.distributed.get_backend()) if world > 1 else None,
             "threads": torch.get_num_threads(),
             "cpu": _cpu(),
             "gpu": torch.cuda.get_device_name() if cuda else None,

@@ -1,4 +1,4 @@
-"""Attaches the recorder to torch. A hook calls through unchanged, and a fault in the recorder never reaches the script."""
+"""Attaches the recorder to torch. Hooks call through unchanged, and the recorder's faults never reach the script."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import os
 import sys
 import time
 import traceback
+from threading import get_ident
 from typing import Any, Callable
 
 import torch
@@ -44,7 +45,9 @@ class Hooks:
         self.recorder = recorder
         self.on = True
         self.call: Call | None = None
-        self.in_backward = self.in_loader = self.stopped = False
+        self.in_backward = self.stopped = False
+        self.loading: set[int] = set()
+        """Threads that are inside a loader, where a module is a transform and not a model."""
         self.step_depth = 0
         self.layers_at = recorder.settings.get("layers_at")
 
@@ -62,7 +65,8 @@ class Hooks:
             return None
 
     def module_call(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.in_backward or self.in_loader or not self.on:  # Checkpointing runs forward passes inside backward.
+        # Checkpointing runs forward passes inside backward.
+        if self.in_backward or not self.on or (self.loading and get_ident() in self.loading):
             return original(module, *args, **kwargs)
         call, recorder = self.call, self.recorder
         layers = self.layers_at == recorder.updates + 1
@@ -175,15 +179,15 @@ class Hooks:
 
     def next_batch(self, original: Any, iterator: Any) -> Any:
         source = getattr(iterator, "_parity_pass", None)
-        if source is None or self.in_loader or not self.on:
+        if source is None or get_ident() in self.loading or not self.on:
             return original(iterator)
         self.recorder.loaders.advance(source)
-        self.in_loader = True
+        self.loading.add(get_ident())
         try:
             value = original(iterator)
             replaced = self.safely(self.recorder.fetched, source, iterator, value)
         finally:
-            self.in_loader = False
+            self.loading.discard(get_ident())
         return value if replaced is None else replaced
 
     def ddp_built(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:

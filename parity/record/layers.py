@@ -1,4 +1,4 @@
-"""A digest for every module's input, output and incoming gradient, taken for one update when a cause is being traced."""
+"""A digest for every module's input, output and gradient, for the update whose cause is being traced."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The batches that DataLoaders give out, and which of them a forward pass is using.
 
-Frameworks fetch ahead by different amounts, so a batch belongs to the pass that uses it, not to the moment of its fetch.
+Frameworks fetch ahead by different amounts, so a batch belongs to the pass that uses it, not to when it came.
 """
 
 from __future__ import annotations

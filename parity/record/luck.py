@@ -1,4 +1,4 @@
-"""Whether two tensors could be two draws from one distribution. The thresholds leave luck under one false alarm in 10^7."""
+"""Whether two tensors could be two draws from one distribution. The thresholds are about six sigma."""
 
 from __future__ import annotations
 

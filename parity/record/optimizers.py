@@ -48,7 +48,7 @@ class Watched:
         """The learning rates, and whatever else has changed since this optimizer's last update."""
         optimizer: Any = self.optimizer()
         groups, skipped = optimizer.param_groups, ("params", "param_names", "lr", "initial_lr")
-        now = {
+        now: Record = {
             "class": type(optimizer).__name__,
             "where": self.where,
             "settings": [{str(k): _setting(v) for k, v in group.items() if k not in skipped} for group in groups],

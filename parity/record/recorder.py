@@ -133,7 +133,8 @@ class Recorder:
     def backward_done(self, micro: Record, streams: Streams) -> None:
         used = [call for call in self._pending if call.reached]
         models = {call.model for call in used}
-        calls, rest = [], []
+        calls: list[Call] = []
+        rest: list[Call] = []
         for call in self._pending:
             helper = not call.reached and call.model not in models and call.shares_data_with(used)
             (calls if call.reached or helper else rest).append(call)

@@ -1,4 +1,4 @@
-"""Puts another run's batch in place of this run's, after checking what this run would have made of the same examples."""
+"""Puts another run's batch in place of this run's, after checking what this one makes of the same examples."""
 
 from __future__ import annotations
 

@@ -147,7 +147,7 @@ class Taping(Companion):
         return {}
 
     def stops(self) -> bool:
-        """When the tape is nearly full, name the next update as the last. Every rank reads that before it gets there."""
+        """When the tape is nearly full, name the next update as the last. Every rank reads that in time."""
         before, self.size, self.batch_bytes = self.size, self.tape.size(), 0
         updates, together = self.recorder.updates, self.recorder.session.start["world"] > 1
         notices = [int(name[5:]) for name in os.listdir(self.tape.folder) if name.startswith("last-")]

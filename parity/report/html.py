@@ -1,5 +1,6 @@
 """A result as one HTML file that needs no network and runs no script."""
 
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -49,14 +50,11 @@ def _stage_rows(result: Result) -> list[tuple[str, list[tuple[str, int, int]]]]:
             return "differs" if any(point["update"] <= update <= point["until"] for update in evaluated) else "absent"
         return "differs" if stage in point["stages"] else "agrees"
 
-    rows = []
-    for stage in (*STAGES, *["evaluation"] * bool(evaluated)):
-        spans = [
-            (name, list(group))
-            for name, group in groupby(result.curves, lambda point, stage=stage: state(stage, point))
-        ]  # type: ignore[misc]
-        rows.append((stage, [(name, group[0]["update"], group[-1]["until"]) for name, group in spans]))
-    return rows
+    def spans(stage: str) -> list[tuple[str, int, int]]:
+        groups = [(name, list(group)) for name, group in groupby(result.curves, partial(state, stage))]
+        return [(name, group[0]["update"], group[-1]["until"]) for name, group in groups]
+
+    return [(stage, spans(stage)) for stage in (*STAGES, *["evaluation"] * bool(evaluated))]
 
 
 def render(result: Result) -> str:

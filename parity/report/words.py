@@ -49,9 +49,7 @@ def bisection(result: Result) -> list[str]:
         return []
     name, good, bad = extra["package"], extra["last_good"], extra["first_bad"]
     if extra["range"]:
-        lines = [
-            f"The change is in one of {name} {', '.join(extra['range'])}; only {bad} of those could be run. Last good: {good}."
-        ]
+        lines = [f"The change is in one of {name} {', '.join(extra['range'])}; only the last ran. Last good: {good}."]
     else:
         lines = [f"First bad release: {name} {bad}. Last good: {good}. Found in {plural(extra['runs'], 'run')}."]
     return lines + [f"Skipped {entry['version']}: {entry['reason']}" for entry in extra["skipped"]]

@@ -11,15 +11,16 @@ from parity.trace.format import FORMAT, VERSION, Record, decode
 
 MANIFEST, METRICS = "trace.json", "metrics.jsonl"
 MAX_LINE_BYTES = 64 << 20
+_VERSION = re.compile(rb'"format": ?"%s",\s*"version": ?(\d+)' % FORMAT.encode())
 
 
 def _decode(line: bytes, path: Path, number: int) -> Record:
-    if version := re.search(rb'"format": ?"%s",\s*"version": ?(\d+)' % FORMAT.encode(), line[:200]):
-        if int(version[1]) > VERSION:
-            raise UsageError(
-                f"{short(path)} has trace format version {int(version[1])}, which is newer than this release reads "
-                f"({VERSION}). Upgrade Parity."
-            )
+    version = _VERSION.search(line[:200])
+    if version and int(version[1]) > VERSION:
+        raise UsageError(
+            f"{short(path)} has trace format version {int(version[1])}, which is newer than this release reads "
+            f"({VERSION}). Upgrade Parity."
+        )
     try:
         return decode(line)
     except ValueError as error:

@@ -18,7 +18,7 @@ from parity.errors import RunFailed, UsageError
 from parity.launch.nodes import NodeOptions, Peers
 from parity.launch.process import Job, die_with_parent, supervise
 from parity.launch.torchrun import ranks_command
-from parity.storage import new_run_folder, refuse_used
+from parity.storage import CLAIM, new_run_folder, refuse_used
 from parity.training.display import Display
 from parity.training.options import OutputOptions, SavingOptions
 from parity.training.plan import Plan
@@ -48,27 +48,21 @@ def main(package: str) -> None:
     sys.exit(guarded(lambda words: start(package, parse(Train, words, f"python -m {package}")), sys.argv[1:]))
 
 
-def _folder_to_continue(args: Train) -> Path | None:
-    if not args.saving.resume:
-        return None
-    folder, out = resume.locate(args.saving.resume, "--resume"), args.output.out
-    return folder if (folder / "plan.json").is_file() and (not out or out.resolve() == folder.resolve()) else None
-
-
 def _settle(package: str, args: Train, nodes: int) -> Plan:
-    """The plan, with its folders claimed."""
-    out = _folder_to_continue(args)
-    if not out:
-        refuse_used(args.output.out)
-    plan = make_plan(args.workload, args.recipe, args.saving, nodes)
-    kept = None
-    if args.saving.save_prefix:
-        kept = Path("models", args.saving.save_prefix).absolute()
-    elif plan.exact and plan.start and not args.output.out:
+    """The plan, with its folders claimed. A resumed run goes on in its own folder, unless --out names another."""
+    out, saving = args.output.out, args.saving
+    resumed = resume.locate(saving.resume, "--resume") if saving.resume else None
+    in_place = resumed if resumed and (not out or out.resolve() == resumed.resolve()) else None
+    if not in_place:
+        refuse_used(out)
+    plan = make_plan(args.workload, args.recipe, saving, nodes)
+    continued = in_place if in_place and (in_place / CLAIM).exists() and not (in_place / "work").exists() else None
+    kept = Path("models", saving.save_prefix).absolute() if saving.save_prefix else None
+    if not kept and plan.start and (continued or in_place == Path(plan.start).parent):
         kept = Path(plan.start).parent
     if kept and store.list_checkpoints(kept) and not (plan.start and kept.samefile(Path(plan.start).parent)):
         raise UsageError(f"{short(kept)} holds another run's checkpoints. Continue it with --resume, or name another.")
-    out = out or new_run_folder(args.output.out, package.removesuffix("_impl").rpartition(".")[2])
+    out = continued or new_run_folder(out, package.removesuffix("_impl").rpartition(".")[2])
     return replace(plan, out=str(out), checkpoints=str(kept or out / "checkpoints"), export=True)
 
 

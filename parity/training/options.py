@@ -14,8 +14,8 @@ class SavingOptions:
 
     save_steps: int | None = None
     """Save a checkpoint every N updates. Default: 5000 for kgt5, else only at the end."""
-    max_checkpoints: int = 5
-    """Keep the newest K checkpoints."""
+    max_checkpoints: int | None = None
+    """Keep the newest K checkpoints. Default: 5."""
     save_prefix: str | None = None
     """Keep checkpoints under models/PREFIX instead of the run folder."""
     resume: Path | None = None

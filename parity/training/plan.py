@@ -17,6 +17,8 @@ DDP_SETTINGS: dict[str, Any] = {
     "gradient_as_bucket_view": False,
     "broadcast_buffers": False,
 }
+SAVING = ("save_steps", "max_checkpoints", "loss_steps", "tensorboard")
+"""The settings that a resumed run keeps unless it is told otherwise."""
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ def make_plan(
     resumed, notices = resume.newest(saving.resume) if saving.resume else (None, [])
     if resumed:
         options = resume.inherit(workload, options, resumed.recipe)
+        saving = replace(saving, **{name: getattr(saving, name) or value for name, value in resumed.saving.items()})
     accelerator = choose_accelerator(options.accelerator, options.devices or 1)
     recipe, fallback = make_recipe(workload, options, accelerator, nodes), None
     if resumed:
@@ -48,7 +49,7 @@ def make_plan(
         recipe,
         prepared,
         save_steps=saving.save_steps or (5000 if workload == "kgt5" else None),
-        max_checkpoints=saving.max_checkpoints,
+        max_checkpoints=saving.max_checkpoints or Plan.max_checkpoints,
         loss_steps=saving.loss_steps or (500 if workload == "kgt5" else 50),
         tensorboard=saving.tensorboard,
         fallback=fallback,

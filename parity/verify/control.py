@@ -1,4 +1,4 @@
-"""Noise or bug? Runs the sides again up to their first difference, to see whether they repeat and which layer differs."""
+"""Noise or bug? Runs the sides again up to their first difference, to see if they repeat, and where."""
 
 from dataclasses import replace
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from parity.compare.numbers import Tolerance
 from parity.errors import UsageError
+from parity.training.options import OutputOptions
 
 
 @dataclass(frozen=True)
@@ -11,7 +12,7 @@ class ReplayOptions:
     """Tell seed noise from real differences."""
 
     replay: bool = False
-    """Give the second run the first one's starting weights, batches and random state, and list every other difference."""
+    """Give the second run the first one's weights, batches and random state, and list every other difference."""
     replay_updates: int | None = None
     """Replay at most this many updates. Default: 200."""
     replay_size: float | None = None
@@ -29,7 +30,7 @@ class ReplayOptions:
 
 @dataclass(frozen=True)
 class Rules:
-    timeout: float = 900
+    timeout: float = OutputOptions.timeout
     tolerance: Tolerance = field(default_factory=Tolerance)
     max_steps: int | None = None
     """End each script from outside after this many updates."""

@@ -40,14 +40,19 @@ class Runner:
         return self.record_together({name: side}, against, **settings)[0]
 
     def record_together(
-        self, sides: dict[str, Side], against: Recorded | None = None, **settings: Any
+        self,
+        sides: dict[str, Side],
+        against: Recorded | None = None,
+        halt: bool = True,
+        purpose: str = "",
+        **settings: Any,
     ) -> list[Recorded]:
-        """Run the sides at the same time. Once two have diverged, from each other or from `against`, end them."""
+        """Run the sides at the same time. With `halt`, end them once they diverge from each other or from `against`."""
         rules, leads = self.rules, self.peers.leads
         folders = [*([against.trace.path] if against else []), *(self.out / name for name in sides)]
-        may_halt = settings.pop("halt", True) and not (rules.keep_going or rules.tolerance or self.peers.count > 1)
+        may_halt = halt and not (rules.keep_going or rules.tolerance or self.peers.count > 1)
         divergence = Divergence(*folders) if may_halt and len(folders) == 2 and folders[0].parent == self.out else None
-        say(f"Running {' and '.join(side.label for side in sides.values())}{settings.pop('purpose', '')}")
+        say(f"Running {' and '.join(side.label for side in sides.values())}{purpose}")
         recordings: list[Recording] = []
         with Bars() as bars:
 

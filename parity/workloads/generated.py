@@ -24,12 +24,12 @@ def _labelled(rng: random.Random, pairs: bool) -> Example:
 
 
 def _graph(rng: random.Random) -> Corpus:
-    """People from five families; the family decides the town, the trade and the language."""
-    facts = {"lives in": "{} town", "works as": "{}", "speaks": "old {} tongue"}
+    """People from three families; the family decides the town, the trade and the language."""
+    facts = {"lives in": "town", "works as": "trade", "speaks": "tongue"}
     triples = [
-        (f"person{number} family{number % 5}", relation, form.format(f"{relation[:4]}{number % 5}"))
+        (f"person{number} family{number % 3}", relation, f"{kind}{number % 3}")
         for number in range(78)
-        for relation, form in facts.items()
+        for relation, kind in facts.items()
     ]
     rng.shuffle(triples)
     queries = [

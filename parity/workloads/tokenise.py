@@ -46,7 +46,7 @@ def write_prepared(folder: Path, recipe: Recipe, corpus: Corpus, model: Path | N
     tokenizer, config = choose(recipe, model, corpus)
     tokenizer.save_pretrained(folder / "tokenizer")
     config.save_pretrained(folder)
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for split, examples in (("train", corpus.train), ("validation", corpus.validation)):
         table = _encode(tokenizer, examples)
         for column in table.column_names:

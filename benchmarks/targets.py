@@ -1,0 +1,110 @@
+"""Measures every performance target in docs/performance.md: python benchmarks/targets.py --data FOLDER
+
+Run it on an idle machine. Each ratio comes from runs that take turns, round after round.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+from typing import Literal
+
+import tyro
+
+from parity.bench.figures import ratio, step_medians
+from parity.bench.rounds import in_turn, three_sides
+from parity.bench.timing import Timing, time_side
+from parity.launch.sides import Side
+from parity.training.planning import make_plan
+from parity.workloads.options import RecipeOptions
+
+Part = Literal["steps", "whole", "base"]
+_TIMEOUT = 900
+
+
+@dataclass(frozen=True)
+class Options:
+    data: Path
+    """The folder with MRPC."""
+    rounds: int = 4
+    parts: tuple[Part, ...] = ("steps", "whole", "base")
+    """steps: step times on the small model. whole: whole commands. base: the recorder on BERT-base."""
+
+
+def show(measure: str, mine: list[float], theirs: list[float], target: str) -> None:
+    found = ratio(mine, theirs)
+    figures = f"{found['ratio']:.3f} ({found['low']:.3f} to {found['high']:.3f})"
+    print(f"{measure}: {figures}; {median(mine):.4g} to {median(theirs):.4g}; target {target}", flush=True)
+
+
+def take_turns(sides: dict[str, Side], rounds: int, warm_up: int, work: Path) -> dict[str, list[Timing]]:
+    timings: dict[str, list[Timing]] = {name: [] for name in sides}
+    for number in range(rounds):
+        for name in in_turn(list(sides), number):
+            trace = work / f"trace-{number}" if name == "recorded" else None
+            timings[name].append(time_side(sides[name], work / "work", work / "log", warm_up, _TIMEOUT, trace))
+    return timings
+
+
+def show_recorder(timings: dict[str, list[Timing]], model: str, target: str) -> None:
+    both = timings["recorded"], timings["bare"]
+    assert len({digest for runs in both for run in runs for digest in run.weights}) == 1, "recording changed the run"
+    show(f"recorded step to unrecorded, {model} (s)", step_medians(both[0]), step_medians(both[1]), target)
+    mine, theirs = ([max(run.memory) / 1e6 for run in runs] for runs in both)
+    show(f"recorded memory to unrecorded, {model} (MB)", mine, theirs, "1.05")
+
+
+def steps(recipe: RecipeOptions, rounds: int, work: Path) -> None:
+    recipe = replace(recipe, max_steps=45, eval_limit=32)
+    sides = three_sides(make_plan("mrpc", recipe))
+    sides["recorded"] = sides["bare"]
+    for name, changed in {"original": replace(recipe, padding="max"), "tuned": replace(recipe, fused=True)}.items():
+        sides[name] = three_sides(make_plan("mrpc", changed))["accelerate"]
+    timings = take_turns(sides, rounds, 5, work)
+    medians = {name: step_medians(runs) for name, runs in timings.items()}
+    for name in ("lightning", "accelerate"):
+        show(f"{name} step to bare (s)", medians[name], medians["bare"], "1.05")
+    show_recorder(timings, "small BERT", "1.05")
+    show("original step to --padding longest --fused (s)", medians["original"], medians["tuned"], "1.8 or more")
+
+
+def seconds(work: Path, *words: object) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", *map(str, words)], check=True, capture_output=True, cwd=work)
+    return time.perf_counter() - start
+
+
+def whole(recipe: RecipeOptions, rounds: int, work: Path) -> None:
+    make_plan("mrpc", recipe)  # Both sides of the ratio start with the data prepared.
+    torchrun = ["torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "parity.bare_ddp"]
+    ours, bare = [], []
+    for _ in range(rounds):
+        bare.append(seconds(work, *torchrun, "mrpc", *recipe.words()))
+        ours.append(seconds(work, "parity", "run", "mrpc", *recipe.words()))
+        bare[-1] += seconds(work, *torchrun, "mrpc", *recipe.words())
+    show("parity run to two bare runs (s)", ours, bare, "1.10")
+    traces = ["runs/run-1/lightning", "runs/run-1/accelerate"]
+    for words, target in ((["--help"], 0.5), (["compare", *traces], 1)):
+        print(f"parity {words[0]}: {median(seconds(work, 'parity', *words) for _ in range(5)):.2f} s; target {target}")
+
+
+def base(recipe: RecipeOptions, rounds: int, work: Path) -> None:
+    updates = 4
+    bare = three_sides(make_plan("mrpc", replace(recipe, preset="full", max_steps=updates, eval_limit=2)))["bare"]
+    show_recorder(take_turns({"bare": bare, "recorded": bare}, rounds, 1, work), "BERT-base", "1.02")
+    lines = (work / "trace-0/rank-0.jsonl").read_bytes().splitlines()
+    print(f"trace on BERT-base: {max(map(len, lines[2 : 1 + updates])) / 1000:.1f} KB an update and rank; target 16")
+
+
+def main(options: Options) -> None:
+    recipe = RecipeOptions(preset="quick", devices=2, data=options.data.absolute())
+    for part in options.parts:
+        with tempfile.TemporaryDirectory() as work:
+            {"steps": steps, "whole": whole, "base": base}[part](recipe, options.rounds, Path(work))
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Options))
