@@ -96,7 +96,7 @@ assert not {{"torch", "transformers", "numpy"}} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_readme_example_finds_each_fault_in_turn(monkeypatch, tmp_path):
+def test_the_readme_example_is_diagnosed_and_mended(monkeypatch, tmp_path):
     words = shlex.split(re.search(r"^parity (diff 'python examples/.*)$", (ROOT / "README.md").read_text(), re.M)[1])
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     assert cli(*words, "--json", expect=1).json["findings"][0]["cause"] == "learning-rate"

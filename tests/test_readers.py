@@ -52,6 +52,7 @@ FORMS = {
     "blank rows": ("csv", as_csv([ROWS[0], [], ["", "", ""], *ROWS[1:], []]).encode()),
     "float labels": ("csv", as_csv([[a, b, float(y)] for a, b, y in ROWS]).encode()),
     "extra columns": ("csv", as_csv([[n, *row, ""] for n, row in enumerate(ROWS)], ["", *HEADER, ""]).encode()),
+    "unseen differences": ("csv", as_csv().replace("It is", "It\xa0is").replace("é", "e\u0301").encode()),
     "json lines": ("jsonl", "\r\n\r\n".join(map(json.dumps, RECORDS)).encode("utf-8-sig")),
     "json array": ("json", json.dumps(RECORDS, indent=1).encode()),
 }

@@ -127,7 +127,9 @@ def test_a_change_in_tokenising_is_caught_on_both_backends(index):
         "mrpc",
         "--preset",
         "offline",
-        "--max-steps", 2]
+        "--max-steps",
+        2,
+    ]
     grid = cli(*words, "--json", expect=1).json["grid"]
     assert {cell["name"]: [finding["cause"] for finding in cell["findings"]] for cell in grid} == {
         "lightning: old against new": ["data-content"],

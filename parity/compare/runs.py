@@ -62,9 +62,8 @@ class Rank:
         return [f"{self.label} {what} at {line}"] if line else []
 
     def seeded_at(self) -> list[str]:
-        return [
-            line for seed in self.seeds[-2:] for line in self.at(f"seeds torch with {seed['seed']}", seed.get("where"))
-        ]
+        lines = (self.at(f"seeds torch with {seed['seed']}", seed.get("where")) for seed in self.seeds[-2:])
+        return list(dict.fromkeys(line for found in lines for line in found))
 
 
 class Run:

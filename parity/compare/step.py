@@ -132,7 +132,7 @@ def weights(pair: Pair) -> Finding | None:
     rows = [row for row in rows if (row[1] or False) != (row[2] or False)]
     worst = found[0]
     evidence = (
-        f"From the same gradients and rates, the step leaves other weights: {worst.name or 'they'} differs "
+        f"From the same gradients and rates, the step leaves values of {worst.name or 'the weights'} that differ "
         f"{apart(worst.distance)}."
     )
     finding = _optimizer_finding(pair, evidence, rows + tensor_rows(found, "norm"), worst.name or None)
@@ -152,7 +152,7 @@ def buffers(pair: Pair) -> Finding | None:
         return None
     worst = found[0]
     evidence = (
-        f"The outputs agree, but {f'the buffer {worst.name}' if worst.name else 'the buffers'} now holds values that differ "
+        f"The outputs agree, but the values of {worst.name or 'the buffers'} now differ "
         f"{apart(worst.distance)}: another momentum, or an extra pass in train mode."
     )
     rows = tensor_rows(found, "norm")

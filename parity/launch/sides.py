@@ -94,9 +94,4 @@ def backend_side(name: str, plan: Plan, peers: Peers | None = None, first_gpu: i
         checkpoints = str(work / "checkpoints") if plan.checkpoints else None
         return ranks_command(package, replace(plan, out=str(work), checkpoints=checkpoints), peers, first_gpu)
 
-    recipe = plan.recipe
-    return Side(
-        name,
-        ["python", "-m", package, recipe.workload, f"--preset={recipe.preset}", f"--devices={recipe.devices}"],
-        command,
-    )
+    return Side(name, redacted(["python", "-m", package, plan.recipe.workload, *plan.words]), command)

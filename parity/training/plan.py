@@ -40,6 +40,8 @@ class Plan:
     fallback: str | None = None
     """Why the offline preset stands in for the default one."""
     notices: list[str] = field(default_factory=list)
+    words: list[str] = field(default_factory=list)
+    """The options that give this recipe, for reports."""
 
     @property
     def epoch_batches(self) -> int:

@@ -54,6 +54,7 @@ def make_plan(
         tensorboard=saving.tensorboard,
         fallback=fallback,
         notices=notices + prepared.notices,
+        words=replace(options, preset=recipe.preset).words(),  # type: ignore[arg-type]
     )
     if options.dataset and options.data and Path(prepared.source).name.lower() != options.dataset.lower():
         plan.notices.append(f"--data holds a graph itself, so --dataset {options.dataset} chose nothing.")

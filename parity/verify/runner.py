@@ -63,7 +63,7 @@ class Runner:
                 crashed = any(recording.job.seconds and recording.failure() for recording in recordings)
                 if crashed or (divergence and divergence.settled(min(recording.updates for recording in recordings))):
                     for recording in recordings:
-                        if not recording.job.seconds:
+                        if not recording.job.seconds and not recording.all_ended("finished"):
                             recording.job.stop()
 
             try:

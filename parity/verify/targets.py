@@ -11,6 +11,7 @@ from parity.launch.process import Command
 from parity.launch.sides import BACKENDS, Side, command_side
 from parity.launch.staging import search_path
 from parity.packages.environments import Environment, interpreter_of
+from parity.trace.manifest import redacted
 from parity.training.plan import Plan
 from parity.training.planning import make_plan
 from parity.workloads.options import RecipeOptions, flag
@@ -57,7 +58,7 @@ def _alone(name: str, words: list[str]) -> Side:
     start = ["-m", BACKENDS[name], *words]
     return Side(
         name,
-        ["python", *start],
+        redacted(["python", *start]),
         lambda work: Command([sys.executable, *start, f"--out={work / 'run'}", "--timeout=1e9"]),
     )
 

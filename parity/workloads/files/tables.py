@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from parity.errors import UsageError
 from parity.workloads.files.delimited import split_line, split_rows
-from parity.workloads.files.text import check_size, read_text
+from parity.workloads.files.text import check_size, read_text, tidy
 
 Columns = Mapping[str, Sequence[str]]
 """Each wanted column, with the other names that it goes by."""
 
 _HEADER_LINES = 50
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _DELIMITERS = "\t,;|"
 
 
@@ -31,7 +32,9 @@ class Row(NamedTuple):
             raise self.error(f"{column} must be text")
         if value is None or value != value or not str(value).strip():
             raise self.error(f"{column} is empty")
-        return str(value).strip()
+        if _SURROGATE.search(str(value)):
+            raise self.error(f"{column} holds half of a surrogate pair")
+        return tidy(str(value))
 
     def label(self, names: Mapping[str, int]) -> int:
         word = self.text("label").lower()
@@ -112,8 +115,7 @@ def _from_delimited(path: Path, lines: list[str], layouts: Sequence[Columns], he
 
 def _from_headless(path: Path, lines: list[str], layouts: Sequence[Columns]) -> list[Row]:
     by_width = {len(layout): layout for layout in layouts}
-    first = next(line for line in lines if line.strip())
-    delimiter = next((mark for mark in "\t;," if mark in first), "\t")
+    delimiter = next((mark for mark in "\t;," if any(mark in line for line in lines[:_HEADER_LINES])), "\t")
     rows: list[Row] = []
     for number, cells in split_rows(lines, 0, delimiter, min(by_width)):
         while not cells[-1]:

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from pathlib import Path
 
 from parity.errors import UsageError
@@ -67,6 +68,11 @@ def _decode_line(line: bytes) -> str:
         return line.removeprefix(codecs.BOM_UTF8).decode("latin-1").translate(_CP1252)
 
 
+def tidy(text: str) -> str:
+    """Text without the differences that nobody can see: outer spaces, no-break spaces and decomposed accents."""
+    return text.strip() if text.isascii() else unicodedata.normalize("NFC", text.replace("\xa0", " ")).strip()
+
+
 def read_lines(path: Path) -> list[tuple[int, str]]:
     """The lines that are not blank, with their numbers. Only a line ending ends a line, unlike `str.splitlines`."""
-    return [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    return [(number, tidy(line)) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from parity.errors import UsageError
 from parity.workloads.files.splits import find_file, find_splits, nearby
 from parity.workloads.files.tables import Row, parse_json, read_table
-from parity.workloads.files.text import read_lines, read_text
+from parity.workloads.files.text import read_lines, read_text, tidy
 from parity.workloads.readers import Corpus, Files
 
 _TRIPLES = {"head": ["subject"], "relation": ["predicate"], "tail": ["object"]}
@@ -52,7 +52,7 @@ def _names(paths: list[Path]) -> dict[str, str]:
     if not isinstance(entries, dict):
         raise UsageError(f'{path}, line 1: expected an object such as {{"Q1": {{"label": "a name"}}}}.')
     labels = {key: entry.get("label") if isinstance(entry, dict) else entry for key, entry in entries.items()}
-    return {key: str(label) for key, label in labels.items() if label}
+    return {key: tidy(str(label)) for key, label in labels.items() if label}
 
 
 def _queries(row: Row, entities: dict[str, str], relations: dict[str, str]) -> list[Query]:
@@ -83,7 +83,7 @@ def read(files: Files, seed: int) -> Corpus:
         for split in ("train", "validation", "test")
     }
     every = [query for queries in splits.values() for query in queries]
-    listed = [line.strip() for path in files["entity strings"] for _, line in read_lines(path)]
+    listed = [line for path in files["entity strings"] for _, line in read_lines(path)]
     from_triples = [query for query in every if len(query.question) > 1]
     ids = dict.fromkeys([*([] if from_triples else listed), *(query.answer for query in every)])
     place = {entity: index for index, entity in enumerate(ids)}
@@ -95,10 +95,12 @@ def read(files: Files, seed: int) -> Corpus:
         [{"text": query.prompt, "answer": entities.get(query.answer, query.answer)} for query in splits[split]]
         for split in ("train", "validation")
     )
+    bare = sum(len(query.question) == 1 and " " not in query.prompt for query in every)
     return Corpus(
         train,
         validation,
-        _unlabelled("entity", (query.answer for query in from_triples), entities)
+        [f"{bare:,} prompts are a single word. If these lines are triples, they lack a column."] * bool(bare)
+        + _unlabelled("entity", (query.answer for query in from_triples), entities)
         + _unlabelled("relation", (query.question[2] for query in from_triples), relations),
         [entities.get(entity, entity) for entity in ids],
         [[place[q.answer], *sorted(true[q.question] - {place[q.answer]})] for q in splits["validation"]],

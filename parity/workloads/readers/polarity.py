@@ -7,7 +7,7 @@ from parity.errors import UsageError
 from parity.workloads.files.splits import find_file, find_splits, is_saved_dataset, nearby
 from parity.workloads.files.tables import read_table
 from parity.workloads.files.text import read_lines
-from parity.workloads.readers import Corpus, Files, hold_out
+from parity.workloads.readers import Corpus, Example, Files, hold_out
 
 _COLUMNS = {"text": ["sentence", "review"], "label": ["labels", "sentiment"]}
 _LABELS = {"pos": 1, "positive": 1, "neg": 0, "negative": 0}
@@ -49,4 +49,10 @@ def read(files: Files, seed: int) -> Corpus:
     else:
         labels = {"positive": 1, "negative": 0}
         rows = [(line, label) for part, label in labels.items() for _, line in read_lines(files[part][0])]
-    return hold_out([{"text": clean(text), "label": label} for text, label in rows], seed)
+    examples: list[Example] = [{"text": clean(text), "label": label} for text, label in rows]
+    corpus = hold_out(examples, seed)
+    if blank := sum(not example["text"] for example in examples):
+        corpus.notices.append(
+            f"{blank:,} sentences are empty after cleaning, which keeps only ASCII. They still count."
+        )
+    return corpus
