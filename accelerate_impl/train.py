@@ -79,7 +79,7 @@ def train(plan: Plan) -> None:
     if journal.finished:
         validate()
     while not journal.finished:
-        loader.set_epoch(position.epoch)
+        order.set_epoch(position.epoch)  # Older releases of Accelerate do not pass the epoch down to the sampler.
         batches = accelerator.skip_first_batches(loader, position.batch) if position.batch else loader
         batches.set_epoch(position.epoch)
         for batch in batches:

@@ -116,6 +116,21 @@ def test_two_models_and_no_loader(traces, change, expected):
     assert outcome(result) == expected, render(result)
 
 
+@pytest.mark.parametrize(
+    ("a", "b", "expected"),
+    [
+        ((), ("autograd-grad",), ("identical",)),
+        (("lbfgs",), ("lbfgs", "again"), ("identical",)),
+        ((), ("squashed",), ("diverged", "forward", 1)),
+        ((), ("other-constant",), ("diverged", "initial-weights", 1)),
+        ((), ("faster-average",), ("diverged", "optimizer", 6)),
+    ],
+)
+def test_less_usual_loops(traces, a, b, expected):
+    result = compare(traces("denoising.py", *a), traces("denoising.py", *b))
+    assert outcome(result) == expected, render(result)
+
+
 def test_a_skipped_fp16_step_is_an_update(traces):
     first = traces("adversarial.py", "overflows")
     assert [record["update"] for record in first.ranks[0] if "skipped" in record] == [1]

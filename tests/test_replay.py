@@ -64,6 +64,23 @@ def test_every_difference_is_listed_once(tmp_path, changes, expected):
     assert (result.verdict, causes(result)) == ("diverged", expected), render(result)
 
 
+@pytest.mark.parametrize(
+    ("a", "b", "expected"),
+    [
+        ("again", "again", set()),
+        ("no-validation-loader", "no-validation-loader", set()),
+        ("lbfgs", "lbfgs", set()),
+        ("again", "masks-more", {"data-content"}),
+        ("again", "other-targets", {"data-content"}),
+        ("again", "other-constant", {"initial-weights"}),
+        ("checkpoint-1", "checkpoint-2", {"initial-weights"}),
+    ],
+)
+def test_random_preparation_hides_nothing(tmp_path, a, b, expected):
+    result = replay(script("denoising.py", "unseeded", a), script("denoising.py", "unseeded", b), tmp_path)
+    assert (result.verdict, set(causes(result))) == ("diverged" if expected else "identical", expected), render(result)
+
+
 def test_an_epoch_that_repeats_its_order_is_not_luck(tmp_path):
     assert causes(replay(script(TORCH, *LUCK), script(TORCH, "unseeded", "stale-epoch"), tmp_path)) == {"data-order": 5}
 

@@ -10,7 +10,7 @@ from parity.compare.micro import agree, batch_fields
 from parity.compare.numbers import Tolerance
 from parity.compare.pair import Pair, Shared
 from parity.compare.result import Finding
-from parity.compare.runs import Run, advance_both
+from parity.compare.runs import Rank, Run, advance_both
 from parity.trace.format import Record, unpack_digests
 from parity.trace.reader import Trace
 
@@ -116,11 +116,20 @@ def _align_evaluation(result: Alignment, pairs: dict[int, Pair]) -> None:
             result.scripts[n].setdefault("same_examples", []).extend([update] * (examples_a == examples_b))
 
 
+def _is_a_copy(tensor: Record, side: Rank) -> bool:
+    """As a target network's weights are of the model's own."""
+    return any(other["digest"] == tensor["digest"] and "loaded" not in other for other in side.tensors)
+
+
 def _check_tensors(result: Alignment, pair: Pair) -> None:
     a, b = pair.sides
     for number, other in pair.tensors.items():
         mine, theirs = a.tensors[number], b.tensors[other]
         if mine["digest"] == theirs["digest"] or mine["kind"] == "cache":
+            continue
+        if mine["seen"] and mine["kind"] == "parameter" and number not in a.trained:
+            text = f"how {mine['model']} got its weights, since it first shows itself after training has begun"
+            result.unchecked += [text] * (text not in result.unchecked)
             continue
         if mine["layout"].partition("[")[2] != theirs["layout"].partition("[")[2]:
             result.obstacle = result.obstacle or (
@@ -134,6 +143,11 @@ def _check_tensors(result: Alignment, pair: Pair) -> None:
             )
             advice = "load the same weights, and check the keys that load_state_dict reports as missing."
             result.findings.append(Finding("initial-weights", evidence, advice, subject=a.name(number)))
+        elif "loaded" in mine and not any(_is_a_copy(tensor, side) for tensor, side in ((mine, a), (theirs, b))):
+            evidence = f"Both runs load {a.name(number)} from a state dict, and get other values."
+            result.findings.append(
+                Finding("initial-weights", evidence, "load the same weights.", subject=a.name(number))
+            )
         else:
             result.neutralise("initial-weights", 1, "another draw of the starting weights")
 

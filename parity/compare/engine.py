@@ -38,6 +38,7 @@ def compare(
     diagnosis.begin()
 
     update, parted = 0, None
+    broken: list[str] = []
     last_common: tuple[Pair, Record, Record] | None = None
     while advance_both(*runs):
         update += 1
@@ -45,17 +46,22 @@ def compare(
         if not parted and active[0] != active[1]:
             parted = update, min(active[0] ^ active[1])
         if not parted:
-            if update > 1:  # An evaluation before any training is a sanity check, and changes nothing.
-                diagnosis.after_update(update - 1)
             current = {n: pairs[n] for n in sorted(active[0])}
-            diagnosis.update(current, update)
+            try:
+                if update > 1:  # An evaluation before any training is a sanity check, and changes nothing.
+                    diagnosis.after_update(update - 1)
+                diagnosis.update(current, update)
+            except (LookupError, TypeError, ArithmeticError) as error:  # A broken check must not pass for agreement.
+                broken = broken or [
+                    f"Parity failed to compare update {update}: {error!r}. Please report it, with both traces"
+                ]
             first = next(iter(current.values()))
             last_common = first, first.a.update["weights"], first.b.update["weights"]
         curves.add(update, *runs)
         for watcher in health:
             watcher.watch()
 
-    problems = [f"{run.label} {problem}" for run in runs if (problem := run.problem())]
+    problems = [f"{run.label} {problem}" for run in runs if (problem := run.problem())] + broken
     if parted and not problems and not min(runs, key=lambda run: run.updates).halted:
         diagnosis.lengths_differ(*parted)
     elif update and not problems and not any(run.halted for run in runs):

@@ -79,6 +79,8 @@ def evaluation(shared: Shared) -> Finding | None:
         return Finding(
             "evaluation", f"After this update the runs evaluate {how}.", advice, subject="examples", values=rows
         )
+    if not (a.count("examples") and b.count("examples")):
+        shared.note("labels", "Evaluation uses no DataLoader, so labels that the model is not given were not compared.")
     if _same_outputs(a, b):
         return None
     if a.in_train_mode() != b.in_train_mode():

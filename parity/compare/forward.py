@@ -12,10 +12,13 @@ from parity.trace.format import Record
 
 def edited_weights(micro: Micro) -> Finding | None:
     pair = micro.pair
-    edits = [side for side in pair.sides if "edited" in side.update]
-    if not micro.forward_suspect or len(edits) != 1:
+    edits = [side.update.get("edited") for side in pair.sides]
+    if not micro.forward_suspect or edits[0] == edits[1] or (all(edits) and pair.shared.inexact):
         return None
-    evidence = f"{edits[0].label} changes its weights between updates, outside the optimizer, and the other does not."
+    evidence = "Both runs change their weights between updates, outside the optimizer, and not in the same way."
+    if not all(edits):
+        label = pair.sides[not edits[0]].label
+        evidence = f"{label} changes its weights between updates, outside the optimizer, and the other does not."
     return Finding("optimizer", evidence, fix("weights"))
 
 
@@ -94,10 +97,12 @@ def forward(micro: Micro) -> Finding | None:
     if not micro.forward_suspect:
         return None
     shapes = [sorted(layout for _, layout, _ in record["outputs"] if not layout.endswith("[]")) for record in (a, b)]
-    if micro.outputs == "unknown" and (
-        micro.same_calls or not a["last"] or not b["last"] or a["last"][0] != b["last"][0]
-    ):
-        return None  # The last layers agree, or cannot be compared: `loss` says what is known.
+    # With the last layers agreeing, the difference is the model's only if the loss is of the same kind on both sides.
+    after_layers = micro.outputs == "unknown" and micro.same_calls
+    if after_layers and a["loss"].get("function") != b["loss"].get("function"):
+        return None
+    if micro.outputs == "unknown" and not after_layers and (a["last"] or [0])[0] != (b["last"] or [1])[0]:
+        return None  # The outputs cannot be compared: `loss` says what is known.
     alike = shapes[0] == shapes[1]
     if (not alike and micro.pair.shared.tolerance) or (
         alike and micro.pair.shared.close(a["sketch"], b["sketch"], sum(map(elements, shapes[0])))
@@ -112,7 +117,10 @@ def forward(micro: Micro) -> Finding | None:
     if (rates := [record["modes"].get("rates", []) for record in (a, b)])[0] != rates[1]:
         rows.append(["dropout rates", *rates])
     rows.append(["loss", losses[0][0], losses[1][0]])
-    return Finding("forward", evidence, fix("forward"), values=rows, distance=distance)
+    evidence += " The last layer with weights still agrees." * after_layers
+    return Finding(
+        "forward", evidence, fix("forward"), values=rows, distance=distance, alternatives=["loss"] * after_layers
+    )
 
 
 def _whole_ratio(mine: float, theirs: float) -> int | None:

@@ -127,6 +127,14 @@ def order_fault(a: list[Epoch], b: list[Epoch], labels: list[str], frameworks: l
         covers = (
             same or mine.covered(by_content) == theirs.covered(by_content) or _two_samples(a, b, number, by_content)
         )
+        if (
+            not covers
+            and mine.batches == theirs.batches
+            and not mine.size
+            and not mine.covered(True) & theirs.covered(True)
+        ):
+            evidence = "The streams have no example in common: they are prepared differently, or are other examples."
+            return Finding("data-content", evidence, fix("data-content"), theirs.update, alternatives=["data-order"])
         if mine.batches != theirs.batches or not covers:
             return fault(
                 f"Epoch {number + 1} covers other examples, not just another order.", "data-order", number, 1, *rows

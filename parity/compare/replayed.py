@@ -24,8 +24,8 @@ def _unlike_start(pair: Pair) -> Finding | None:
         return None
     name = pair.b.name(unlike[0][0])
     evidence = (
-        f"{len(unlike)} of {len(pair.b.tensors)} tensors start from another distribution, not just another draw: "
-        f"another initialiser, or weights that were not loaded. The first is {name}."
+        f"{len(unlike)} of {len(pair.b.tensors)} tensors start from more than just another draw: "
+        f"another initialiser, another constant, or weights that were not loaded. The first is {name}."
     )
     rows = [[pair.b.name(number), mine, theirs] for number, mine, theirs in unlike[:3]]
     return Finding(
@@ -61,6 +61,8 @@ class ReplayDiagnosis(Diagnosis):
     def __init__(self, shared: Shared, alignment: Alignment) -> None:
         super().__init__(shared)
         self.alignment = alignment
+        self.edited = False
+        """Whether the runs change their weights differently after the step, where replay cannot put them back."""
         for finding in alignment.findings:
             self.report(finding)
 
@@ -89,6 +91,7 @@ class ReplayDiagnosis(Diagnosis):
 
     def update(self, pairs: dict[int, Pair], update: int) -> None:
         self._check([_unlike_start, start.initial_weights], pairs, update)
+        self.edited |= any(pair.a.update.get("edited") != pair.b.update.get("edited") for pair in pairs.values())
         frozen = self._check([start.trainable], pairs, update)
         windows_differ = any(gradients.window(pair) for pair in pairs.values())
         # Epochs of other lengths shift windows and per-epoch schedules, which is a consequence and not a cause.
@@ -128,6 +131,9 @@ class ReplayDiagnosis(Diagnosis):
                 self.alignment.obstacle = self.alignment.obstacle or f"the batches cannot be matched: {reason}"
             if _noticed(batches, "augmented"):
                 self.alignment.neutralise("augmentation", update, "another draw of a random augmentation")
+                self._unchecked("small differences in the random augmentation, which is compared only statistically")
+            if _noticed(batches, "replayed") == "copied":
+                self._unchecked("how examples are prepared, beyond whole epochs: the data set cannot be asked by index")
             if _noticed(batches, "off_tape"):
                 self.alignment.obstacle = (
                     self.alignment.obstacle or "the tape filled up inside an update: raise --replay-size"
@@ -174,7 +180,7 @@ class ReplayDiagnosis(Diagnosis):
         finding.update = update
         if finding.subject == "batches" and (finding.distance or 0) < LAST_BITS:
             self._unchecked("the last bits of the evaluation's outputs, since the runs batch it differently")
-        elif finding.subject in (None, "mode") or not self.causes & _FORWARD_CAUSES:
+        elif finding.subject in (None, "mode") or not (self.causes & _FORWARD_CAUSES or self.edited):
             self.report(finding)
 
     def lengths_differ(self, update: int, rank: int) -> None:

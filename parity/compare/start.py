@@ -130,6 +130,13 @@ def trainable(pair: Pair) -> Finding | None:
     if not odd:
         return None
     trains, frozen = (a, b) if odd[0] in mine else (b, a)
+    if (counts := [side.optimizer.get("of", 1) for side in pair.sides])[frozen is b] > counts[frozen is a]:
+        evidence = (
+            f"{frozen.label} has more optimizers, and the one that steps here does not train {a.name(odd[0])}. "
+            "Each step counts as an update, so the runs cannot be lined up."
+        )
+        advice = "share the parameters among the same optimizers, and step them in the same order."
+        return Finding("optimizer", evidence, advice, values=[["optimizers", *counts]], alternatives=["trainable"])
     more = f", and {len(odd) - 1} more tensors differ likewise" if len(odd) > 1 else ""
     evidence = (
         f"{trains.label} trains {a.name(odd[0])}; {frozen.label} freezes it or leaves it out of the optimizer{more}."

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from parity.compare.fixes import fix
-from parity.compare.numbers import apart
-from parity.compare.pair import Pair, tensor_rows
+from parity.compare.numbers import apart, elements, relative
+from parity.compare.pair import Difference, Pair, tensor_rows
 from parity.compare.result import Finding
 from parity.compare.runs import UNCHANGED, Rank
 from parity.console import plural
@@ -161,8 +161,20 @@ def buffers(pair: Pair) -> Finding | None:
     )
 
 
+def _seen_only_at_exit(pair: Pair) -> list[Difference]:
+    """Tensors such as a saved running average. They have not changed since they were seen, so no digest has them."""
+    found = []
+    for number, other in pair.tensors.items():
+        mine, theirs = pair.a.tensors[number], pair.b.tensors[other]
+        late = mine["seen"] == theirs["seen"] == pair.a.updates and mine["kind"] != "cache"
+        sketches = mine["sketch"], theirs["sketch"]
+        if late and mine["digest"] != theirs["digest"] and not pair.shared.close(*sketches, elements(mine["layout"])):
+            found.append(Difference(pair.a.name(number), relative(*sketches), [sketch[0] for sketch in sketches]))
+    return found
+
+
 def final_weights(pair: Pair) -> Finding | None:
-    if not (found := pair.differing(pair.a.end["weights"], pair.b.end["weights"])):
+    if not (found := pair.differing(pair.a.end["weights"], pair.b.end["weights"]) or _seen_only_at_exit(pair)):
         return None
     worst = found[0]
     evidence = (

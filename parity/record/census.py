@@ -66,6 +66,9 @@ class Census:
         model = self._models.get(id(module))
         return model if model and model.module() is module else None
 
+    def is_new(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) not in self._by_identity
+
     def parameter(self, tensor: torch.Tensor) -> Entry:
         return self._by_identity.get(id(tensor)) or self._add(id(tensor), "parameter", {"": tensor}, "")
 

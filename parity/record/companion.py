@@ -23,8 +23,8 @@ class Companion:
     def between_batches(self) -> None:
         """After a fetch, a backward pass or an update."""
 
-    def calling(self) -> None:
-        """A model is about to be called with gradients on."""
+    def calling(self, grad: bool) -> None:
+        """A model is about to be called, with gradients on or off."""
 
     def called(self, call: Call, outputs: list[torch.Tensor]) -> None:
         """That call has returned, and has been recorded."""

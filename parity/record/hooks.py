@@ -9,6 +9,7 @@ import os
 import sys
 import time
 import traceback
+from collections.abc import Iterator
 from threading import get_ident
 from typing import Any, Callable
 
@@ -104,6 +105,14 @@ class Hooks:
         if begun:
             self.safely(self.recorder.backward_done, *begun)
         return result
+
+    def grad(self, original: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """A loss's gradient for the weights is a backward pass. One for a penalty or for the inputs is not."""
+        inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
+        weights = isinstance(inputs, (list, tuple)) and all(isinstance(item, torch.nn.Parameter) for item in inputs)
+        if weights and not args and not kwargs.get("create_graph"):
+            return self.backward(original, outputs, inputs, **kwargs)
+        return self.unseen(original, outputs, inputs, *args, **kwargs)
 
     def unseen(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         before, self.in_backward = self.in_backward, True
@@ -214,6 +223,11 @@ class Hooks:
         self.recorder.census.loaded.update({id(p): p for name, p in module.named_parameters() if name not in missing})
         return result
 
+    def state_asked(self, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not args and "destination" not in kwargs:  # Those are the calls for its submodules.
+            self.safely(self.recorder.saving, module)
+        return original(module, *args, **kwargs)
+
     def compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if args and callable(args[0]) and not isinstance(args[0], torch.nn.Module):
             self.recorder.compiled.append(getattr(args[0], "__name__", "?"))
@@ -247,9 +261,10 @@ def install(settings: Record) -> None:
     hooks = Hooks(recorder)
     wrap(torch.nn.Module, "__call__", hooks.module_call)
     wrap(torch.nn.Module, "load_state_dict", hooks.state_loaded)
+    wrap(torch.nn.Module, "state_dict", hooks.state_asked)
     wrap(torch.nn.parallel.DistributedDataParallel, "__init__", hooks.ddp_built)
     wrap(torch.autograd, "backward", hooks.backward)
-    wrap(torch.autograd, "grad", hooks.unseen)
+    wrap(torch.autograd, "grad", hooks.grad)
     for name, kind in (("clip_grad_norm_", "norm"), ("clip_grad_value_", "value"), ("clip_grads_with_norm_", "norm")):
         wrap(torch.nn.utils, name, functools.partial(hooks.clip, kind), torch.nn.utils.clip_grad)
     wrap(torch.optim.Optimizer, "__init__", hooks.optimizer_built)

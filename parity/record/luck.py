@@ -48,10 +48,30 @@ def same_distribution(first: torch.Tensor, second: torch.Tensor) -> bool:
     return min(len(a), len(b)) < 48 or abs(log_a - log_b) <= _SIGMAS * math.sqrt(error_a + error_b)
 
 
-def same_scale(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """For two random augmentations of the same examples, whose values are not independent draws."""
+def could_be_redrawn(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two values of a buffer look like independent draws. Most are constants, such as masks or tables."""
     a, b = _sample(first), _sample(second)
-    if not first.is_floating_point() or min(len(a), len(b)) < 64:
+    if not first.is_floating_point() or torch.equal(a.sort().values, b.sort().values):
+        return False
+    if any(
+        len(values.unique()) < 0.9 * len(values) or ((values * 1e3 + 0.5) % 1 - 0.5).abs().max() < 1e-3
+        for values in (a, b)
+    ):
+        return False  # Repeated or round numbers.
+    return len(a) < 3 or abs(float(torch.corrcoef(torch.stack([a, b]))[0, 1])) < _SIGMAS / math.sqrt(len(a))
+
+
+def same_treatment(theirs: torch.Tensor, draws: list[torch.Tensor]) -> bool:
+    """Whether `theirs` could be one more of these random preparations of the same examples."""
+    samples = [_sample(tensor) for tensor in (theirs, *draws)]
+    if not all(map(len, samples)):
         return True
-    small, large = sorted([float(a.std()), float(b.std())])
-    return large <= 1.5 * small and abs(float(a.mean() - b.mean())) <= 0.5 * large
+    if len({draw.shape[1:].numel() for draw in draws}) == 1 and theirs.shape[1:].numel() != draws[0].shape[1:].numel():
+        return False
+    # The commonest values are the ones that masking writes. A least spread allows for what is rare in a few draws.
+    marks, size = [values.mode().values for values in samples[:2]], float(samples[1].std(correction=0))
+    table = torch.tensor(
+        [[v.mean(), v.std(correction=0), *((v == mark).double().mean() for mark in marks)] for v in samples]
+    )
+    least = torch.tensor([0.03 * size, 0.03 * size, *[max(0.01, 1 / len(samples[0]))] * 2])
+    return bool(((table[0] - table[1:].mean(0)).abs() <= _SIGMAS * table[1:].std(0).maximum(least)).all())

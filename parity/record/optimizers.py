@@ -44,13 +44,14 @@ class Watched:
     def entries(self, census: Census) -> list[Entry]:
         return [census.parameter(parameter) for parameter in self.parameters() if parameter.requires_grad]
 
-    def describe(self, census: Census) -> Record:
+    def describe(self, census: Census, optimizers: int) -> Record:
         """The learning rates, and whatever else has changed since this optimizer's last update."""
         optimizer: Any = self.optimizer()
         groups, skipped = optimizer.param_groups, ("params", "param_names", "lr", "initial_lr")
         now: Record = {
             "class": type(optimizer).__name__,
             "where": self.where,
+            "of": optimizers,
             "settings": [{str(k): _setting(v) for k, v in group.items() if k not in skipped} for group in groups],
             "members": [
                 spans(sorted(census.parameter(p).number for p in group["params"] if p.requires_grad))

@@ -13,10 +13,16 @@ from .calls import Call
 from .census import Entry
 from .companion import Companion
 from .loaders import Pass
-from .luck import describe, same_distribution
+from .luck import could_be_redrawn, describe, same_distribution
 from .recorder import Recorder
-from .substitution import substitute
-from .tape import Tape, is_random
+from .substitution import random_fields, substitute
+from .tape import Tape
+
+
+def _by_luck(entry: Entry, theirs: torch.Tensor) -> bool:
+    mine = entry.tensor.detach().cpu()
+    drawn = entry.kind == "parameter" or torch.equal(theirs.to(mine.dtype), mine) or could_be_redrawn(theirs, mine)
+    return drawn and same_distribution(theirs, mine)
 
 
 class Playback(Companion):
@@ -26,8 +32,11 @@ class Playback(Companion):
             self.scripts = json.load(file)
         self.checked: set[int] = set()
         self.unlike: list[list[Any]] = []
-        self.random: dict[int, bool] = {}
+        self.random: dict[int, list[str]] = {}
         self.calls_this_turn = 0
+        self.evaluation: Record | None = None
+        """The random states for the batch that is about to be used, if the other run evaluated it."""
+        self.after_step: Record | None = None
         self._loaded: tuple[Any, Record] = (None, {})
 
     @property
@@ -60,7 +69,7 @@ class Playback(Companion):
             files.setdefault(stored.get(numbers.get(str(entry.number))), []).append(entry)
         for name, group in files.items():
             for entry, theirs in self._theirs(group, name):
-                if entry.number not in self.checked and not same_distribution(theirs, entry.tensor):
+                if entry.number not in self.checked and not _by_luck(entry, theirs):
                     self.unlike.append([entry.number, describe(theirs), describe(entry.tensor)])
                 self.checked.add(entry.number)
                 entry.tensor.data.copy_(theirs)
@@ -71,20 +80,32 @@ class Playback(Companion):
         if taped is None:
             return value, indices, {"off_tape": True} if key else {}
         if source.number not in self.random:
-            self.random[source.number] = is_random(iterator, indices)
-        value, noticed = substitute(iterator, value, taped, self.random[source.number])
+            self.random[source.number] = random_fields(iterator, indices)
+        value, noticed = substitute(iterator, value, taped, self.random[source.number], not source.position)
         return value, taped["indices"] if "replayed" in noticed else indices, noticed
 
     def between_batches(self) -> None:
         self.calls_this_turn = 0
-        if "since" in self.micro:  # For noise that is drawn between the fetch and the forward pass.
-            randomness.restore(self.micro["since"])
+        waiting = [
+            batch for source in list(self.recorder.loaders.recent)[-1:] if source.advanced for batch in source.waiting
+        ]
+        key = self.script["batches"].get(waiting[0].key) if waiting else None
+        self.evaluation = self.tape.get(f"random{key}") if key else None
+        # For noise that is drawn before the forward pass, and for an evaluation that uses no loader.
+        states, self.after_step = self.after_step or (self.evaluation or self.micro).get("since"), None
+        if states:
+            randomness.restore(states)
 
-    def calling(self) -> None:
-        if not self.calls_this_turn and "before" in self.micro:
+    def calling(self, grad: bool) -> None:
+        if self.evaluation:
+            randomness.restore(self.evaluation["before"])
+            self.evaluation = None
+        elif grad and not self.calls_this_turn and "before" in self.micro:
             randomness.restore(self.micro["before"])
 
     def called(self, call: Call, outputs: list[torch.Tensor]) -> None:
+        if not call.grad:
+            return
         taped = self.micro.get("calls", {}).get(self.calls_this_turn)
         self.calls_this_turn += 1
         if not taped or [t.shape for t in taped["outputs"]] != [t.shape for t in outputs]:
@@ -112,10 +133,13 @@ class Playback(Companion):
         return {"outputs_restored": bool(calls) and all(call.kept for call in calls if call.grad), "raw_restored": last}
 
     def stepping(self, entries: list[Entry]) -> None:
-        self._set_gradients(entries, self.update.get("applied"))
+        # LBFGS comes here after each call of its closure, and the tape has only the last one's gradients.
+        if [len(self.recorder.micros)] == self.script["window_lengths"][self.recorder.updates :][:1]:
+            self._set_gradients(entries, self.update.get("applied"))
 
     def stepped(self, entries: list[Entry]) -> Record:
         for entry, theirs in self._theirs(self.recorder.census.entries, self.update.get("weights")):
             entry.tensor.data.copy_(theirs)
+        self.after_step = self.update.get("after")
         unlike, self.unlike = self.unlike, []
         return {"unlike": unlike}

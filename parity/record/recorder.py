@@ -79,6 +79,11 @@ class Recorder:
         self._note_initial(self.census.entries[known:])
         return model
 
+    def saving(self, module: torch.nn.Module) -> None:
+        """A model that is never called, such as a running average, shows itself only when its state is asked for."""
+        if self.updates and not self.census.known(module) and any(map(self.census.is_new, module.parameters())):
+            self.meet(module)
+
     def _note_initial(self, entries: list[Entry]) -> None:
         if entries:
             self.companion.starting_values(entries)
@@ -95,7 +100,7 @@ class Recorder:
                 self._note_initial(model.entries)
             model.trained_on = True
             self._look_for_edits()
-            self.companion.calling()
+        self.companion.calling(torch.is_grad_enabled())
         call = Call(model, module, args, kwargs, self._since)
         call.batches = self.loaders.take({field.digest for field in call.inputs})
         self._turn += bool(call.batches)
@@ -105,12 +110,11 @@ class Recorder:
     def _look_for_edits(self) -> None:
         if self._last_weights:
             entries, then = self._last_weights
-            self._window["edited"], self._last_weights = _probe([entry.tensor for entry in entries]) != then, None
+            now, self._last_weights = _probe([entry.tensor for entry in entries]), None
+            self._window["edited"] = now if now != then else None
 
     def called(self, call: Call, output: Any) -> None:
-        outputs = call.finish(output)
-        if call.grad:
-            self.companion.called(call, outputs)
+        self.companion.called(call, call.finish(output))
         self._pending.append(call)
         if len(self._pending) > _LOOKBACK and not self._pending[-_LOOKBACK - 1].grad:
             self._evaluation.add(self._pending.pop(-_LOOKBACK - 1))
@@ -195,7 +199,9 @@ class Recorder:
         if clip := self._window.get("clip"):
             norm = float(clip["norm"]) if "norm" in clip else None
             stage["clip"] = clip | {"before": clip["before"].get(watched.number), "norm": norm}
-        self._window.update(gradients=stage, optimizer=watched.describe(self.census))
+        self._window["gradients"] = stage
+        if "optimizer" not in self._window:  # LBFGS comes here after each call of its closure.
+            self._window["optimizer"] = watched.describe(self.census, len(self.optimizers.live()))
         self.companion.stepping(entries)
 
     def stepped(self, optimizer: Any, skipped: bool) -> bool:

@@ -7,10 +7,38 @@ from typing import Any
 import torch
 
 from ..trace.format import Record
-from .digests import layout
-from .fields import leaves, with_leaves
-from .luck import describe, same_scale
-from .tape import remake
+from . import randomness
+from .digests import digests, layout
+from .fields import leaves, readable, with_leaves
+from .luck import describe, same_treatment
+
+_DRAWS = 16
+
+
+def remake(iterator: Any, indices: list[int] | None, seed: int | None = None) -> Any:
+    """The batch that this loader would make of these examples, or None if it cannot be asked."""
+    dataset, streams = iterator._dataset, randomness.Streams()
+    if indices is None or not iterator._auto_collation:
+        return None
+    try:
+        if seed is not None:
+            randomness.scramble(seed)
+        many = getattr(dataset, "__getitems__", None)
+        return iterator._collate_fn(many(indices) if many else [dataset[index] for index in indices])
+    except Exception:  # The index is not in this data set, or the data set works only inside a worker.
+        return None
+    finally:
+        randomness.restore(streams.states)
+
+
+def _draws(iterator: Any, indices: list[int] | None, count: int) -> list[dict[str, torch.Tensor]]:
+    return [dict(readable(leaves(remake(iterator, indices, seed)))) for seed in range(count)]
+
+
+def random_fields(iterator: Any, indices: list[int] | None) -> list[str]:
+    """The fields that come out differently each time for the same examples, as with augmentation or masking."""
+    draws = _draws(iterator, indices, _DRAWS // 2)
+    return [name for name in draws[0] if len(set(digests([draw[name] for draw in draws if name in draw]))) > 1]
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -44,24 +72,34 @@ def _fitted(theirs: torch.Tensor, mine: torch.Tensor) -> torch.Tensor:
     return theirs.to(mine.device, mine.dtype)
 
 
-def substitute(iterator: Any, value: Any, taped: Record, random: bool) -> tuple[Any, Record]:
-    """The batch to hand out, in this script's own structure, and what was noticed on the way."""
+def _prepared_otherwise(
+    iterator: Any, taped: Record, mine: dict[str, torch.Tensor], pairs: dict[str, str], random: list[str], first: bool
+) -> list[str] | None:
+    """The first field that this script would not have made so: its name, and a description of each side's."""
+    draws = _draws(iterator, taped["indices"], _DRAWS) if random and first else []
+    for name, other in pairs.items():
+        a, b, flags = taped["fields"][other], mine[name], (other in taped["random"], name in random)
+        if flags[0] != flags[1]:
+            return [f"field {name}", *("random" if flag else "the same each time" for flag in flags)]
+        alike = (not draws or same_treatment(a, [draw[name] for draw in draws])) if flags[0] else _equal(a, b)
+        if not alike:
+            return [f"field {name}", *(f"{layout(tensor)}, {describe(tensor)}" for tensor in (a, b))]
+    return None
+
+
+def substitute(iterator: Any, value: Any, taped: Record, random: list[str], first: bool) -> tuple[Any, Record]:
+    """The batch to hand out, in this script's own structure, and what was noticed on the way.
+
+    Random fields take many draws to judge, so they are judged only in the `first` batch of a pass.
+    """
     remade, theirs = remake(iterator, taped["indices"]), taped["fields"]
     base = value if remade is None else remade
     mine = dict(leaves(base))
-    pairs, noticed = _pair(theirs, mine), {}
+    pairs = _pair(theirs, mine)
     if remade is None and (len(pairs) < len(mine) or not mine):
-        lacking = [f"{name} ({layout(mine[name])})" for name in mine if name not in pairs] or ["tensors"]
-        return value, {"unmatched": f"its batches have {', '.join(lacking)}, which the other run's do not"}
-    if remade is not None and random != taped["random"]:
-        kinds = ["random" if flag else "the same each time" for flag in (taped["random"], random)]
-        noticed["prepared"] = ["preparation of an example", *kinds]
-    elif remade is not None:
-        agree = same_scale if random else _equal
-        for name, other in pairs.items():
-            a, b = theirs[other], mine[name]
-            if not agree(a, b) or (random and a.is_floating_point() and a.shape[1:].numel() != b.shape[1:].numel()):
-                noticed["prepared"] = [f"field {name}", *(f"{layout(tensor)}, {describe(tensor)}" for tensor in (a, b))]
-                break
-    result: Record = {"replayed": "remade" if remade is not None else "copied", "augmented": random, **noticed}
-    return with_leaves(base, {name: _fitted(theirs[other], mine[name]) for name, other in pairs.items()}), result
+        lacking = [f"{name} ({layout(mine[name])})" for name in mine if name not in pairs] or ["no tensors"]
+        return value, {"unmatched": f"its batches have {', '.join(lacking)}, unlike the other run's"}
+    noticed: Record = {"replayed": "copied" if remade is None else "remade", "augmented": bool(random)}
+    if remade is not None and (row := _prepared_otherwise(iterator, taped, mine, pairs, random, first)):
+        noticed["prepared"] = row
+    return with_leaves(base, {name: _fitted(theirs[other], mine[name]) for name, other in pairs.items()}), noticed

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 
 from ..trace.format import Record, hexed
-from . import context, randomness
+from . import context
 from .calls import Call
 from .census import Entry
 from .companion import Companion
 from .digests import combine, digests, plain
 from .fields import leaves, readable
 from .loaders import Pass
+from .randomness import Streams
 from .recorder import Recorder
+from .substitution import random_fields
 
 Tensors = dict[int, torch.Tensor]
 
@@ -57,30 +59,6 @@ class Tape:
         return total
 
 
-def remake(iterator: Any, indices: list[int] | None) -> Any:
-    """The batch that this loader would make of these examples, or None if it cannot be asked."""
-    dataset, streams = iterator._dataset, randomness.Streams()
-    if indices is None or not iterator._auto_collation:
-        return None
-    try:
-        many = getattr(dataset, "__getitems__", None)
-        return iterator._collate_fn(many(indices) if many else [dataset[index] for index in indices])
-    except Exception:  # The index is not in this data set, or the data set works only inside a worker.
-        return None
-    finally:
-        randomness.restore(streams.states)
-
-
-def is_random(iterator: Any, indices: list[int] | None) -> bool:
-    """Whether the same examples come out differently each time, as with augmentation."""
-    streams, seen = randomness.Streams(), set()
-    for seed in range(4):
-        randomness.scramble(seed)
-        seen.add(combine(*digests([tensor for _, tensor in readable(leaves(remake(iterator, indices)))])))
-    randomness.restore(streams.states)
-    return len(seen) > 1
-
-
 def _gradients(entries: list[Entry]) -> Tensors:
     return {entry.number: entry.tensor.grad for entry in entries if entry.tensor.grad is not None}
 
@@ -95,7 +73,7 @@ class Taping(Companion):
         self.initial: dict[int, str] = {}
         self.update: Record = {"micro": []}
         self.raw: Tensors = {}
-        self.random: dict[int, bool] = {}
+        self.random: dict[int, list[str]] = {}
         self.calls_this_turn = self.size = self.batch_bytes = 0
 
     def starting_values(self, entries: list[Entry]) -> None:
@@ -105,7 +83,7 @@ class Taping(Companion):
 
     def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
         if source.number not in self.random:
-            self.random[source.number] = is_random(iterator, indices)
+            self.random[source.number] = random_fields(iterator, indices)
         fields = {name: tensor.cpu().clone() for name, tensor in readable(leaves(value))}
         self.batch_bytes += sum(tensor.numel() * tensor.element_size() for tensor in fields.values())
         if self.size + self.batch_bytes * self.recorder.session.start.get("world", 1) < self.budget:
@@ -118,6 +96,11 @@ class Taping(Companion):
         self.calls_this_turn = 0
 
     def called(self, call: Call, outputs: list[torch.Tensor]) -> None:
+        if call.batches and not (call.grad and call.training) and self.size + self.batch_bytes < self.budget:
+            # Evaluation may draw random numbers too, as a VAE's does.
+            self.tape.put(f"random{call.batches[0].key}", {"since": call.since.states, "before": call.streams.states})
+        if not call.grad:
+            return
         tensors = {name: tensor.cpu().clone() for name, tensor in readable(enumerate(outputs))}  # type: ignore[arg-type]
         inputs = [hexed(field.digest) for field in call.inputs]
         call.kept = (
@@ -142,6 +125,7 @@ class Taping(Companion):
 
     def stepped(self, entries: list[Entry]) -> Record:
         self.update["weights"] = self.tape.put_tensors({entry.number: entry.tensor for entry in entries})
+        self.update["after"] = Streams().states
         self.tape.put(f"update{self.recorder.updates + 1}", self.update)
         self.update, self.raw = {"micro": []}, {}
         return {}

@@ -4,6 +4,7 @@ Each column is stored as one flat array and the offsets of its rows, so that ran
 """
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ def _ragged(name: str, rows: Any) -> dict[str, np.ndarray]:
 
 
 def write_prepared(folder: Path, recipe: Recipe, corpus: Corpus, model: Path | None) -> None:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # The default; unset, each later fork prints a warning.
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
     tokenizer, config = choose(recipe, model, corpus)
