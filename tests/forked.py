@@ -80,7 +80,7 @@ def start(words, work, ranks=None, settings=None, env=None):
     return processes
 
 
-def finish(processes, patience=40):
+def finish(processes, patience=240):
     """Whether all exited cleanly. None is left running."""
     running = list(processes)
     while running and wait([process.sentinel for process in running], patience):

@@ -101,14 +101,10 @@ class ReplayDiagnosis(Diagnosis):
         upstream = self._check([gradients.zeroing], pairs, update) if self._gradients_differ(pairs) else False
         for micros in micro_batches(pairs):
             upstream |= self._micro_batch(micros, update, windows_differ)
-        own_average = not all(script["raw_gradients"] for script in self.alignment.scripts.values())
-        raw_synced = (
-            len({(pair.b.update["micro"] or [{}])[-1].get("raw", {}).get("digest") for pair in pairs.values()}) == 1
-        )
         if upstream or windows_differ:
             self._unchecked("the backward pass, at updates where an earlier stage differs")
         elif not frozen and "gradient-sync" not in self.causes:
-            self._check([gradients.gradients] if own_average or not raw_synced else [_raw_gradients], pairs, update)
+            self._check([self._gradient_check(pairs)], pairs, update)
         if not frozen:
             self._check([_clipping], pairs, update)
         rates = first_finding([step.learning_rate], pairs, update)
@@ -123,32 +119,38 @@ class ReplayDiagnosis(Diagnosis):
     def _gradients_differ(self, pairs: dict[int, Pair]) -> bool:
         return any(_raw_gradients(pair) for pair in pairs.values())
 
+    def _gradient_check(self, pairs: dict[int, Pair]) -> Callable[[Pair], Finding | None]:
+        """Gradients are judged as backward left them, unless the ranks average them only afterwards."""
+        taped = all(script["raw_gradients"] for script in self.alignment.scripts.values())
+        digests = {(pair.b.update["micro"] or [{}])[-1].get("raw", {}).get("digest") for pair in pairs.values()}
+        return _raw_gradients if taped and len(digests) == 1 else gradients.gradients
+
+    def _obstacle(self, reason: str) -> None:
+        self.alignment.obstacle = self.alignment.obstacle or reason
+
+    def _note_substitution(self, micro: Micro, update: int) -> None:
+        """What the recorder met when it swapped this micro-batch in."""
+        batches = micro.b.get("batches", [])
+        if reason := _noticed(batches, "unmatched"):
+            self._obstacle(f"the batches cannot be matched: {reason}")
+        if _noticed(batches, "augmented"):
+            self.alignment.neutralise("augmentation", update, "another draw of a random augmentation")
+            self._unchecked("small differences in the random augmentation, which is compared only statistically")
+        if _noticed(batches, "replayed") == "copied":
+            self._unchecked("how examples are prepared, beyond whole epochs: the data set cannot be asked by index")
+        if _noticed(batches, "off_tape"):
+            self._obstacle("the tape filled up inside an update: raise --replay-size")
+        if not (micro.a.get("batches") and batches) and (found := data(micro)) and found.cause == "data-order":
+            side = micro.pair.sides[not batches]
+            self._obstacle(
+                f"the batches cannot be matched: they differ at update {update}, and {side.label} takes its own "
+                "from no DataLoader, which is where replay swaps them"
+            )
+
     def _micro_batch(self, micros: dict[int, Micro], update: int, windows_differ: bool) -> bool:
         """Returns whether anything differs, which leaves the gradients unfit to compare."""
         for micro in micros.values():
-            batches = micro.b.get("batches", [])
-            if reason := _noticed(batches, "unmatched"):
-                self.alignment.obstacle = self.alignment.obstacle or f"the batches cannot be matched: {reason}"
-            if _noticed(batches, "augmented"):
-                self.alignment.neutralise("augmentation", update, "another draw of a random augmentation")
-                self._unchecked("small differences in the random augmentation, which is compared only statistically")
-            if _noticed(batches, "replayed") == "copied":
-                self._unchecked("how examples are prepared, beyond whole epochs: the data set cannot be asked by index")
-            if _noticed(batches, "off_tape"):
-                self.alignment.obstacle = (
-                    self.alignment.obstacle or "the tape filled up inside an update: raise --replay-size"
-                )
-        for micro in micros.values():
-            if (
-                not (micro.a.get("batches") and micro.b.get("batches"))
-                and (found := data(micro))
-                and found.cause == "data-order"
-            ):
-                side = micro.pair.sides[not micro.b["batches"]]
-                self.alignment.obstacle = self.alignment.obstacle or (
-                    f"the batches cannot be matched: they differ at update {update}, and {side.label} takes its own "
-                    "from no DataLoader, which is where replay swaps them"
-                )
+            self._note_substitution(micro, update)
         if not self.alignment.by_content:
             self._check([_prepared_otherwise], micros, update)
         # Modes and precision are independent of each other; an output that differs is explained by either.

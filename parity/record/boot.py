@@ -9,8 +9,6 @@ import os
 import sys
 from typing import Any
 
-STAGE = os.path.dirname(os.path.abspath(__file__))
-
 
 def _import_xxhash(settings: dict[str, Any]) -> None:
     """The environment's own if it has one, else a build for this interpreter, kept in Parity's cache."""
