@@ -37,7 +37,7 @@ def train_all(tmp_path, workload, packages=PACKAGES, saving=None, **options):
 
 @pytest.mark.parametrize("devices", [1, 2, 3, 4])
 @pytest.mark.parametrize(
-    ("workload", "metric", "learned"), [("mrpc", "f1", 0.9), ("polarity", "accuracy", 0.9), ("kgt5", "hits@1", 0.05)]
+    ("workload", "metric", "learned"), [("mrpc", "f1", 0.9), ("polarity", "accuracy", 0.9), ("kgt5", "hits@1", 0.15)]
 )
 def test_identical_on_any_number_of_ranks(tmp_path, workload, metric, learned, devices):
     result = train_all(tmp_path, workload, devices=devices)

@@ -24,11 +24,11 @@ def _labelled(rng: random.Random, pairs: bool) -> Example:
 
 
 def _graph(rng: random.Random) -> Corpus:
-    """People from three families; the family decides the town, the trade and the language."""
+    """Whether a person is a junior decides the town, the trade and the language."""
     facts = {"lives in": "town", "works as": "trade", "speaks": "tongue"}
     triples = [
-        (f"person{number} family{number % 3}", relation, f"{kind}{number % 3}")
-        for number in range(78)
+        (f"person{number}" + " junior" * junior, relation, f"{kind}{junior}")
+        for number, junior in enumerate([0] * 60 + [1] * 18)
         for relation, kind in facts.items()
     ]
     rng.shuffle(triples)

@@ -70,7 +70,7 @@ def _kgt5(preset: str, ranks: int) -> dict[str, Any]:
     presets: dict[str, dict[str, Any]] = {
         "full": original | {"epochs": 5, "learning_rate": None},
         "quick": {"dataset": "codex-s", "epochs": 1, "learning_rate": 3e-3},
-        "offline": {"epochs": 2, "learning_rate": 2e-2, "batch_size": 8},
+        "offline": {"epochs": 2, "learning_rate": 5e-3, "batch_size": 8},
     }
     return common | presets[preset]
 
