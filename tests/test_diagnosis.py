@@ -177,6 +177,7 @@ def test_another_number_of_ranks(traces):
         ((TORCH, "zero-rate"), None, "no weight changed"),
         ((TORCH, "explodes"), None, "NaN or infinity"),
         ((TORCH, "vanishes"), None, "cut short"),
+        ((TORCH, "breaks-the-recorder"), None, "update 1 onwards (the recorder failed: TypeError)"),
         (("adversarial.py", "compiled-step"), None, "compiled function iteration"),
         (("two_ranks.py", "sharded"), 2, "sharded"),
     ],

@@ -125,11 +125,10 @@ def _notes(shared: Shared, verdict: Verdict) -> list[str]:
     for run in shared.runs:
         notes += [f"{run.label}: {note}" for note in run.trace.manifest.get("notes", ())]
         if run.halted:
-            notes.append(f"{run.label} was ended after it had diverged. --keep-going lets it finish.")
-        if run.trace.idle and run.ranks:
-            notes.append(
-                f"{run.label}: {plural(run.trace.idle, 'process')} ran a model without training, and was not compared."
-            )
+            why = "after it had diverged. --keep-going lets it finish" if verdict == "diverged" else "early"
+            notes.append(f"{run.label} was ended {why}.")
+        if (idle := len(run.trace.idle)) and run.ranks:
+            notes.append(f"{run.label}: {plural(idle, 'process')} ran a model without training, and was not compared.")
     if verdict in ("identical", "close"):
         if any(run.stopped for run in shared.runs):
             notes.append(f"The scripts were ended after update {shared.runs[0].updates}; nothing later was compared.")

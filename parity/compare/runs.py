@@ -117,6 +117,8 @@ class Run:
     def blind_spots(self) -> list[str]:
         spots = {spot for rank in self.ranks.values() for spot in rank.end.get("blind", ())}
         spots.update(self.trace.manifest.get("blind", ()))
+        # A process that could not be observed may only seem idle.
+        spots.update(spot for part in self.trace.idle for record in part for spot in record.get("blind", ()))
         if self.trace.extra:
             spots.add("several processes that trained as the same rank")
         return sorted(spots)

@@ -50,7 +50,7 @@ class Modes:
 def _autocast(device: str) -> str | None:
     try:
         return str(torch.get_autocast_dtype(device))[6:] if torch.is_autocast_enabled(device) else None
-    except AttributeError:  # Before torch 2.4.
+    except TypeError:  # Before torch 2.4.
         if device == "cpu":
             return str(torch.get_autocast_cpu_dtype())[6:] if torch.is_autocast_cpu_enabled() else None
         return str(torch.get_autocast_gpu_dtype())[6:] if torch.is_autocast_enabled() else None

@@ -22,7 +22,8 @@ class Streams:
         if hasattr(numpy := sys.modules.get("numpy.random"), "get_state"):
             state = numpy.get_state()  # type: ignore[union-attr]
             if isinstance(state, tuple):
-                self.states["numpy"] = (state[0], state[1].tobytes(), *state[2:])
+                # As text, since older releases of torch cannot load bytes from the tape with `weights_only`.
+                self.states["numpy"] = (state[0], state[1].tobytes().hex(), *state[2:])
 
     def moved_until(self, later: Streams) -> list[str]:
         """The streams that were drawn from between this moment and `later`. The others cannot have mattered."""
@@ -41,7 +42,8 @@ def restore(states: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(states["cuda"])
     if "numpy" in states and "numpy.random" in sys.modules:
         kind, keys, *rest = states["numpy"]
-        sys.modules["numpy.random"].set_state((kind, sys.modules["numpy"].frombuffer(keys, "uint32"), *rest))
+        keys = sys.modules["numpy"].frombuffer(bytes.fromhex(keys), "uint32")
+        sys.modules["numpy.random"].set_state((kind, keys, *rest))
 
 
 def scramble(seed: int) -> None:

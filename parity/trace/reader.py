@@ -62,8 +62,8 @@ class Trace:
     manifest: Record
     ranks: dict[int, Part]
     metrics: Part | None
-    idle: int = 0
-    """Processes that ran a model and never trained."""
+    idle: tuple[Part, ...] = ()
+    """Processes that ran a model and were not seen to train."""
     extra: int = 0
     """Processes that trained as a rank that another had taken."""
 
@@ -88,7 +88,7 @@ class Trace:
             int(m[1]): Part(file) for file in path.iterdir() if (m := re.fullmatch(r"rank-(\d+)\.jsonl", file.name))
         }
         metrics = Part(path / METRICS) if (path / METRICS).exists() else None
-        idle, extra = (len(list(path.glob(f"{kind}-*.jsonl"))) for kind in ("idle", "extra"))
+        idle, extra = tuple(map(Part, path.glob("idle-*.jsonl"))), len(list(path.glob("extra-*.jsonl")))
         return cls(path, manifest, dict(sorted(ranks.items())), metrics, idle, extra)
 
 

@@ -15,6 +15,8 @@ def main():
     optimizer = images.optimizer([p for p in net.parameters() if p.requires_grad])
     schedule = images.schedule(optimizer)
     train, valid = images.loaders()
+    if "breaks-the-recorder" in CHANGES:
+        torch.get_rng_state = None
     if "peek" in CHANGES:
         next(iter(train))
     updates = 0
