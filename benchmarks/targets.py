@@ -1,6 +1,6 @@
 """Measures every performance target in docs/performance.md: python benchmarks/targets.py --data FOLDER
 
-Run it on an idle machine. Each ratio comes from runs that take turns, round after round.
+Run it on an idle machine. Each ratio comes from runs that take turns, round after round. `base` needs 20 GB of memory.
 """
 
 import subprocess
@@ -15,8 +15,8 @@ from typing import Literal
 import tyro
 
 from parity.bench.figures import ratio, step_medians
-from parity.bench.rounds import in_turn, three_sides
-from parity.bench.timing import Timing, time_side
+from parity.bench.rounds import rotated, three_sides
+from parity.bench.timing import Timer, Timing
 from parity.launch.sides import Side
 from parity.training.planning import make_plan
 from parity.workloads.options import RecipeOptions
@@ -43,9 +43,9 @@ def show(measure: str, mine: list[float], theirs: list[float], target: str) -> N
 def take_turns(sides: dict[str, Side], rounds: int, warm_up: int, work: Path) -> dict[str, list[Timing]]:
     timings: dict[str, list[Timing]] = {name: [] for name in sides}
     for number in range(rounds):
-        for name in in_turn(list(sides), number):
-            trace = work / f"trace-{number}" if name == "recorded" else None
-            timings[name].append(time_side(sides[name], work / "work", work / "log", warm_up, _TIMEOUT, trace))
+        timer = Timer(work, 2, warm_up, _TIMEOUT, take_turns=True)
+        for name, timing in timer.time(rotated(sides, number), {"recorded": work / f"trace-{number}"}).items():
+            timings[name].append(timing)
     return timings
 
 
@@ -53,12 +53,14 @@ def show_recorder(timings: dict[str, list[Timing]], model: str, target: str) -> 
     both = timings["recorded"], timings["bare"]
     assert len({digest for runs in both for run in runs for digest in run.weights}) == 1, "recording changed the run"
     show(f"recorded step to unrecorded, {model} (s)", step_medians(both[0]), step_medians(both[1]), target)
+    inside = median(seconds for run in both[0] for seconds in run.recording)
+    print(f"time inside the recorder, {model}: {inside * 1000:.1f} ms an update")
     mine, theirs = ([max(run.memory) / 1e6 for run in runs] for runs in both)
     show(f"recorded memory to unrecorded, {model} (MB)", mine, theirs, "1.05")
 
 
 def steps(recipe: RecipeOptions, rounds: int, work: Path) -> None:
-    recipe = replace(recipe, max_steps=45, eval_limit=32)
+    recipe = replace(recipe, max_steps=65, eval_limit=32)
     sides = three_sides(make_plan("mrpc", recipe))
     sides["recorded"] = sides["bare"]
     for name, changed in {"original": replace(recipe, padding="max"), "tuned": replace(recipe, fused=True)}.items():

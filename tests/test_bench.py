@@ -1,9 +1,13 @@
 from pathlib import Path
 
+import psutil
 import pytest
 from conftest import cli
 
 from parity.bench.figures import ratio, recommend
+from parity.bench.timing import Timer
+from parity.errors import RunFailed
+from parity.launch.sides import command_side, split_command
 from parity.report.bench import render_text
 
 
@@ -26,6 +30,37 @@ def test_the_recommendation_claims_no_more_than_the_evidence(lightning, faster, 
     named, sentence = recommend({2: ratio(lightning, [1, 1, 1])})
     assert named == faster
     assert words in sentence
+
+
+STEPS = """
+import os, sys, torch
+name, optimizer = sys.argv[1], torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1)
+for step in range(6):
+    if name == "crashes" and step == 2:
+        raise RuntimeError("no more")
+    os.write(os.open("order", os.O_WRONLY | os.O_CREAT | os.O_APPEND), name[0].encode())
+    optimizer.step()
+"""
+
+
+def time_scripts(folder, take_turns, *names):
+    Path("steps.py").write_text(STEPS)
+    sides = {name: command_side(split_command(f"python steps.py {name}")) for name in names}
+    return Timer(folder, ranks=1, warm_up=1, timeout=120, take_turns=take_turns).time(sides)
+
+
+@pytest.mark.parametrize(("take_turns", "order"), [(True, "abaaabbbaabb"), (False, "aaaaaabbbbbb")])
+def test_only_one_side_runs_at_a_time(tmp_path, take_turns, order):
+    timings = time_scripts(tmp_path, take_turns, "a", "b")
+    assert Path("order").read_text() == order
+    assert [len(timing.steps) for timing in timings.values()] == [5, 5]
+
+
+def test_a_crash_does_not_leave_the_others_waiting(tmp_path):
+    before = set(psutil.Process().children())
+    with pytest.raises(RunFailed, match="no more"):
+        time_scripts(tmp_path, True, "a", "crashes")
+    assert set(psutil.Process().children()) <= before
 
 
 def test_bench_times_three_backends():

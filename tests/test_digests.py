@@ -41,6 +41,14 @@ def test_a_sketch_measures_distance(count):
     assert not any(Tolerance(rtol=1e-2).allows(mine, other) for other in others)
 
 
+@pytest.mark.parametrize("count", [0, 5, 4096, 4099, 128 * 4096, 300 * 4096 + 7])
+def test_reading_in_pieces_changes_neither_digest_nor_sketch(count):
+    values = sample(count)
+    (digest, sketch), (_, at_once) = summarise([values, values.double()])
+    assert digest == digests([values])[0]
+    assert sketch == pytest.approx(at_once, abs=1e-4 * at_once[0])
+
+
 def test_summarising_leaves_no_mark():
     state, values = torch.get_rng_state(), sample(5000)
     with torch.autocast("cpu"):

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from parity.bench import figures
-from parity.bench.timing import Timing, time_side
+from parity.bench.timing import Timer, Timing
 from parity.console import say
+from parity.launch.devices import copies_fit
 from parity.launch.sides import BACKENDS, Side, backend_side
 from parity.training.plan import Plan
 
@@ -16,9 +17,15 @@ def three_sides(plan: Plan) -> dict[str, Side]:
     return {name: backend_side(name, plan, package=package) for name, package in _PACKAGES.items()}
 
 
-def in_turn(names: list[str], number: int) -> list[str]:
+def rotated(sides: dict[str, Side], number: int) -> dict[str, Side]:
     """Each round starts with another side, so that none always meets a cold cache or a hot processor."""
-    return names[number % len(names) :] + names[: number % len(names)]
+    names, first = list(sides), number % len(sides)
+    return {name: sides[name] for name in names[first:] + names[:first]}
+
+
+def _can_take_turns(plan: Plan) -> bool:
+    """Not with loader workers, which would get ahead during the other sides' turns."""
+    return plan.recipe.accelerator == "cpu" and not plan.recipe.num_workers and copies_fit(plan, len(_PACKAGES))
 
 
 def bench(plans: list[Plan], out: Path, rounds: int, warm_up: int, timeout: float) -> dict[str, Any]:
@@ -28,11 +35,11 @@ def bench(plans: list[Plan], out: Path, rounds: int, warm_up: int, timeout: floa
     for plan in plans:
         sides, devices = three_sides(plan), plan.recipe.devices
         timings: dict[str, list[Timing]] = {name: [] for name in sides}
+        timer = Timer(out, devices, warm_up, timeout, _can_take_turns(plan))
         for number in range(rounds):
             say(f"Round {number + 1} of {rounds} on {devices} device{'s' * (devices > 1)}")
-            for name in in_turn(list(sides), number):
-                log = out / "logs" / f"{name}-{devices}.log"
-                timings[name].append(time_side(sides[name], out / "work", log, warm_up, timeout))
+            for name, timing in timer.time(rotated(sides, number)).items():
+                timings[name].append(timing)
             weights = {name: sorted({digest for t in runs for digest in t.weights}) for name, runs in timings.items()}
             if len({digest for digests in weights.values() for digest in digests}) > 1:
                 advice = (
@@ -40,7 +47,7 @@ def bench(plans: list[Plan], out: Path, rounds: int, warm_up: int, timeout: floa
                 )
                 return result | {"verdict": "diverged", "weights": weights, "results": [], "recommendation": advice}
         per_update = plan.recipe.batch_size * devices * plan.epoch_batches / plan.epoch_updates
-        rows += figures.summarise(timings, devices, per_update)
+        rows += [row | {"took_turns": timer.take_turns} for row in figures.summarise(timings, devices, per_update)]
         head_to_head[devices] = figures.ratio(*(figures.step_medians(timings[name]) for name in BACKENDS))
     figures.add_scaling(rows)
     faster, advice = figures.recommend(head_to_head)

@@ -6,13 +6,15 @@ import ctypes
 import functools
 import struct
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from ..trace.format import PROJECTIONS, Summary
 
 _WIDTH = 4096
+_CACHED_ROWS = 128
 _COPY_BYTES = 1 << 26
 _PROBE_ELEMENTS = 1024
 _MAX_ROWS = 8192
@@ -38,13 +40,21 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.to_dense()
     elif tensor.is_quantized:
         tensor = tensor.dequantize()
-    return tensor.resolve_conj().resolve_neg().contiguous()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return tensor.contiguous()
+
+
+@functools.lru_cache(maxsize=4096)
+def _array(size: int) -> Any:
+    """ctypes builds a class for each size, which costs more than hashing a small tensor."""
+    return ctypes.c_char * size
 
 
 def _memory(tensor: torch.Tensor) -> memoryview:
     """Valid only while `tensor`, a plain CPU tensor, is alive."""
-    size = tensor.numel() * tensor.element_size()
-    return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b"").cast("B")
+    size = tensor.nbytes
+    return memoryview(_array(size).from_address(tensor.data_ptr()) if size else b"").cast("B")
 
 
 def copied_together(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
@@ -143,16 +153,48 @@ def _fold(tensor: torch.Tensor, folded: torch.Tensor) -> torch.Tensor:
     return torch.dot(flat, flat)
 
 
+def _fold_and_hash(tensor: torch.Tensor, folded: torch.Tensor) -> tuple[float, int]:
+    """`_fold` and the digest, for a float32 tensor on the CPU. A piece at a time, so that memory is read only once."""
+    flat, memory, state, squares = tensor.view(-1), _memory(tensor), xxh3_64(), 0.0
+    rows, rest = divmod(len(memory) // 4, _WIDTH)
+    for first in range(0, rows, _CACHED_ROWS):
+        last = min(rows, first + _CACHED_ROWS)
+        state.update(memory[first * _WIDTH * 4 : last * _WIDTH * 4])
+        piece = flat[first * _WIDTH : last * _WIDTH]
+        folded.addmv_(piece.view(-1, _WIDTH).t(), _weights(rows, 1, flat.device)[first:last])
+        squares += piece.dot(piece).item()
+    if rest:
+        state.update(memory[-rest * 4 :])
+        if rows:
+            flat = flat[-rest:]
+            folded[:rest].add_(flat)
+        else:
+            _memory(folded)[: rest * 4] = memory
+        squares += flat.dot(flat).item()
+    return squares, xxh3_64_intdigest(layout(tensor).encode(), state.intdigest())
+
+
+def _summarise_alike(tensors: list[torch.Tensor], in_pieces: bool, digest: bool) -> list[Summary]:
+    device = tensors[0].device
+    folded = torch.zeros(len(tensors), _WIDTH, dtype=torch.float32, device=device)
+    if in_pieces:
+        sums, found = zip(*map(_fold_and_hash, tensors, folded))
+        squares = torch.tensor(sums, dtype=torch.float32, device=device)
+    else:
+        squares = torch.stack(list(map(_fold, tensors, folded)))
+        found = tuple(_digests(tensors) if digest else [0] * len(tensors))
+    projected = folded @ _weights(_WIDTH * PROJECTIONS, 2, device).view(_WIDTH, PROJECTIONS)
+    return list(zip(found, torch.cat([squares.sqrt()[:, None], projected], 1).tolist()))
+
+
 def summarise(tensors: Sequence[torch.Tensor], digest: bool = True) -> list[Summary]:
     """Each tensor's digest and sketch. The gap between two sketches estimates the distance between the tensors."""
-    tensors = [plain(tensor) for tensor in tensors]
+    groups: dict[tuple[torch.device, bool], dict[int, torch.Tensor]] = {}
+    for place, tensor in enumerate(map(plain, tensors)):
+        in_pieces = digest and tensor.is_cpu and tensor.dtype == torch.float32
+        groups.setdefault((tensor.device, in_pieces), {})[place] = tensor
     result: dict[int, Summary] = {}
-    for device in {tensor.device for tensor in tensors}:
-        places = [place for place, tensor in enumerate(tensors) if tensor.device == device]
-        with torch._C._DisableAutocast():
-            folded = torch.zeros(len(places), _WIDTH, dtype=torch.float32, device=device)
-            norms = torch.stack([_fold(tensors[place], row) for place, row in zip(places, folded)]).sqrt()
-            projected = folded @ _weights(_WIDTH * PROJECTIONS, 2, device).view(_WIDTH, PROJECTIONS)
-        found = _digests([tensors[place] for place in places]) if digest else [0] * len(places)
-        result.update(zip(places, zip(found, torch.cat([norms[:, None], projected], 1).tolist())))
+    with torch._C._DisableAutocast():
+        for (_, in_pieces), group in groups.items():
+            result.update(zip(group, _summarise_alike(list(group.values()), in_pieces, digest)))
     return [result[place] for place in range(len(tensors))]

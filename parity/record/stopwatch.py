@@ -19,13 +19,15 @@ from . import context, hooks
 from .digests import combine, digests
 from .session import Session
 
+_UPDATES_IN_A_TURN = 3
+
 
 class Stopwatch:
     def __init__(self, settings: Record) -> None:
         self.settings, self.session = settings, Session(settings)
         self.steps: list[list[float]] = []
-        """For each update: when it ended, the seconds spent waiting for data, and those spent evaluating before it."""
-        self.first_batch = self.waited = 0.0
+        """For each update: when it ended, and its seconds of waiting for data, evaluating first and recording."""
+        self.first_batch = self.waited = self.paused = self.recording = 0.0
         self.evaluating: list[float] = []
         self.parameters: list[torch.Tensor] = []
         self.rank = 0
@@ -58,12 +60,30 @@ class Stopwatch:
         return span[1] - span[0] if span else 0.0
 
     def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self.steps.append([self.now(), self.waited, self.evaluated()])
-        self.waited = 0.0
+        self.steps.append([self.now() - self.paused, self.waited, self.evaluated(), self.recording])
+        self.waited = self.recording = 0.0
         if not self.parameters:
             self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             self.rank = context.rank()
         self.session.pulse(len(self.steps))
+        if self.settings["turns"] and (len(self.steps) - 1) % _UPDATES_IN_A_TURN == 0:
+            self.give_way(**self.settings["turns"])
+
+    def give_way(self, wake: str, wait: str) -> None:
+        """Wake the next side of the relay, and sleep with the clock stopped until this one's next turn."""
+        start = time.time()
+        with open(f"{wake}-{self.rank}", "wb", buffering=0) as pipe:
+            pipe.write(b".")
+        with open(f"{wait}-{self.rank}", "rb", buffering=0) as pipe:
+            pipe.read(1)
+        self.paused += time.time() - start
+
+    def recorder_acts(self, original: Any, *args: Any) -> Any:
+        start = time.time()
+        try:
+            return original(*args)
+        finally:
+            self.recording += time.time() - start
 
     def exiting(self) -> None:
         if not self.steps:
@@ -82,9 +102,10 @@ class Stopwatch:
 
 
 def install(settings: Record) -> None:
-    if settings.get("trace"):  # To measure what recording costs.
-        hooks.install(settings)
     watch = Stopwatch(settings)
+    if settings.get("trace"):  # To measure what recording costs.
+        hooks.wrap(hooks.Hooks, "safely", watch.recorder_acts)
+        hooks.install(settings)
     hooks.wrap(dataloader._BaseDataLoaderIter, "__next__", watch.next_batch)
     hooks.wrap(torch.nn.Module, "__call__", watch.module_call)
     register_optimizer_step_post_hook(watch.after_step)

@@ -1,35 +1,24 @@
 """A workload on both backends."""
 
-from pathlib import Path
-
-import psutil
-
 from parity.compare.result import Result
-from parity.launch.devices import count_gpus
+from parity.launch.devices import copies_fit, count_gpus
 from parity.launch.sides import BACKENDS, backend_side
 from parity.training.plan import Plan
 from parity.verify.duel import judge
 from parity.verify.runner import Recorded, Runner
 from parity.workloads.recipe import cores
-from parity.workloads.sources import weight_files
-
-_SMALL_MODEL_BYTES = 100 << 20
-_BYTES_FOR_A_SMALL_RANK = 2 << 30
 
 
 def fit_together(plan: Plan) -> bool:
     """Whether both sides may run at once. It changes no bit, only the time."""
-    recipe, weights = plan.recipe, plan.prepared.weights
+    recipe = plan.recipe
     if recipe.ranks > recipe.devices:
         return False
     if recipe.accelerator == "cuda":
         return count_gpus() >= 2 * recipe.devices
-    small = not recipe.model_size and (
-        not weights or sum(f.stat().st_size for f in weight_files(Path(weights))) < _SMALL_MODEL_BYTES
-    )
     # Ranks of one thread share cores well, and fill each other's waits. A thread pool that shares cores spins.
     spare_cores = recipe.threads == 1 or 2 * recipe.devices * recipe.threads <= cores()
-    return small and spare_cores and psutil.virtual_memory().available > 2 * recipe.devices * _BYTES_FOR_A_SMALL_RANK
+    return spare_cores and copies_fit(plan, 2)
 
 
 def record_backends(runner: Runner, plan: Plan, halt: bool) -> list[Recorded]:
