@@ -1,19 +1,32 @@
 """How a rank's process starts and ends, the same on every backend."""
 
+import ctypes
 import gc
 import importlib
 import os
+import platform
 import sys
 
 from parity.console import say
 from parity.errors import RunFailed, UsageError
 from parity.training.plan import Plan
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives freed tensors back to the kernel, and faulting them in again is a fifth of a small model's step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it allows.
+
 
 def run_rank(plan: Plan, module: str) -> None:
     """Call `train(plan)` from `module`."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    _keep_freed_memory()
     # The frameworks' imports make a million objects that live for ever, and collecting among them is wasted time.
     gc.disable()
     import torch
