@@ -131,6 +131,21 @@ def test_less_usual_loops(traces, a, b, expected):
     assert outcome(result) == expected, render(result)
 
 
+@pytest.mark.parametrize(
+    ("change", "expected", "words"),
+    [
+        ("forward", ("identical",), "IDENTICAL"),
+        ("other-labels", ("diverged", "data-content", 1), "same indices"),
+        ("drop-last", ("diverged", "data-order", 4), "drop_last"),
+        ("numpy-seed", ("diverged", "rng", 1), "numpy.random.seed"),
+    ],
+)
+def test_packed_sequences(traces, change, expected, words):
+    result = compare(traces("sequences.py"), traces("sequences.py", change))
+    assert outcome(result) == expected
+    assert words in render(result)
+
+
 def test_a_skipped_fp16_step_is_an_update(traces):
     first = traces("adversarial.py", "overflows")
     assert [record["update"] for record in first.ranks[0] if "skipped" in record] == [1]

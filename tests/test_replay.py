@@ -149,3 +149,8 @@ def test_the_known_ports_under_replay(tmp_path, changes, expected):
         [str(folder / "reference.py")], [str(folder / "port.py"), *luck, *changes.split()], tmp_path, ranks=2
     )
     assert (result.verdict, set(causes(result))) == ("diverged" if expected else "identical", expected), render(result)
+
+
+@pytest.mark.parametrize(("change", "cause"), [("other-labels", "data-content"), ("other-half", "data-order")])
+def test_labels_alone_do_not_vouch_for_packed_examples(tmp_path, change, cause):
+    assert causes(replay(script("sequences.py"), script("sequences.py", change), tmp_path))[cause] == 1

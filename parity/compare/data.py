@@ -83,7 +83,8 @@ def data(micro: Micro) -> Finding | None:
     sizes = [sum(batch["examples"] for batch in r["batches"]) or r.get("detail", {}).get("rows") for r in (a, b)]
     if all(sizes) and sizes[0] != sizes[1]:
         evidence = f"The batches{micro.which} have other sizes."
-        return Finding("data-order", evidence, fix("batch-size", framework), values=[["examples in the batch", *sizes]])
+        rows = [["examples in the batch", *sizes]]
+        return Finding("data-order", evidence, fix("batch-size", framework), subject="batch size", values=rows)
     indexed = both_load and all(_indices(a) + _indices(b))
     mine, theirs = (
         (_fields(a), _fields(b)) if both_load or not (a["batches"] or b["batches"]) else map(input_fields, (a, b))

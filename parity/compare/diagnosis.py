@@ -61,6 +61,13 @@ def micro_batches(pairs: dict[int, Pair]) -> Iterator[dict[int, Micro]]:
         yield {rank: Micro(pair, index) for rank, pair in pairs.items() if index < counts[rank]}
 
 
+def _first_in_update(pairs: dict[int, Pair], update: int) -> Finding | None:
+    finding = first_finding((*_START, gradients.window), pairs, update)
+    for micros in micro_batches(pairs):
+        finding = finding or first_finding(_MICRO, micros, update)
+    return finding or first_finding(_UPDATE, pairs, update)
+
+
 def setup_differences(shared: Shared) -> dict[str, list[object]]:
     setups: list[Record] = [run.first.start.get("setup", {}) if run.first else {} for run in shared.runs]
     return {name: [value, setups[1][name]] for name, value in setups[0].items() if setups[1].get(name, value) != value}
@@ -72,6 +79,7 @@ class Diagnosis:
     def __init__(self, shared: Shared) -> None:
         self.shared = shared
         self.findings: list[Finding] = []
+        self._one_evaluated: int | None = None
 
     def report(self, finding: Finding | None) -> None:
         if finding and not self.findings:
@@ -98,15 +106,18 @@ class Diagnosis:
         if not self.findings and (finding := evaluation(self.shared)):
             finding.update = update
             self.report(finding)
+            if not all(any(rank.evaluation for rank in run.ranks.values()) for run in self.shared.runs):
+                self._one_evaluated = update
 
     def update(self, pairs: dict[int, Pair], update: int) -> None:
-        if self.findings:
-            return
-        finding = first_finding((*_START, gradients.window), pairs, update)
-        for micros in () if finding else micro_batches(pairs):
-            if finding := first_finding(_MICRO, micros, update):
-                break
-        self.report(finding or first_finding(_UPDATE, pairs, update))
+        if not self.findings:
+            self.report(_first_in_update(pairs, update))
+        elif self._one_evaluated == update - 1:
+            # If only one side drops an epoch's short last batch, it evaluates early. The batch is the cause.
+            finding = _first_in_update(pairs, update)
+            if finding and finding.subject == "batch size":
+                self.findings.clear()
+                self.report(finding)
 
     def lengths_differ(self, update: int, rank: int) -> None:
         """Report it once the totals are known."""

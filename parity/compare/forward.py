@@ -77,6 +77,10 @@ def rng(micro: Micro) -> Finding | None:
     reseeded = [side for side in pair.sides if "seeds" in side.update]
     seeds = [side.seeds[-1]["seed"] if side.seeds else "none" for side in pair.sides]
     rows = [[f"{streams[0]} random state", mine[streams[0]], theirs[streams[0]]]]
+    if streams[0] in ("numpy", "python"):  # Only torch's seeding is watched.
+        evidence += " It was seeded otherwise or not at all, or one side has drawn more from it."
+        seeding = "numpy.random.seed" if streams[0] == "numpy" else "random.seed"
+        return Finding("rng", evidence, f"call {seeding} alike in both scripts.", subject=streams[0], values=rows)
     if seeds[0] != seeds[1] or "none" in seeds:
         rows.append(["last seed", *seeds])
         evidence += " This rank was seeded otherwise, or not at all."

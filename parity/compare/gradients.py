@@ -16,7 +16,11 @@ def window(pair: Pair) -> Finding | None:
         return None
     passes = plural(counts[0], "backward pass")
     evidence = f"{pair.a.label} makes this update from {passes}, and {pair.b.label} from {counts[1]}."
-    return Finding("accumulation", evidence, fix("window", pair.b.framework), values=[["micro-batches", *counts]])
+    finding = Finding("accumulation", evidence, fix("window", pair.b.framework), values=[["micro-batches", *counts]])
+    if pair.a.updates > 1:
+        finding.evidence += " If an epoch ends here, the epochs may have other lengths, as drop_last causes."
+        finding.alternatives = ["data-order"]
+    return finding
 
 
 def _stages(pair: Pair) -> tuple[Record, Record]:

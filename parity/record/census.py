@@ -46,6 +46,10 @@ class Model:
         self.weighted = any(entry.kind == "parameter" for entry in entries)
         self.trained_on = False
 
+    def holds(self, other: Model) -> bool:
+        """Whether `other` is this model, or a part of it that a script calls by itself."""
+        return other is self or set(other.entries) < set(self.entries)
+
 
 class Census:
     def __init__(self, blind: set[str]) -> None:

@@ -60,11 +60,11 @@ def with_leaves(value: Any, new: Mapping[str, torch.Tensor], path: str = "", dep
 class Field:
     """What is kept of one tensor: its layout and a digest for each row."""
 
-    __slots__ = ("digest", "layout", "name", "rows", "scalar")
+    __slots__ = ("digest", "elements", "layout", "name", "rows", "scalar")
 
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self.name, self.layout, self.scalar = name, layout(tensor), tensor.dim() == 0
-        self.rows = row_digests(tensor)
+        self.rows, self.elements = row_digests(tensor), tensor.numel()
         self.digest = combine(*self.rows)
 
 

@@ -17,10 +17,14 @@ from .fields import Field, leaves, listed, readable
 _MAX_WAITING = 1024
 
 
-def example_digests(fields: list[Field], count: int | None = None) -> list[int]:
+def example_digests(fields: list[Field], indices: list[int] | None) -> list[int]:
     """One digest for each example, over all the fields that have a row for each."""
-    count = count or next((len(field.rows) for field in fields if not field.scalar), 0)
-    return [sum(rows) & MASK for rows in zip(*(field.rows for field in fields if len(field.rows) == count))]
+    count = len(indices) if indices else next((len(field.rows) for field in fields if not field.scalar), 0)
+    columns = [field.rows for field in fields if len(field.rows) == count]
+    if indices and columns and len(max(fields, key=lambda field: field.elements).rows) != count:
+        # Packed or sequence-first inputs leave only labels, which cannot tell examples apart.
+        columns.append(list(map(of_text, indices)))
+    return [sum(rows) & MASK for rows in zip(*columns)]
 
 
 def _numbers(indices: Any) -> list[int] | None:
@@ -34,7 +38,7 @@ class Batch:
     def __init__(self, source: Pass, value: Any, indices: list[int] | None, replay: Record) -> None:
         self.key, self.size, self.indices, self.replay = source.key, source.size, indices, replay
         self.fields = [Field(name, tensor) for name, tensor in readable(leaves(value))]
-        self.examples = example_digests(self.fields, len(indices) if indices else None)
+        self.examples = example_digests(self.fields, indices)
 
     def describe(self) -> Record:
         record: Record = {

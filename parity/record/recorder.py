@@ -140,7 +140,7 @@ class Recorder:
         calls: list[Call] = []
         rest: list[Call] = []
         for call in self._pending:
-            helper = not call.reached and call.model not in models and call.shares_data_with(used)
+            helper = not call.reached and not any(map(call.model.holds, models)) and call.shares_data_with(used)
             (calls if call.reached or helper else rest).append(call)
         # A later pass with gradients may still get its own backward pass. The others were evaluation.
         later = self._pending[self._pending.index(used[-1]) :] if used else self._pending
