@@ -1,6 +1,7 @@
 """Replay takes luck out, and leaves every real difference in."""
 
 import os
+import random
 import stat
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from conftest import script
 
+from parity.compare.luck import Epoch, order_fault
 from parity.record.luck import same_distribution
 from parity.report.terminal import render
 from parity.verify.rules import ReplayOptions, Rules
@@ -154,3 +156,21 @@ def test_the_known_ports_under_replay(tmp_path, changes, expected):
 @pytest.mark.parametrize(("change", "cause"), [("other-labels", "data-content"), ("other-half", "data-order")])
 def test_labels_alone_do_not_vouch_for_packed_examples(tmp_path, change, cause):
     assert causes(replay(script("sequences.py"), script("sequences.py", change), tmp_path))[cause] == 1
+
+
+def epochs(*orders):
+    return [Epoch(1, 100, 5, 10, {0: list(order)}, {0: list(order)}) for order in orders]
+
+
+def test_leaving_examples_out_is_luck_only_when_it_is_random():
+    rng = random.Random(0)
+
+    def fault(a, b):
+        return order_fault(epochs(*a), epochs(*b), ["a", "b"], ["torch", "torch"])
+
+    def draws(population, kept):
+        return [rng.sample(population, kept) for _ in range(2)]
+
+    assert not any(fault(draws(range(100), kept), draws(range(100), kept)) for kept in (10, 50, 96) * 100)
+    assert fault(draws(range(50), 50)[:1], draws(range(50, 100), 50)[:1])
+    assert fault(draws(range(100), 96), draws(range(96), 96))

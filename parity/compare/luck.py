@@ -80,16 +80,26 @@ def _overlapping(epoch: Epoch) -> bool:
     return len(shares) > 1 and len(shares[0]) >= 8 and shares[0] == shares[1]
 
 
+def _keeps_to_one_subset(epochs: list[Epoch], size: int, by_content: bool) -> bool:
+    """Whether every epoch leaves out the same examples, more often than chance would once in a thousand times."""
+    subsets = [epoch.covered(by_content) for epoch in epochs if epoch.whole]
+    kept = min(size, len(subsets[0]))
+    log_choices = math.lgamma(size + 1) - math.lgamma(kept + 1) - math.lgamma(size - kept + 1)
+    return all(subset == subsets[0] for subset in subsets) and (len(subsets) - 1) * log_choices > math.log(1000)
+
+
 def _two_samples(a: list[Epoch], b: list[Epoch], number: int, by_content: bool) -> bool:
     """Whether both sides leave examples out at random, as drop_last or sampling with replacement does."""
     mine, theirs, size = a[number].covered(by_content), b[number].covered(by_content), a[number].size
     if not size or size != b[number].size or max(len(mine), len(theirs)) >= size:
         return False
-    if any(len(side) > 2 and len({frozenset(e.covered(by_content)) for e in side[:3]}) == 1 for side in (a, b)):
+    if any(_keeps_to_one_subset(side, size, by_content) for side in (a, b)):
         return False
-    spread = math.sqrt(min(len(mine), size - len(mine)))
+    same_count = abs(len(mine) - len(theirs)) <= 4 * math.sqrt(min(len(mine), size - len(mine)))
+    # The overlap of two random subsets is hypergeometric.
     expected = len(mine) * len(theirs) / size
-    return abs(len(mine) - len(theirs)) <= 4 * spread and len(mine & theirs) >= expected - 3 * spread
+    deviation = math.sqrt(expected * (1 - len(mine) / size) * (1 - len(theirs) / size))
+    return same_count and len(mine & theirs) >= expected - 5 * deviation - 1
 
 
 def order_fault(a: list[Epoch], b: list[Epoch], labels: list[str], frameworks: list[str]) -> Finding | None:
