@@ -94,7 +94,7 @@ def whole(recipe: RecipeOptions, rounds: int, work: Path) -> None:
 
 
 def base(recipe: RecipeOptions, rounds: int, work: Path) -> None:
-    updates = 4
+    updates = 7
     bare = three_sides(make_plan("mrpc", replace(recipe, preset="full", max_steps=updates, eval_limit=2)))["bare"]
     show_recorder(take_turns({"bare": bare, "recorded": bare}, rounds, 1, work), "BERT-base", "1.02")
     lines = (work / "trace-0/rank-0.jsonl").read_bytes().splitlines()
