@@ -62,10 +62,12 @@ def micro_batches(pairs: dict[int, Pair]) -> Iterator[dict[int, Micro]]:
 
 
 def _first_in_update(pairs: dict[int, Pair], update: int) -> Finding | None:
-    finding = first_finding((*_START, gradients.window), pairs, update)
+    if finding := first_finding((*_START, gradients.window), pairs, update):
+        return finding
     for micros in micro_batches(pairs):
-        finding = finding or first_finding(_MICRO, micros, update)
-    return finding or first_finding(_UPDATE, pairs, update)
+        if finding := first_finding(_MICRO, micros, update):
+            return finding
+    return first_finding(_UPDATE, pairs, update)
 
 
 def setup_differences(shared: Shared) -> dict[str, list[object]]:
