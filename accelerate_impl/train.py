@@ -10,8 +10,8 @@ from accelerate.utils import AutocastKwargs, DistributedDataParallelKwargs, gath
 from accelerate_impl.data import EpochOrder, make_loader
 from accelerate_impl.evaluation import evaluate
 from accelerate_impl.tracking import CsvTracker
-from parity.checkpoint import random_state, state
 from parity.errors import RunFailed
+from parity.training.checkpoint import random_state, state
 from parity.training.journal import Journal
 from parity.training.plan import DDP_SETTINGS, Plan
 from parity.workloads.models import build_model, export_model

@@ -18,8 +18,7 @@ from parity.bench.figures import ratio, step_medians
 from parity.bench.rounds import rotated, three_sides
 from parity.bench.timing import Timer, Timing
 from parity.launch.sides import Side
-from parity.training.planning import make_plan
-from parity.workloads.options import RecipeOptions
+from parity.seam import RecipeOptions, Training
 
 Part = Literal["steps", "whole", "base"]
 _TIMEOUT = 900
@@ -61,10 +60,10 @@ def show_recorder(timings: dict[str, list[Timing]], model: str, target: str) -> 
 
 def steps(recipe: RecipeOptions, rounds: int, work: Path) -> None:
     recipe = replace(recipe, max_steps=65, eval_limit=32)
-    sides = three_sides(make_plan("mrpc", recipe))
+    sides = three_sides(Training.prepare("mrpc", recipe))
     sides["recorded"] = sides["bare"]
     for name, changed in {"original": replace(recipe, padding="max"), "tuned": replace(recipe, fused=True)}.items():
-        sides[name] = three_sides(make_plan("mrpc", changed))["accelerate"]
+        sides[name] = three_sides(Training.prepare("mrpc", changed))["accelerate"]
     timings = take_turns(sides, rounds, 5, work)
     medians = {name: step_medians(runs) for name, runs in timings.items()}
     for name in ("lightning", "accelerate"):
@@ -80,7 +79,7 @@ def seconds(work: Path, *words: object) -> float:
 
 
 def whole(recipe: RecipeOptions, rounds: int, work: Path) -> None:
-    make_plan("mrpc", recipe)  # Both sides of the ratio start with the data prepared.
+    Training.prepare("mrpc", recipe)  # Both sides of the ratio start with the data prepared.
     torchrun = ["torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "parity.bare_ddp"]
     ours, bare = [], []
     for _ in range(rounds):
@@ -95,7 +94,9 @@ def whole(recipe: RecipeOptions, rounds: int, work: Path) -> None:
 
 def base(recipe: RecipeOptions, rounds: int, work: Path) -> None:
     updates = 7
-    bare = three_sides(make_plan("mrpc", replace(recipe, preset="full", max_steps=updates, eval_limit=2)))["bare"]
+    bare = three_sides(Training.prepare("mrpc", replace(recipe, preset="full", max_steps=updates, eval_limit=2)))[
+        "bare"
+    ]
     show_recorder(take_turns({"bare": bare, "recorded": bare}, rounds, 1, work), "BERT-base", "1.02")
     lines = (work / "trace-0/rank-0.jsonl").read_bytes().splitlines()
     print(f"trace on BERT-base: {max(map(len, lines[2 : 1 + updates])) / 1000:.1f} KB an update and rank; target 16")

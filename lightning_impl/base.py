@@ -6,7 +6,7 @@ import lightning as L
 import torch
 from torchmetrics import Metric
 
-from parity.checkpoint.state import Start
+from parity.training.checkpoint.state import Start
 from parity.training.journal import Journal
 from parity.workloads.examples import Batch
 from parity.workloads.models import build_model

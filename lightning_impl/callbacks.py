@@ -10,7 +10,7 @@ import lightning as L
 import torch
 
 from lightning_impl.base import WorkloadModule
-from parity.checkpoint import random_state, state
+from parity.training.checkpoint import random_state, state
 
 
 class Bookkeeping(L.Callback):

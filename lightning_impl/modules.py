@@ -7,7 +7,7 @@ from torch.nn import ModuleDict
 from torchmetrics.classification import BinaryAccuracy, BinaryF1Score
 
 from lightning_impl.base import ExactSum, WorkloadModule
-from parity.checkpoint.state import Start
+from parity.training.checkpoint.state import Start
 from parity.training.journal import Journal
 from parity.workloads.examples import IGNORED, Batch
 from parity.workloads.scoring import HITS, LinkScorer, classify

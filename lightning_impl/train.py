@@ -11,8 +11,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning_impl.callbacks import Bookkeeping
 from lightning_impl.data import Kgt5Data, MrpcData, PolarityData
 from lightning_impl.modules import Kgt5Module, MrpcModule, PolarityModule
-from parity.checkpoint.state import Start
 from parity.errors import RunFailed
+from parity.training.checkpoint.state import Start
 from parity.training.journal import Journal
 from parity.training.plan import DDP_SETTINGS, Plan
 from parity.workloads.models import export_model

@@ -10,7 +10,7 @@ from parity.errors import UsageError
 
 if TYPE_CHECKING:
     from parity.api import check, compare_traces, diff, require
-    from parity.compare.result import Finding, Result
+    from parity.report.result import Finding, Result
 
 __all__ = ["Finding", "Result", "UsageError", "check", "compare_traces", "diff", "require"]
 
@@ -18,4 +18,4 @@ __all__ = ["Finding", "Result", "UsageError", "check", "compare_traces", "diff",
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'parity' has no attribute {name!r}")
-    return getattr(importlib.import_module("parity.compare.result" if name[0].isupper() else "parity.api"), name)
+    return getattr(importlib.import_module("parity.report.result" if name[0].isupper() else "parity.api"), name)

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import TypeAlias
 
 from parity.cli import parse
-from parity.compare.engine import compare_stored
-from parity.compare.numbers import Tolerance
-from parity.compare.result import Result
+from parity.compare.closeness import Tolerance
 from parity.launch.sides import split_command, split_words
 from parity.report import terminal
 from parity.report.files import write_reports
+from parity.report.result import Result
+from parity.seam import WORKLOADS, RecipeOptions
 from parity.storage import new_run_folder
 from parity.verify.baselines import check_target
 from parity.verify.rules import ReplayOptions, Rules
 from parity.verify.scripts import diff_commands
+from parity.verify.stored import compare_stored
 from parity.verify.targets import Target
-from parity.workloads.options import WORKLOADS, RecipeOptions
 
 StrPath: TypeAlias = str | os.PathLike[str]
 CommandLine: TypeAlias = str | Sequence[StrPath]
@@ -25,6 +25,11 @@ CommandLine: TypeAlias = str | Sequence[StrPath]
 
 def _path(path: StrPath | None) -> Path | None:
     return None if path is None else Path(path).absolute()
+
+
+def _published(result: Result) -> Result:
+    result.extra = result.about.to_json()
+    return result
 
 
 def diff(
@@ -45,7 +50,7 @@ def diff(
     folder = new_run_folder(_path(out), "diff")
     result = diff_commands(*commands, folder, rules)
     write_reports(result, folder)
-    return result
+    return _published(result)
 
 
 def check(
@@ -70,7 +75,7 @@ def check(
     rules = Rules(timeout, Tolerance(rtol, atol), max_steps if chosen.command else None)
     result, folder = check_target(chosen, Path(baseline), update, _path(out), rules)
     write_reports(result, folder)
-    return result
+    return _published(result)
 
 
 def compare_traces(a: StrPath, b: StrPath, *, rtol: float | None = None, atol: float | None = None) -> Result:

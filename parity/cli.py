@@ -8,9 +8,9 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
+from parity.as_json import to_json
 from parity.console import say
 from parity.errors import RunFailed, UsageError
-from parity.report.as_json import to_json
 
 T = TypeVar("T")
 Positional = Annotated[T, tyro.conf.Positional]

@@ -10,12 +10,16 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from parity.compare import engine
+from parity.report.conclusion import conclude
+
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 pytest_plugins = ["pytester"]
 
-SCRIPTS = Path(__file__).parent / "scripts"
-_SWITCHES = {"real_data": "PARITY_DATA", "ports": "PARITY_PORTS", "network": "PARITY_NETWORK", "slow": "PARITY_SLOW"}
+ROOT = Path(__file__).parent.parent
+SCRIPTS, FIXTURES = ROOT / "tests/scripts", ROOT / "tests/fixtures"
+_SWITCHES = {"real_data": "PARITY_DATA", "network": "PARITY_NETWORK", "slow": "PARITY_SLOW"}
 
 
 def pytest_configure(config):
@@ -70,6 +74,10 @@ def script(name, *changes):
 
 def command(name, *changes):
     return " ".join(["python", *script(name, *changes)])
+
+
+def compare(a, b, tolerance=None):
+    return conclude(engine.compare(a, b, tolerance))
 
 
 def outcome(result):

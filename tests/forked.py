@@ -15,6 +15,7 @@ from pathlib import Path
 
 from parity.trace.manifest import take_metrics, write_manifest
 from parity.trace.reader import Trace
+from parity.trace.schema import Manifest
 
 _GLOBALS = []
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -99,9 +100,9 @@ def record(words, folder, ranks=None, **settings):
     settings = {"trace": str(trace), "pulse": str(work), **settings}
     clean = finish(start(words, work, ranks, settings, {"PARITY_METRICS": work / "reported"}))
     assert clean, (work / "log").read_text()[-1500:]
-    facts = {"label": Path(words[0]).name, "command": list(map(str, words)), "status": "finished"}
+    reported = take_metrics(work / "reported", trace)[0]
     write_manifest(
-        trace, facts | {"ranks": list(range(ranks or 1)), "metrics": take_metrics(work / "reported", trace)[0]}
+        trace, Manifest(Path(words[0]).name, list(map(str, words)), "finished", list(range(ranks or 1)), reported)
     )
     return Trace.open(trace)
 
@@ -134,4 +135,4 @@ def diff(a, b, out, rules, ranks=None):
     out.mkdir(exist_ok=True)
     first, second = (Side(Path(words[0]).name, words, None) for words in (a, b))
     with reference(Runner(out, rules, ranks), "a", first) as recorded:
-        return recorded.against("b", second, same_script=a == b)
+        return recorded.against("b", second, same_script=a == b).result()

@@ -5,6 +5,7 @@ from statistics import fmean, median, quantiles, stdev
 from typing import Any
 
 from parity.bench.timing import Timing
+from parity.console import plural
 
 BARE = "bare"
 _MATTERS = 0.02
@@ -63,7 +64,7 @@ def recommend(lightning_to_accelerate: dict[int, dict[str, float]]) -> tuple[str
     devices = max(lightning_to_accelerate)
     found = lightning_to_accelerate[devices]
     figures = (
-        f"on {devices} device{'s' * (devices > 1)}, Lightning's step takes {found['ratio']:.2f} times Accelerate's "
+        f"on {plural(devices, 'device')}, Lightning's step takes {found['ratio']:.2f} times Accelerate's "
         f"(95% interval {found['low']:.2f} to {found['high']:.2f})"
     )
     if found["low"] <= 1 <= found["high"] or abs(found["ratio"] - 1) < _MATTERS:

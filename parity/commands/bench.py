@@ -1,16 +1,14 @@
 from dataclasses import dataclass, replace
 
+from parity.as_json import to_json
 from parity.bench.rounds import bench
 from parity.cli import Flat, Positional, parse, print_json
 from parity.console import say
 from parity.errors import UsageError
-from parity.report.as_json import to_json
+from parity.options import OutputOptions
 from parity.report.bench import render_html, render_text
+from parity.seam import RecipeOptions, Training, Workload
 from parity.storage import new_run_folder, refuse_used
-from parity.training.journal import Journal, Position
-from parity.training.options import OutputOptions
-from parity.training.planning import headline, make_plan
-from parity.workloads.options import RecipeOptions, Workload
 
 _DEFAULT_STEPS = 60
 
@@ -54,16 +52,16 @@ def main(words: list[str]) -> int:
     if recipe.max_steps is None and recipe.epochs is None:
         recipe = replace(recipe, max_steps=_DEFAULT_STEPS)
     counts = sorted({1 if recipe.devices is None else recipe.devices, *more})
-    plans = [make_plan(args.workload, replace(recipe, devices=counts[0]))]
-    recipe = replace(recipe, preset="offline") if plans[0].fallback else recipe
-    plans += [make_plan(args.workload, replace(recipe, devices=devices)) for devices in counts[1:]]
-    updates = min(Journal(plan, Position()).last_update for plan in plans)
+    trainings = [Training.prepare(args.workload, replace(recipe, devices=counts[0]))]
+    recipe = replace(recipe, preset="offline") if trainings[0].facts.fallback else recipe
+    trainings += [Training.prepare(args.workload, replace(recipe, devices=devices)) for devices in counts[1:]]
+    updates = min(training.updates or 0 for training in trainings)
     warm_up = max(1, min(5, updates // 2)) if args.warm_up is None else args.warm_up
     if not 1 <= warm_up < updates:
         raise UsageError(f"--warm-up must be at least 1, and leave some of the run's {updates} updates to time.")
-    say(headline(plans[-1]))
+    say(trainings[-1].headline)
     out = new_run_folder(args.output.out, "bench")
-    result = bench(plans, out, args.rounds, warm_up, args.output.timeout) | {"report": str(out / "report.html")}
+    result = bench(trainings, out, args.rounds, warm_up, args.output.timeout) | {"report": str(out / "report.html")}
     (out / "report.html").write_text(render_html(result), encoding="utf-8")
     (out / "result.json").write_text(to_json(result))
     if args.output.json:

@@ -37,11 +37,9 @@ def main(words: list[str]) -> int:
         raise UsageError(f"--good {good} must be older than --bad {bad}.")
     rules = Rules(args.output.timeout, args.tolerance, target.max_steps, replay=args.replay)
     refuse_used(args.output.out)
-    facts = target.plan.describe() if target.plan else {}
+    target.prepare()
     releases = [good, *(version for version in published(args.package) if good < version < bad), bad]
     for end in (good, bad):  # Refuse an end that cannot be installed before anything runs.
         build_environment([f"{args.package}=={end}"], target.interpreter)
     runner = Runner(new_run_folder(args.output.out, "bisect"), rules)
-    result = Search(runner, target, args.package).run(releases)
-    result.extra |= facts
-    return deliver(result, runner.out, args.output)
+    return deliver(Search(runner, target, args.package).run(releases), runner.out, args.output)

@@ -3,9 +3,9 @@ from pathlib import Path
 
 from parity.cli import Flat, Positional, parse
 from parity.commands.output import ReportOptions, deliver
-from parity.compare.engine import compare_stored
-from parity.compare.numbers import Tolerance
+from parity.compare.closeness import Tolerance
 from parity.storage import new_run_folder, refuse_used
+from parity.verify.stored import compare_stored
 
 
 @dataclass(frozen=True)

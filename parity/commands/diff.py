@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from parity.cli import Flat, Positional, parse
 from parity.commands.output import ReportOptions, deliver
-from parity.compare.numbers import Tolerance
+from parity.compare.closeness import Tolerance
 from parity.launch.sides import split_command
 from parity.storage import new_run_folder
 from parity.verify.rules import ReplayOptions, Rules

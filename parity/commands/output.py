@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parity.cli import print_json
-from parity.compare.result import EXIT_STATUS, Result
 from parity.errors import UsageError
+from parity.options import OutputOptions
 from parity.report import terminal, words
 from parity.report.files import write_reports
 from parity.report.junit import write_junit
-from parity.training.options import OutputOptions
+from parity.report.result import EXIT_STATUS, Result
 
 _COLOURS = {"identical": 32, "close": 32, "diverged": 31, "inconclusive": 33}
 

@@ -2,13 +2,14 @@ from dataclasses import asdict, dataclass
 
 from parity.cli import Flat, parse, print_json, split_at_dashes
 from parity.commands.output import ReportOptions
-from parity.compare.engine import describe, inspect
+from parity.compare.warnings import inspect
 from parity.console import plural, printable, say, short
 from parity.errors import UsageError
 from parity.launch.bars import Bars
 from parity.launch.process import supervise
 from parity.launch.recording import Recording
 from parity.launch.sides import command_side, split_command
+from parity.report.conclusion import describe, warning
 from parity.report.junit import write_junit
 from parity.report.terminal import warning_lines
 from parity.storage import new_run_folder
@@ -41,8 +42,8 @@ def main(words: list[str]) -> int:
             recording.end_if_stopped()
 
         supervise([recording.job], rules.timeout, tick)
-    run, health, problem = inspect(recording.finish(recording.failure()))
-    warnings = health.warnings()
+    seen = inspect(recording.finish(recording.failure()))
+    run, problem, warnings = seen.run, seen.problem, list(map(warning, seen.warnings))
     first = (
         "INCONCLUSIVE" if problem else f"RECORDED {plural(run.updates, 'update')} on {plural(len(run.ranks), 'rank')}"
     )

@@ -5,10 +5,10 @@ from typing import TypeVar
 
 from parity.cli import Flat, Positional, parse, split_at_dashes
 from parity.commands.output import ReportOptions
-from parity.compare.numbers import Tolerance
+from parity.compare.closeness import Tolerance
 from parity.launch.sides import split_command
+from parity.seam import RecipeOptions, Workload
 from parity.verify.targets import Target
-from parity.workloads.options import RecipeOptions, Workload
 
 
 @dataclass(frozen=True, kw_only=True)

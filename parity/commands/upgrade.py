@@ -5,11 +5,11 @@ from parity.commands.output import deliver
 from parity.commands.target import TargetOptions, parse_target
 from parity.errors import UsageError
 from parity.packages.environments import build_environment
+from parity.seam import WORKLOADS
 from parity.storage import new_run_folder, refuse_used
 from parity.verify.rules import ReplayOptions, Rules
 from parity.verify.runner import Runner
 from parity.verify.upgrades import upgrade
-from parity.workloads.options import WORKLOADS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,9 +53,7 @@ def main(words: list[str]) -> int:
         args.output.timeout, args.tolerance, target.max_steps, args.keep_going or not target.command, args.replay
     )
     refuse_used(args.output.out)
-    facts = target.plan.describe() if target.plan else {}
+    target.prepare()
     old, new = (build_environment(specs, target.interpreter) for specs in (args.old, args.new))
     runner = Runner(new_run_folder(args.output.out, "upgrade"), rules)
-    result = upgrade(runner, target, old, new)
-    result.extra |= facts
-    return deliver(result, runner.out, args.output)
+    return deliver(upgrade(runner, target, old, new), runner.out, args.output)

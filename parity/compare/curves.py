@@ -1,73 +1,75 @@
 """Both runs' curves, and which stages differ at each update, in a bounded number of points."""
 
-from typing import Any
+from dataclasses import dataclass
 
-from parity.compare.micro import agree, batch_fields, input_fields
-from parity.compare.runs import Rank, Run
-from parity.trace.format import Record
+from parity.compare.context import Context
+from parity.compare.pairing.pair import Gap, Pair
+from parity.compare.pairing.ranks import Pairs
+from parity.compare.runs import Run
+from parity.compare.table import GRID
+from parity.trace.schema import Values
 
-STAGES = ("batch", "mode", "random state", "forward", "loss", "gradients", "learning rate", "weights")
 _MAX_POINTS = 400
 
 
-def _differing_stages(a: Rank, b: Rank) -> set[str]:
-    stages = {name for name in ("gradients", "weights") if a.update[name]["digest"] != b.update[name]["digest"]}
-    if set(a.optimizer["lr"]) != set(b.optimizer["lr"]):
-        stages.add("learning rate")
-    if len(a.update["micro"]) != len(b.update["micro"]):
-        stages.add("loss")
-    for x, y in zip(a.update["micro"], b.update["micro"], strict=False):
-        if x == y:
-            continue
-        modes = [("eval" in micro.get("modes", ()), micro.get("autocast")) for micro in (x, y)]
-        differs = {
-            "batch": not agree(batch_fields(x), batch_fields(y))
-            or not (batch_fields(x) or agree(input_fields(x), input_fields(y))),
-            "mode": modes[0] != modes[1],
-            "random state": x.get("rng") != y.get("rng"),
-            "forward": x.get("last") != y.get("last"),
-            "loss": x["loss"]["digest"] != y["loss"]["digest"],
-        }
-        stages.update(name for name, flag in differs.items() if flag)
-    return stages
+@dataclass
+class Figures:
+    loss: float
+    rate: float | None
+    norm: float
 
 
-def _values(run: Run) -> Record | None:
-    ranks = [rank for rank in run.ranks.values() if rank.update]
-    if not ranks:
+@dataclass
+class Point:
+    """A span of updates: their first figures, their widest gap in loss, and any stage that differs."""
+
+    update: int
+    until: int
+    a: Figures | None
+    b: Figures | None
+    gap: float | None
+    stages: set[str]
+
+    def absorb(self, later: "Point") -> "Point":
+        self.until, self.stages = later.until, self.stages | later.stages
+        self.gap = max((gap for gap in (self.gap, later.gap) if gap is not None), default=None)
+        return self
+
+
+def _figures(run: Run) -> Figures | None:
+    if not run.active:
         return None
-    rate = next(iter(ranks[0].optimizer["lr"]), None)
-    return {
-        "loss": sum(micro["loss"]["value"] for rank in ranks for micro in rank.update["micro"]) / len(ranks),
-        "rate": rate if isinstance(rate, int | float) else None,
-        "norm": ranks[0].update["gradients"]["sketch"][0],
-    }
+    loss = sum(micro.loss.value for rank in run.active for micro in rank.update.micro) / len(run.active)
+    rate = next(iter(run.active[0].optimizer.lr), None)
+    return Figures(loss, rate if isinstance(rate, int | float) else None, run.active[0].update.gradients.sketch[0])
 
 
 class Curves:
     def __init__(self) -> None:
-        self.points: list[dict[str, Any]] = []
-        self.width = 1
+        self.points: list[Point] = []
+        self._width = 1
+        self._last_common: tuple[Pair, Values, Values] | None = None
 
-    def add(self, update: int, a: Run, b: Run) -> None:
-        mine, theirs = _values(a), _values(b)
-        pairs = [
-            (rank, b.ranks[n]) for n, rank in a.ranks.items() if rank.update and n in b.ranks and b.ranks[n].update
-        ]
-        stages = {stage for pair in pairs for stage in _differing_stages(*pair)}
-        gap = abs(mine["loss"] - theirs["loss"]) if mine and theirs else None
-        point = {"update": update, "until": update, "a": mine, "b": theirs, "gap": gap, "stages": stages}
-        if (update - 1) % self.width:
-            _merge(self.points[-1], point)
+    def watch(self, context: Context, pairs: Pairs) -> None:
+        update, (mine, theirs) = context.update, map(_figures, context.runs)
+        current = [pair for pair in pairs.values() if pair.a.current and pair.b.current]
+        if current and not context.parted:
+            self._last_common = current[0], current[0].a.update.weights, current[0].b.update.weights
+        stages = {name for name, differs in GRID.items() if any(map(differs, current))}
+        point = Point(update, update, mine, theirs, abs(mine.loss - theirs.loss) if mine and theirs else None, stages)
+        if (update - 1) % self._width:
+            self.points[-1].absorb(point)
         else:
             self.points.append(point)
-        if len(self.points) == _MAX_POINTS and update % self.width == 0:
-            self.points = [_merge(*two) for two in zip(self.points[::2], self.points[1::2], strict=True)]
-            self.width *= 2
+        if len(self.points) == _MAX_POINTS and update % self._width == 0:
+            self.points = list(map(Point.absorb, self.points[::2], self.points[1::2]))
+            self._width *= 2
 
+    def finish(self, context: Context, pairs: Pairs) -> None:
+        pass
 
-def _merge(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    """A point stands for a span of updates: it has their first values, their widest gap, and any stage that differs."""
-    gaps = [point["gap"] for point in (first, second) if point["gap"] is not None]
-    first.update(until=second["until"], gap=max(gaps, default=None), stages=first["stages"] | second["stages"])
-    return first
+    def furthest(self) -> list[Gap]:
+        if self._last_common is None:
+            return []
+        pair, mine, theirs = self._last_common
+        return [gap for gap in pair.gaps(mine, theirs)[:10] if gap.name]

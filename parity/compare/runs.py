@@ -1,77 +1,134 @@
 """Walks a trace one update at a time, keeping only what the records leave out because it has not changed."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
 
+from msgspec import UNSET, structs
+
+from parity.compare.evidence import Who
 from parity.console import plural
-from parity.trace.format import Record, unpack_digests, unspan
-from parity.trace.reader import Part, Trace
+from parity.trace.format import unspan
+from parity.trace.reader import Part, Trace, damaged
+from parity.trace.schema import (
+    UNCHANGED,
+    End,
+    Evaluation,
+    RankRecord,
+    Schedule,
+    Seed,
+    Start,
+    Step,
+    Tensor,
+    Update,
+    Value,
+)
 
-UNCHANGED = "0" * 16
-"""The joint digest of tensors that all still have their starting values."""
+NO_SCHEDULER = "no scheduler"
+_NO_START = Start(rank=0, world=1, framework="torch", setup={}, versions={})
+
+
+class Known(Tensor, kw_only=True):
+    seen: int
+    """How many updates had been made when it first showed."""
+
+
+@dataclass
+class Optimizer:
+    """The latest of everything that an optimizer's steps have told."""
+
+    number: int = 0
+    steps: int = 0
+    lr: list[Value] = field(default_factory=list)
+    schedule_steps: Value = NO_SCHEDULER
+    kind: str = ""
+    where: str | None = None
+    of: int = 1
+    settings: list[dict[str, Value]] = field(default_factory=list)
+    schedule: Schedule | None = None
+    group_of: dict[int, int] = field(default_factory=dict)
+    """For each tensor that it trains, the parameter group."""
+
+    def take(self, step: Step) -> None:
+        news = structs.asdict(step)
+        if (members := news.pop("members")) is not UNSET:
+            self.group_of = {number: group for group, spans in enumerate(members) for number in unspan(spans)}
+        vars(self).update({name: value for name, value in news.items() if value is not UNSET})
+        self.steps += 1
 
 
 class Rank:
-    def __init__(self, number: int, part: Part, label: str) -> None:
-        self.number, self.label, self._records = number, label, iter(part)
-        self.start: Record = next(self._records, {})
-        self.end: Record = {}
-        self.update: Record = {}
-        """The current update; empty past the last."""
-        self.evaluation: Record = {}
-        """The evaluation just before it."""
+    def __init__(self, number: int, part: Part[RankRecord], label: str) -> None:
+        self.number, self._part, self._records = number, part, iter(part)
+        start = next(self._records, _NO_START)
+        if not isinstance(start, Start):
+            raise damaged(part.path, part.first_line, "it does not begin with a start record")
+        self.start, self.who = start, Who(label, start.framework)
+        self.end: End | None = None
+        self.current: Update | None = None
+        """None past the last update."""
+        self.evaluation: Evaluation | None = None
+        """The one just before the current update."""
         self.updates = 0
-        self.tensors: list[Record] = []
-        self.optimizer: Record = {}
+        self.tensors: list[Known] = []
+        self.optimizer = Optimizer()
         """The one that made the current update."""
         self.trained: set[int] = set()
-        self.seeds: list[Record] = []
-        self.framework: str = self.start.get("framework", "torch")
-        self._optimizers: dict[int, Record] = {}
+        self.seeds: list[Seed] = []
+        self._optimizers: dict[int, Optimizer] = {}
+
+    @property
+    def update(self) -> Update:
+        assert self.current, "past the last update"
+        return self.current
 
     def advance(self) -> None:
-        self.update, self.evaluation = {}, {}
+        self.current = self.evaluation = None
         for record in self._records:
-            if record["kind"] == "evaluation":
+            if isinstance(record, Start) or self.end or (isinstance(record, Evaluation) and self.evaluation):
+                raise damaged(self._part.path, self._part.first_line + record.n, "a record is out of its place")
+            if isinstance(record, Evaluation):
                 self.evaluation = record
                 continue
-            self.tensors += [tensor | {"seen": self.updates} for tensor in record.get("tensors", ())]
-            if record["kind"] == "end":
+            self.tensors += [Known(**structs.asdict(tensor), seen=self.updates) for tensor in record.tensors]
+            if isinstance(record, End):
                 self.end = record
                 continue
-            self.update, self.updates = record, self.updates + 1
-            self.seeds = [*self.seeds, *record["seeds"]][-4:] if "seeds" in record else self.seeds
-            news = record["optimizer"]
-            self.optimizer = self._optimizers.setdefault(news["number"], {"steps": 0})
-            self.optimizer.update(news, steps=self.optimizer["steps"] + 1)
-            if "members" in news:
-                self.optimizer["group_of"] = {
-                    n: group for group, spans in enumerate(news["members"]) for n in unspan(spans)
-                }
-                self.trained.update(self.optimizer["group_of"])
+            self.current, self.updates = record, self.updates + 1
+            self.seeds = [*self.seeds, *record.seeds][-4:]
+            self.optimizer = self._optimizers.setdefault(record.optimizer.number, Optimizer())
+            self.optimizer.take(record.optimizer)
+            if record.optimizer.members is not UNSET:
+                self.trained.update(self.optimizer.group_of)
             return
 
     def name(self, number: int) -> str:
         tensor = self.tensors[number]
-        several = len({tensor["model"] for tensor in self.tensors}) > 1
-        return f"{tensor['model']}.{tensor['name']}" if several and tensor["model"] else str(tensor["name"])
+        several = any(other.model != tensor.model for other in self.tensors)
+        return f"{tensor.model}.{tensor.name}" if several and tensor.model else tensor.name
 
     def at(self, what: str, line: str | None) -> list[str]:
-        """A line of the user's code, for `Finding.where`."""
-        return [f"{self.label} {what} at {line}"] if line else []
+        """A line of the user's code, for `Evidence.where`."""
+        return [f"{self.who} {what} at {line}"] if line else []
 
     def seeded_at(self) -> list[str]:
-        lines = (self.at(f"seeds torch with {seed['seed']}", seed.get("where")) for seed in self.seeds[-2:])
+        lines = (self.at(f"seeds torch with {seed.seed}", seed.where) for seed in self.seeds[-2:])
         return list(dict.fromkeys(line for found in lines for line in found))
 
 
 class Run:
     def __init__(self, trace: Trace, label: str | None = None) -> None:
-        self.trace, self.label = trace, label or trace.manifest["label"]
+        self.trace, self.label = trace, label or trace.manifest.label
         self.ranks = {number: Rank(number, part, self.label) for number, part in trace.ranks.items()}
         self.first = next(iter(self.ranks.values()), None)
-        self.world: int = max((rank.start.get("world", 1) for rank in self.ranks.values()), default=0)
+        self.who = self.first.who if self.first else Who(self.label)
+        self.setup = self.first.start.setup if self.first else {}
+        self.world = max((rank.start.world for rank in self.ranks.values()), default=0)
+        self.active: list[Rank] = []
+        """The ranks that have a current update."""
+        self.synced: bool | None = None
+        """Whether they applied the same gradients in it; None on one rank."""
         self.trained = False
         self.not_finite: int | None = None
         """The first update with a NaN or an infinity in the loss or the weights."""
@@ -80,45 +137,46 @@ class Run:
         """Move every rank on to its next update. Returns whether any has one."""
         for rank in self.ranks.values():
             rank.advance()
-            if update := rank.update:
-                self.trained = self.trained or update["weights"]["digest"] != UNCHANGED
-                losses = [] if "skipped" in update else [micro["loss"]["value"] for micro in update["micro"]]
-                if self.not_finite is None and any(
-                    value - value for value in (update["weights"]["sketch"][0], *losses)
-                ):
-                    self.not_finite = update["update"]
-        return any(rank.update for rank in self.ranks.values())
+        self.active = [rank for rank in self.ranks.values() if rank.current]
+        updates = [rank.update for rank in self.active]
+        self.synced = len({update.gradients.digest for update in updates}) == 1 if len(updates) > 1 else None
+        for update in updates:
+            self.trained = self.trained or update.weights.digest != UNCHANGED
+            losses = [] if update.skipped else [micro.loss.value for micro in update.micro]
+            if self.not_finite is None and not all(map(math.isfinite, (update.weights.sketch[0], *losses))):
+                self.not_finite = update.update
+        return bool(updates)
 
     @property
     def updates(self) -> int:
         return max((rank.updates for rank in self.ranks.values()), default=0)
 
     @property
+    def evaluations(self) -> list[Evaluation]:
+        return [rank.evaluation for rank in self.ranks.values() if rank.evaluation]
+
+    @property
+    def ends(self) -> list[End]:
+        return [rank.end for rank in self.ranks.values() if rank.end]
+
+    @property
     def stopped(self) -> bool:
         """Whether `--max-steps` ended the script."""
-        return any(rank.end.get("ending") == "stopped" for rank in self.ranks.values())
+        return any(end.ending == "stopped" for end in self.ends)
 
     @property
     def halted(self) -> bool:
         """Whether the launcher ended the script because it had already diverged."""
-        return bool(self.trace.manifest["status"] == "halted")
+        return self.trace.manifest.status == "halted"
 
     @property
     def versions(self) -> dict[str, str]:
-        return {
-            name: v for rank in self.ranks.values() for name, v in (rank.end or rank.start).get("versions", {}).items()
-        }
-
-    def synced(self) -> bool | None:
-        """Whether the ranks applied the same gradients in this update; None on one rank."""
-        digests = [rank.update["gradients"]["digest"] for rank in self.ranks.values() if rank.update]
-        return len(set(digests)) == 1 if len(digests) > 1 else None
+        return {name: v for rank in self.ranks.values() for name, v in (rank.end or rank.start).versions.items()}
 
     def blind_spots(self) -> list[str]:
-        spots = {spot for rank in self.ranks.values() for spot in rank.end.get("blind", ())}
-        spots.update(self.trace.manifest.get("blind", ()))
         # A process that could not be observed may only seem idle.
-        spots.update(spot for part in self.trace.idle for record in part for spot in record.get("blind", ()))
+        idle = [record for part in self.trace.idle for record in part if isinstance(record, End)]
+        spots = {spot for end in (*self.ends, *idle) for spot in end.blind}.union(self.trace.manifest.blind)
         if self.trace.extra:
             spots.add("several processes that trained as the same rank")
         return sorted(spots)
@@ -126,45 +184,34 @@ class Run:
     def problem(self) -> str | None:
         """Why this trace cannot vouch for its run. Ask once it has been read to the end."""
         manifest = self.trace.manifest
-        if manifest["status"] not in ("finished", "halted"):
-            return str(manifest.get("failure", "was still running, or its launcher was killed"))
+        if manifest.status not in ("finished", "halted"):
+            return manifest.failure or "was still running, or its launcher was killed"
         if spots := self.blind_spots():
             return f"could not be observed in full: {'; '.join(spots)}"
         if self.halted:
             return None
-        if missing := sorted({*range(self.world), *manifest["ranks"]} - self.ranks.keys()):
+        if missing := sorted({*range(self.world), *manifest.ranks} - self.ranks.keys()):
             return f"has no trace of rank {', '.join(map(str, missing[:8]))}"
         for rank in self.ranks.values():
             if not rank.end:
                 return f"has a trace that is cut short on rank {rank.number}, after {plural(rank.updates, 'update')}"
-            if rank.end["ending"] not in ("finished", "stopped"):
-                return f"failed on rank {rank.number} with {rank.end['ending']}"
-        if sum(1 for _ in self.trace.metrics or ()) != manifest["metrics"]:
+            if rank.end.ending not in ("finished", "stopped"):
+                return f"failed on rank {rank.number} with {rank.end.ending}"
+        if sum(1 for _ in self.trace.metrics or ()) != manifest.metrics:
             return "has a trace whose metrics are cut short"
         return None
 
-    def examples(self) -> Iterator[int]:
-        """The digest of every example that any rank trained on, read afresh from the start."""
-        for part in self.trace.ranks.values():
-            for record in part:
-                for micro in record.get("micro", ()):
-                    yield from examples_of(micro) or ()
+    def tell(self, problem: str) -> str:
+        """A problem as a sentence. A failure is quoted as it came, since it may end on a log's path."""
+        quoted = problem == self.trace.manifest.failure and self.trace.log is not None
+        return f"{self.label} {problem}" if quoted else f"{self.label} {problem.rstrip('.')}."
 
-    def last_metrics(self) -> dict[str, Any]:
-        latest: dict[str, Any] = {}
+    def updates_of(self, rank: int) -> Iterator[Update]:
+        """Read afresh from the start."""
+        return (record for record in self.trace.ranks.get(rank, ()) if isinstance(record, Update))
+
+    def last_metrics(self) -> dict[str, float]:
+        latest: dict[str, float] = {}
         for record in self.trace.metrics or ():
-            latest.update(record["numbers"])
+            latest.update(record.numbers)
         return dict(deque(((name, value) for name, value in latest.items() if name != "update"), maxlen=64))
-
-
-def advance_both(a: Run, b: Run) -> bool:
-    """Returns whether either has another update."""
-    return a.advance() | b.advance()
-
-
-def examples_of(micro: Record) -> list[int] | None:
-    """None where the trace has only its summary level."""
-    if "detail" not in micro:
-        return None
-    details = [batch["detail"] for batch in micro["batches"]] or [micro["detail"]]
-    return [digest for detail in details for digest in unpack_digests(detail.get("examples", ""))]

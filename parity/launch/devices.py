@@ -1,20 +1,13 @@
-"""Which accelerator a run gets, and how many runs a machine can hold."""
+"""Which accelerator a run gets."""
 
 import os
 import shutil
 import subprocess
 import sys
 from functools import cache
-from pathlib import Path
 
-import psutil
-
+from parity.console import plural
 from parity.errors import UsageError
-from parity.training.plan import Plan
-from parity.workloads.sources import weight_files
-
-_SMALL_MODEL_BYTES = 100 << 20
-_BYTES_FOR_A_SMALL_RANK = 2 << 30
 
 
 @cache
@@ -32,15 +25,7 @@ def choose_accelerator(asked: str | None, devices: int) -> str:
         return "cpu"
     if devices > count_gpus():
         raise UsageError(
-            f"--devices {devices} on CUDA needs {devices} GPU{'s' * (devices > 1)}, and torch sees {count_gpus()}. "
+            f"--devices {devices} on CUDA needs {plural(devices, 'GPU')}, and torch sees {count_gpus()}. "
             "Ask for fewer, or use --accelerator cpu."
         )
     return "cuda"
-
-
-def copies_fit(plan: Plan, copies: int) -> bool:
-    """Whether so many runs of a plan surely fit in main memory at once. Only a small model's needs are known."""
-    recipe, weights = plan.recipe, plan.prepared.weights
-    size = sum(file.stat().st_size for file in weight_files(Path(weights))) if weights else 0
-    small = not recipe.model_size and size < _SMALL_MODEL_BYTES
-    return small and psutil.virtual_memory().available > copies * recipe.devices * _BYTES_FOR_A_SMALL_RANK

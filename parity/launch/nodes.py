@@ -1,22 +1,16 @@
-"""Lets the launchers of several machines agree on one plan and one outcome."""
+"""Lets the launchers of several machines agree on what to run, and on how it ended."""
 
 import os
 import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from parity.errors import RunFailed, UsageError
-from parity.launch.devices import choose_accelerator
-from parity.storage import CLAIM
-from parity.training.plan import Plan
-from parity.workloads.options import RecipeOptions, flag
-from parity.workloads.prepare import find_sources, prepare
 
 _REFUSED = "refused: "
 
@@ -121,7 +115,7 @@ class Peers:
             probe.bind(("127.0.0.1" if self.on_loopback else "", 0))
             return int(self.share(str(probe.getsockname()[1])))
 
-    def _together(self, step: Callable[[], str]) -> list[str]:
+    def together(self, step: Callable[[], str]) -> list[str]:
         """Everyone's answer from `step`. If one is refused, all are."""
         try:
             answer = step()
@@ -131,22 +125,3 @@ class Peers:
         if refusal := next((answer for answer in answers if answer.startswith(_REFUSED)), None):
             raise UsageError(refusal.removeprefix(_REFUSED))
         return answers
-
-    def same_plan(self, settle: Callable[[], Plan], workload: str, options: RecipeOptions) -> Plan:
-        """The leader settles the plan. The others check that they were asked for the same, and can carry it out."""
-        plan = Plan.loads(self._together(lambda: settle().dumps() if self.leads else "")[0])
-        self._together(lambda: "" if self.leads else _check(plan, workload, options))
-        return plan
-
-
-def _check(plan: Plan, workload: str, options: RecipeOptions) -> str:
-    asked = replace(options, data=None, model=None, accelerator=None).named() | {"workload": workload}
-    if other := [flag(name) for name, value in asked.items() if getattr(plan.recipe, name) != value]:
-        raise UsageError(f"{', '.join(other)} must be the same on every machine.")
-    if not Path(plan.out, CLAIM).exists():
-        raise UsageError(f"the run folder {plan.out} is not visible. Put --out on storage that all machines share.")
-    choose_accelerator(plan.recipe.accelerator, plan.recipe.devices)
-    here = prepare(plan.recipe, find_sources(plan.recipe))
-    if replace(here, source=plan.prepared.source) != plan.prepared:
-        raise UsageError("the data, the model or the caches differ from machine 0's, in content or in path.")
-    return ""

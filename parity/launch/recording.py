@@ -16,8 +16,10 @@ from parity.launch.staging import search_path, stage_libraries, stage_recorder
 from parity.storage import atomically, remove
 from parity.trace.manifest import take_metrics, write_manifest
 from parity.trace.reader import Trace
+from parity.trace.schema import End, Manifest, Start
 
 _SECONDS_TO_UNWIND = 10
+_ABORT_NOTE = "a rank aborted in gloo's teardown, after its work was done. Call destroy_process_group before exit."
 _ABORT_AT_EXIT = "terminate called without an active exception"
 
 
@@ -80,10 +82,9 @@ class Recording(Watched):
         self, side: Side, trace: Path, work: Path, log: Path, settings: dict[str, Any], leads: bool = True
     ) -> None:
         self.trace = trace
-        self.facts = {"label": side.label, "command": side.words, "status": "running", "ranks": [], "metrics": 0}
         trace.mkdir(parents=True, exist_ok=True)
         if leads:
-            write_manifest(trace, self.facts)
+            write_manifest(trace, Manifest(side.label, side.words, "running", ranks=[], metrics=0))
         super().__init__(side, work, log, {"module": "hooks", "trace": str(trace), **settings})
 
     def failure(self) -> str | None:
@@ -95,31 +96,31 @@ class Recording(Watched):
         """`failure` may quote the log, which can hold anything, so the trace keeps only how the run ended."""
         job, trace = self.job, Trace.open(self.trace)
         count, bad_line = take_metrics(self.scratch / "metrics.jsonl", self.trace)
-        status = "failed" if failure else "halted" if job.stopped and not self.all_ended("stopped") else "finished"
-        facts: dict[str, Any] = self.facts | {"status": status, "ranks": list(trace.ranks), "metrics": count}
+        manifest = Manifest(self.side.label, self.side.words, "finished", list(trace.ranks), count)
         if failure:
-            facts["failure"] = (
+            manifest.status = "failed"
+            manifest.failure = (
                 f"made no progress for {job.stalled:g} s" if job.stalled else f"failed with status {job.status}"
             )
-        elif job.status and self.all_ended("finished") and not job.stopped:
-            facts["notes"] = [
-                "a rank aborted in gloo's teardown, after its work was done. Call destroy_process_group before exit."
-            ]
-        blind = self._wrong_versions(trace) if status == "finished" else []
-        if bad_line and status == "finished":
-            blind.append(f"its metrics, as line {bad_line} of PARITY_METRICS is not a JSON object")
-        write_manifest(self.trace, facts | ({"blind": blind} if blind else {}))
+        elif job.stopped and not self.all_ended("stopped"):
+            manifest.status = "halted"
+        else:
+            manifest.blind = self._wrong_versions(trace)
+            if bad_line:
+                manifest.blind.append(f"its metrics, as line {bad_line} of PARITY_METRICS is not a JSON object")
+            if job.status and self.all_ended("finished") and not job.stopped:
+                manifest.notes = [_ABORT_NOTE]
+        write_manifest(self.trace, manifest)
         remove(self.scratch)
         with contextlib.suppress(OSError):
             os.removedirs(self.scratch.parent)
         trace = Trace.open(self.trace)
-        trace.manifest.update({"failure": failure} if failure else {})
-        return trace
+        return replace(trace.amended(failure=failure), log=job.log) if failure else trace
 
     def _wrong_versions(self, trace: Trace) -> list[str]:
         expected, problems = self.side.expects, []
         for rank, part in trace.ranks.items() if expected else ():
-            found = {name: v for record in part for name, v in record.get("versions", {}).items()}
+            found = {name: v for line in part if isinstance(line, Start | End) for name, v in line.versions.items()}
             problems += [
                 f"{name} {version}, as rank {rank} imported {found[name]} instead"
                 for name, version in expected.items()

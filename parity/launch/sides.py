@@ -1,4 +1,4 @@
-"""One side of a comparison: a user's command, or a backend with a plan."""
+"""One side of a comparison: a command, with what reports call it."""
 
 import os
 import re
@@ -10,13 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from parity.errors import UsageError
-from parity.launch.nodes import Peers
 from parity.launch.process import Command
-from parity.launch.torchrun import ranks_command
 from parity.trace.manifest import redacted
-from parity.training.plan import Plan
 
-BACKENDS = {"lightning": "lightning_impl", "accelerate": "accelerate_impl"}
 _SHELL_OPERATORS = {"&&", "||", "|", ";", ">", ">>", "<", "2>", "2>&1", "&"}
 
 
@@ -85,13 +81,3 @@ def told_apart(a: Side, b: Side) -> tuple[Side, Side]:
     if a.label != b.label or labels[0] == labels[1]:
         return a, b
     return replace(a, label=labels[0]), replace(b, label=labels[1])
-
-
-def backend_side(name: str, plan: Plan, peers: Peers | None = None, first_gpu: int = 0, package: str = "") -> Side:
-    package = package or BACKENDS[name]
-
-    def command(work: Path) -> Command:
-        checkpoints = str(work / "checkpoints") if plan.checkpoints else None
-        return ranks_command(package, replace(plan, out=str(work), checkpoints=checkpoints), peers, first_gpu)
-
-    return Side(name, redacted(["python", "-m", package, plan.recipe.workload, *plan.words]), command)

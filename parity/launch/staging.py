@@ -17,7 +17,7 @@ _PACKAGE = Path(__file__).parent.parent
 def stage_recorder() -> Path:
     """A folder for PYTHONPATH. Our own site-packages would shadow the versions under test."""
     sources = [
-        *sorted(_PACKAGE.glob("record/*.py")),
+        *sorted(_PACKAGE.glob("record/**/*.py")),
         *(_PACKAGE / f"trace/{n}.py" for n in ("__init__", "format", "writer")),
     ]
     folder = cache_folder("recorder") / text_digest([source.read_bytes() for source in sources])[:16]

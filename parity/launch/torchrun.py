@@ -1,4 +1,4 @@
-"""The command that starts a plan's ranks."""
+"""The command that starts a group of ranks."""
 
 import os
 import signal
@@ -6,13 +6,10 @@ import sys
 
 from parity.launch.nodes import Peers
 from parity.launch.process import Command
-from parity.training.plan import Plan
 
 
-def ranks_command(package: str, plan: Plan, peers: Peers | None = None, first_gpu: int = 0) -> Command:
-    """torchrun for every backend, since each framework's own launcher picks other threads, or no group at all."""
-    recipe, peers = plan.recipe, peers or Peers()
-    env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(recipe.threads))
+def torchrun(program: list[str], devices: int, threads: int, peers: Peers, first_gpu: int = 0) -> Command:
+    env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
     if peers.count == 1:
         # Port 0 lets the system pick a free one, so two runs cannot race for it.
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -22,8 +19,8 @@ def ranks_command(package: str, plan: Plan, peers: Peers | None = None, first_gp
         env["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     if first_gpu:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = visible.split(",") if visible else list(map(str, range(first_gpu + recipe.devices)))
+        gpus = visible.split(",") if visible else list(map(str, range(first_gpu + devices)))
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first_gpu:])
     words = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={peers.count}", *meeting]
-    words += [f"--nproc-per-node={recipe.devices}", "-m", package, "--plan", str(plan.save())]
+    words += [f"--nproc-per-node={devices}", *program]
     return Command(words, env, orphaned=signal.SIGKILL)

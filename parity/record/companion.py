@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ..trace.format import Record
-from .calls import Call
-from .census import Entry
-from .loaders import Pass
+from .observe.calls import Call
+from .observe.census import Entry
+from .observe.loaders import Pass
 
 
 class Companion:

@@ -8,15 +8,15 @@ import torch
 
 from ..trace.format import Record, hexed
 from . import context
-from .calls import Call, Modes, describe_forward
-from .census import Census, Entry, Model
 from .companion import Companion
-from .digests import Unreadable, digests, probe
-from .evaluation import Evaluation
-from .loaders import Batch, Loaders, Pass
-from .losses import describe_loss
-from .optimizers import Optimizers, Watched
-from .randomness import Streams
+from .digest.digests import Unreadable, digests, probe
+from .observe.calls import Call, Modes, describe_forward
+from .observe.census import Census, Entry, Model
+from .observe.evaluation import Evaluation
+from .observe.loaders import Batch, Loaders, Pass
+from .observe.losses import describe_loss
+from .observe.optimizers import Optimizers, Watched
+from .observe.randomness import Streams
 from .session import Session
 
 # Passes without gradients wait this long to show whether they were part of a training step, as a teacher's are.

@@ -16,7 +16,7 @@ from torch.utils.data import dataloader
 
 from ..trace.format import Record, hexed
 from . import context, hooks
-from .digests import combine, digests
+from .digest.digests import combine, digests
 from .session import Session
 
 _UPDATES_IN_A_TURN = 3

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from parity.console import printable, short, table
+from parity.console import plural, printable, short, table
 from parity.report.html import render_page
 
 Row = dict[str, Any]
@@ -41,7 +41,7 @@ def _tables(result: Row) -> list[list[list[str]]]:
     for devices in sorted({row["devices"] for row in result["results"]}):
         rows = [row for row in result["results"] if row["devices"] == devices]
         lines = [[name, *map(cell, rows)] for name, cell in _LINES.items() if any(map(cell, rows))]
-        tables.append([[f"{devices} device{'s' * (devices > 1)}", *(row["backend"] for row in rows)], *lines])
+        tables.append([[plural(devices, "device"), *(row["backend"] for row in rows)], *lines])
     return tables
 
 

@@ -1,5 +1,6 @@
 """A result as one HTML file that needs no network and runs no script."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -7,10 +8,11 @@ from typing import Any
 
 import jinja2
 
-from parity.compare.curves import STAGES
-from parity.compare.result import Result
+from parity.compare.curves import Figures, Point
+from parity.compare.table import GRID
 from parity.console import printable
 from parity.report import charts, words
+from parity.report.result import Result
 
 
 def render_page(template: str, **values: Any) -> str:
@@ -25,14 +27,15 @@ def render_page(template: str, **values: Any) -> str:
 def _charts(result: Result) -> list[charts.Chart]:
     points, mark = result.curves, min((finding.update for finding in result.findings), default=None)
 
-    def both(key: str) -> list[charts.Series]:
-        return [[(point["update"], point[side][key]) for point in points if point[side]] for side in "ab"]
+    def both(figure: Callable[[Figures], float | None]) -> list[charts.Series]:
+        mine = [(point.update, figure(point.a)) for point in points if point.a]
+        return [mine, [(point.update, figure(point.b)) for point in points if point.b]]
 
     drawn = {
-        "Loss": both("loss"),
-        "Difference in loss": [[(point["update"], point["gap"]) for point in points]],
-        "Learning rate": both("rate"),
-        "Gradient norm": both("norm"),
+        "Loss": both(lambda figures: figures.loss),
+        "Difference in loss": [[(point.update, point.gap) for point in points]],
+        "Learning rate": both(lambda figures: figures.rate),
+        "Gradient norm": both(lambda figures: figures.norm),
     }
     return [
         chart for title, series in drawn.items() if (chart := charts.line_chart(title, series, result.updates, mark))
@@ -43,18 +46,19 @@ def _stage_rows(result: Result) -> list[tuple[str, list[tuple[str, int, int]]]]:
     """For each stage, its runs of updates that agree, differ, or that only one side made."""
     evaluated = [finding.update for finding in result.findings if finding.cause == "evaluation"]
 
-    def state(stage: str, point: dict[str, Any]) -> str:
-        if not (point["a"] and point["b"]):
+    def state(stage: str, point: Point) -> str:
+        if not (point.a and point.b):
             return "absent"
         if stage == "evaluation":
-            return "differs" if any(point["update"] <= update <= point["until"] for update in evaluated) else "absent"
-        return "differs" if stage in point["stages"] else "agrees"
+            return "differs" if any(point.update <= update <= point.until for update in evaluated) else "absent"
+        return "differs" if stage in point.stages else "agrees"
 
     def spans(stage: str) -> list[tuple[str, int, int]]:
         groups = [(name, list(group)) for name, group in groupby(result.curves, partial(state, stage))]
-        return [(name, group[0]["update"], group[-1]["until"]) for name, group in groups]
+        return [(name, group[0].update, group[-1].until) for name, group in groups]
 
-    return [(stage, spans(stage)) for stage in (*STAGES, *["evaluation"] * bool(evaluated))]
+    names = [*GRID, "evaluation"] if evaluated else GRID
+    return [(stage, spans(stage)) for stage in names]
 
 
 def render(result: Result) -> str:

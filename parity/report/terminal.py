@@ -2,9 +2,9 @@
 
 import textwrap
 
-from parity.compare.result import Finding, Result
 from parity.console import printable, short, table
 from parity.report import words
+from parity.report.result import Finding, Result
 
 _WIDTH = 116
 
@@ -37,7 +37,7 @@ def warning_lines(warnings: list[Finding]) -> list[str]:
 
 
 def render(result: Result) -> str:
-    extra, labels = result.extra, result.labels
+    about, labels = result.about, result.labels
     blocks = [[printable(words.headline(result))], _paragraphs(words.bisection(result)), table(words.grid_rows(result))]
     # Not wrapped, so that an error and its log's path can be copied and searched for whole.
     blocks.append([f"  {line}" for line in printable(result.reason or "").splitlines()])
@@ -45,18 +45,15 @@ def render(result: Result) -> str:
         if len(result.findings) > 1 or (result.verdict == "inconclusive" and finding.cause != "nondeterminism"):
             blocks.append([f"{number}. {finding.cause}, {words.place(finding, result)}"])
         blocks.append(finding_lines(finding, labels))
-    if (result.passed or "workload" in extra) and "updated" not in extra and "grid" not in extra:
+    if (result.passed or about.workload) and about.updated is None and not about.grid:
         blocks.append(table([["", *labels], *words.summary_rows(result)]))
     if changed := result.differences.get("versions"):
         blocks.append(table([["packages that differ", *labels], *([name, *pair] for name, pair in changed.items())]))
-    blocks.append(
-        _paragraphs(
-            [f"Neutralised: {entry['cause']} ({entry['evidence']})." for entry in extra.get("neutralised", ())]
-            + [f"Not checked: {text}." for text in extra.get("unchecked", ())]
-        )
-    )
+    blocks.append(_paragraphs(words.replay_lines(result)))
     blocks += [warning_lines(result.warnings), _paragraphs([f"Note: {note}" for note in result.notes])]
-    footer = [f"data: {extra['data']} ({extra['preset']} preset)"] if "data" in extra else []
-    footer += [f"{key}: {short(extra[key])}" for key in ("baseline", "report") if extra.get(key)]
+    footer = [f"data: {about.workload.data} ({about.workload.preset} preset)"] if about.workload else []
+    footer += [
+        f"{name}: {short(path)}" for name, path in (("baseline", about.baseline), ("report", about.report)) if path
+    ]
     blocks.append([f"  {printable(line)}" for line in footer])
     return "\n\n".join("\n".join(block) for block in blocks if block)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from parity.compare.result import Finding, Result
 from parity.console import plural
+from parity.report.result import Finding, Result
 
 
 def shown(value: Any) -> str:
@@ -17,17 +17,17 @@ def place(finding: Finding, result: Result) -> str:
         return where
     if len(finding.ranks) == result.ranks:
         return f"{where}, on {'both' if result.ranks == 2 else f'all {result.ranks}'} ranks"
-    return f"{where}, on rank{'s' * (len(finding.ranks) > 1)} {', '.join(map(str, finding.ranks[:8]))}"
+    return f"{where}, on {'ranks' if len(finding.ranks) > 1 else 'rank'} {', '.join(map(str, finding.ranks[:8]))}"
 
 
 def headline(result: Result) -> str:
     extent = f"{plural(result.updates, 'update')} on {plural(result.ranks, 'rank')}"
-    given = ", given the same starting weights, batches and random state" if result.extra.get("replay") else ""
+    given = ", given the same starting weights, batches and random state" if result.about.replayed else ""
     if result.verdict == "inconclusive":
         noise = [finding for finding in result.findings if finding.cause == "nondeterminism"]
         return f"INCONCLUSIVE {place(noise[0], result)}: nondeterminism" if noise else "INCONCLUSIVE"
-    if "updated" in result.extra:
-        return f"BASELINE {'WRITTEN' if result.extra['updated'] else 'UNCHANGED'}: {extent}"
+    if result.about.updated is not None:
+        return f"BASELINE {'WRITTEN' if result.about.updated else 'UNCHANGED'}: {extent}"
     if result.verdict == "identical":
         return f"IDENTICAL{given}: {extent} agree bit for bit"
     if result.verdict == "close":
@@ -43,23 +43,32 @@ def explanation(finding: Finding) -> list[str]:
     return [line for line in lines if line]
 
 
-def bisection(result: Result) -> list[str]:
-    extra = result.extra
-    if not extra.get("first_bad"):
+def replay_lines(result: Result) -> list[str]:
+    if not (replayed := result.about.replayed):
         return []
-    name, good, bad = extra["package"], extra["last_good"], extra["first_bad"]
-    if extra["range"]:
-        lines = [f"The change is in one of {name} {', '.join(extra['range'])}; only the last ran. Last good: {good}."]
+    lines = [f"Neutralised: {entry.cause} ({entry.evidence})." for entry in replayed.neutralised]
+    return lines + [f"Not checked: {text}." for text in replayed.unchecked]
+
+
+def bisection(result: Result) -> list[str]:
+    search = result.about.bisection
+    if not (search and search.first_bad):
+        return []
+    name, good = search.package, search.last_good
+    if search.range:
+        lines = [f"The change is in one of {name} {', '.join(search.range)}; only the last ran. Last good: {good}."]
     else:
-        lines = [f"First bad release: {name} {bad}. Last good: {good}. Found in {plural(extra['runs'], 'run')}."]
-    return lines + [f"Skipped {entry['version']}: {entry['reason']}" for entry in extra["skipped"]]
+        lines = [
+            f"First bad release: {name} {search.first_bad}. Last good: {good}. Found in {plural(search.runs, 'run')}."
+        ]
+    return lines + [f"Skipped {entry.version}: {entry.reason}" for entry in search.skipped]
 
 
 def grid_rows(result: Result) -> list[list[str]]:
-    def cause(cell: dict[str, Any]) -> str:
-        return ", ".join(f"{finding['cause']} at update {finding['update']}" for finding in cell["findings"])
-
-    return [[cell["name"], cell["verdict"], cause(cell)] for cell in result.extra.get("grid", ())]
+    return [
+        [cell.name, cell.verdict, ", ".join(f"{finding.cause} at update {finding.update}" for finding in cell.findings)]
+        for cell in result.about.grid or ()
+    ]
 
 
 def summary_rows(result: Result) -> list[list[str]]:

@@ -5,7 +5,8 @@ from typing import Any
 
 from parity.storage import atomically
 from parity.trace.format import encode
-from parity.trace.reader import Trace
+from parity.trace.manifest import encode_manifest
+from parity.trace.reader import Part, Trace
 
 _DROPPED = ("detail", "where")
 _USERS_KEYS = ("numbers", "others", "settings", "versions")
@@ -25,8 +26,9 @@ def write_baseline(traces: list[Trace], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomically(path.resolve()) as scratch, scratch.open("wb") as file:
         for trace in traces:
-            parts = {str(rank): part for rank, part in trace.ranks.items()}
-            parts |= {"metrics": trace.metrics} if trace.metrics else {}
-            manifest = {key: value for key, value in trace.manifest.items() if key != "notes"}
-            file.write(encode(manifest | {"parts": {name: sum(1 for _ in part) for name, part in parts.items()}}))
-            file.writelines(encode(_summary(record)) for part in parts.values() for record in part)
+            parts: dict[str, Part[Any]] = {str(rank): part for rank, part in trace.ranks.items()}
+            if trace.metrics:
+                parts["metrics"] = trace.metrics
+            counts = {name: sum(1 for _ in part.raw()) for name, part in parts.items()}
+            file.write(encode_manifest(trace.amended(notes=[], parts=counts).manifest))
+            file.writelines(encode(_summary(record)) for part in parts.values() for record in part.raw())

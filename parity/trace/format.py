@@ -17,7 +17,7 @@ Record = dict[str, Any]
 Summary = tuple[int, Sequence[float]]
 """A tensor's digest and its sketch: the norm, then the projections."""
 
-_ENTRY = struct.Struct(f"<Q{1 + PROJECTIONS}f")
+ENTRY = struct.Struct(f"<Q{1 + PROJECTIONS}f")
 _PREFIX = len(b'{"crc":"00000000",')
 
 
@@ -53,21 +53,12 @@ def total(sketches: Iterable[Sequence[float]]) -> list[float]:
 def pack(summaries: dict[int, Summary]) -> Record:
     """Summaries by tensor number, at 32 characters each."""
     numbers = sorted(summaries)
-    packed = b"".join(_ENTRY.pack(summaries[number][0], *summaries[number][1]) for number in numbers)
+    packed = b"".join(ENTRY.pack(summaries[number][0], *summaries[number][1]) for number in numbers)
     return {"tensors": spans(numbers), "packed": base64.b64encode(packed).decode()}
-
-
-def unpack(packed: Record) -> dict[int, Summary]:
-    entries = _ENTRY.iter_unpack(base64.b64decode(packed["packed"]))
-    return {number: (entry[0], entry[1:]) for number, entry in zip(unspan(packed["tensors"]), entries)}
 
 
 def pack_digests(digests: Sequence[int]) -> str:
     return base64.b64encode(struct.pack(f"<{len(digests)}Q", *digests)).decode()
-
-
-def unpack_digests(text: str) -> list[int]:
-    return [digest for (digest,) in struct.iter_unpack("<Q", base64.b64decode(text))]
 
 
 def spans(numbers: Iterable[int]) -> list[list[int]]:

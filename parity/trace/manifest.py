@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import xxhash
 
 from parity.storage import atomically
 from parity.trace.format import FORMAT, VERSION, Record, encode
 from parity.trace.reader import MANIFEST, MAX_LINE_BYTES, METRICS
+from parity.trace.schema import Manifest
 
 _SECRET = r"[\w.-]*(?:token|secret|passw(?:or)?d|credentials?|api[-_]?key|access[-_]?key|[-_]key|auth)"
+_OPTIONAL = ("failure", "notes", "blind", "parts")
 _TIMING = re.compile(r"(.*[_./ ])?(seconds|secs|time|timestamp|runtime|elapsed|duration|per_second|throughput)")
 
 
@@ -29,9 +32,16 @@ def redacted(words: list[str]) -> list[str]:
     return result
 
 
-def write_manifest(trace: Path, facts: Record) -> None:
+def encode_manifest(manifest: Manifest) -> bytes:
+    facts = {name: value for name, value in msgspec.to_builtins(manifest).items() if value or name not in _OPTIONAL}
+    del facts["format"], facts["version"]
+    # The version comes first, where a reader finds it even if it cannot read the rest.
+    return encode({"n": 0, "kind": "run", "format": FORMAT, "version": VERSION, **facts})
+
+
+def write_manifest(trace: Path, manifest: Manifest) -> None:
     with atomically(trace / MANIFEST) as scratch:
-        scratch.write_bytes(encode({"n": 0, "kind": "run", "format": FORMAT, "version": VERSION, **facts}))
+        scratch.write_bytes(encode_manifest(manifest))
 
 
 def _digest(value: Any) -> str:

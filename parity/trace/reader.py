@@ -1,17 +1,27 @@
-"""Opens a trace folder or a baseline file, and streams its records."""
+"""Opens a trace folder or a baseline file, and streams its records as the types of `schema`."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
 
 from parity.console import short
 from parity.errors import UsageError
 from parity.trace.format import FORMAT, VERSION, Record, decode
+from parity.trace.schema import Manifest, Metrics, RankRecord
 
 MANIFEST, METRICS = "trace.json", "metrics.jsonl"
 MAX_LINE_BYTES = 64 << 20
 _VERSION = re.compile(rb'"format": ?"%s",\s*"version": ?(\d+)' % FORMAT.encode())
+
+T = TypeVar("T")
+
+
+def damaged(path: Path, number: int, problem: object) -> UsageError:
+    return UsageError(f"{short(path)} is damaged at line {number}: {problem}.")
 
 
 def _decode(line: bytes, path: Path, number: int) -> Record:
@@ -24,19 +34,35 @@ def _decode(line: bytes, path: Path, number: int) -> Record:
     try:
         return decode(line)
     except ValueError as error:
-        raise UsageError(f"{short(path)} is damaged at line {number}: {error}.") from None
+        raise damaged(path, number, error) from None
+
+
+def _typed(record: Record, kind: Any, path: Path, number: int) -> Any:
+    try:
+        return msgspec.convert(record, kind)
+    except msgspec.ValidationError as error:
+        raise UsageError(
+            f"{short(path)} has a record that this release cannot read, at line {number}: {error}. "
+            "It is damaged, or comes from a newer Parity."
+        ) from None
 
 
 @dataclass(frozen=True)
-class Part:
+class Part(Generic[T]):
     """A run of lines that belong to one rank, or to the metrics."""
 
+    kind: Any
     path: Path
     offset: int = 0
     first_line: int = 1
     lines: int | None = None
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[T]:
+        for number, record in enumerate(self.raw(), self.first_line):
+            yield _typed(record, self.kind, self.path, number)
+
+    def raw(self) -> Iterator[Record]:
+        """The lines as they were written, for copying."""
         with self.path.open("rb") as file:
             file.seek(self.offset)
             count = 0
@@ -48,10 +74,8 @@ class Part:
                     if line.endswith(b"\n") or len(line) == MAX_LINE_BYTES:
                         raise
                     return  # Cut short in mid-line; the missing end record says so.
-                if record["n"] != count:
-                    raise UsageError(
-                        f"{short(self.path)} is damaged at line {number}: a record is missing or repeated."
-                    )
+                if record.get("n") != count:
+                    raise damaged(self.path, number, "a record is missing or repeated")
                 count += 1
                 yield record
 
@@ -59,13 +83,15 @@ class Part:
 @dataclass(frozen=True)
 class Trace:
     path: Path
-    manifest: Record
-    ranks: dict[int, Part]
-    metrics: Part | None
-    idle: tuple[Part, ...] = ()
+    manifest: Manifest
+    ranks: dict[int, Part[RankRecord]]
+    metrics: Part[Metrics] | None
+    idle: tuple[Part[RankRecord], ...] = ()
     """Processes that ran a model and were not seen to train."""
     extra: int = 0
     """Processes that trained as a rank that another had taken."""
+    log: Path | None = None
+    """What the run printed. Known only to whoever has just recorded it."""
 
     @classmethod
     def open(cls, path: Path, label: str | None = None) -> "Trace":
@@ -76,20 +102,36 @@ class Trace:
             path = path.parent
         if path.is_file():
             traces = open_baseline(path)
-            return next((trace for trace in traces if trace.manifest["label"] == label), traces[0])
+            return next((trace for trace in traces if trace.manifest.label == label), traces[0])
         if not (path / MANIFEST).is_file():
             inside = ", ".join(short(found.parent) for found in sorted(path.glob(f"*/{MANIFEST}"))[:4])
             raise UsageError(
                 f"{short(path)} is not a trace: it has no {MANIFEST}." + (f" Try: {inside}" if inside else "")
             )
         with (path / MANIFEST).open("rb") as file:
-            manifest = _decode(file.read(MAX_LINE_BYTES), path / MANIFEST, 1)
-        ranks = {
-            int(m[1]): Part(file) for file in path.iterdir() if (m := re.fullmatch(r"rank-(\d+)\.jsonl", file.name))
-        }
-        metrics = Part(path / METRICS) if (path / METRICS).exists() else None
-        idle, extra = tuple(map(Part, path.glob("idle-*.jsonl"))), len(list(path.glob("extra-*.jsonl")))
-        return cls(path, manifest, dict(sorted(ranks.items())), metrics, idle, extra)
+            manifest = _manifest(file.read(MAX_LINE_BYTES), path / MANIFEST, 1)
+        named = ((re.fullmatch(r"rank-(\d+)\.jsonl", file.name), file) for file in path.iterdir())
+        files = sorted((int(match[1]), file) for match, file in named if match)
+        return cls(
+            path,
+            manifest,
+            {rank: Part(RankRecord, file) for rank, file in files},
+            Part(Metrics, path / METRICS) if (path / METRICS).exists() else None,
+            tuple(Part(RankRecord, file) for file in path.glob("idle-*.jsonl")),
+            len(list(path.glob("extra-*.jsonl"))),
+        )
+
+    def amended(self, **facts: Any) -> "Trace":
+        """The same trace with other facts in its manifest. The files stay as they are."""
+        return replace(self, manifest=msgspec.structs.replace(self.manifest, **facts))
+
+
+def _manifest(line: bytes, path: Path, number: int) -> Manifest:
+    record = _decode(line, path, number)
+    if record.get("kind") != "run" and number == 1:
+        raise UsageError(f"{short(path)} is one part of a trace. Name the folder that holds it.")
+    manifest: Manifest = _typed(record, Manifest, path, number)
+    return manifest
 
 
 def open_baseline(path: Path) -> list[Trace]:
@@ -102,18 +144,15 @@ def open_baseline(path: Path) -> list[Trace]:
                 continue
             if not traces and not line.startswith(b'{"crc":'):
                 raise UsageError(f"{short(path)} is not a trace or a baseline, or is damaged at line 1.")
-            manifest, parts = _decode(line, path, number), {}
-            if "parts" not in manifest:
-                problem = (
-                    f"is damaged at line {number}"
-                    if traces
-                    else "is one part of a trace. Name the folder that holds it"
-                )
-                raise UsageError(f"{short(path)} {problem}.")
+            manifest = _manifest(line, path, number)
+            if manifest.parts is None:
+                raise UsageError(f"{short(path)} is one part of a trace. Name the folder that holds it.")
             number += 1
-            for name, lines in manifest["parts"].items():
-                parts[name] = Part(path, file.tell(), number, lines)
-                number += sum(bool(file.readline(MAX_LINE_BYTES)) for _ in range(lines))
+            parts: dict[str, Part[Any]] = {}
+            for name, lines in manifest.parts.items():
+                parts[name] = Part(Metrics if name == "metrics" else RankRecord, path, file.tell(), number, lines)
+                while number < parts[name].first_line + lines and file.readline(MAX_LINE_BYTES):
+                    number += 1
             metrics = parts.pop("metrics", None)
             traces.append(Trace(path, manifest, {int(name): part for name, part in parts.items()}, metrics))
     return traces

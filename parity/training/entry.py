@@ -11,19 +11,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from parity.checkpoint import resume, store
 from parity.cli import Flat, Positional, guarded, parse, print_json
 from parity.console import printable, say, short, table
 from parity.errors import RunFailed, UsageError
 from parity.launch.nodes import NodeOptions, Peers
 from parity.launch.process import Job, die_with_parent, supervise
-from parity.launch.torchrun import ranks_command
+from parity.options import OutputOptions
 from parity.storage import CLAIM, new_run_folder, refuse_used
+from parity.training.checkpoint import resume, store
 from parity.training.display import Display
-from parity.training.options import OutputOptions, SavingOptions
+from parity.training.options import SavingOptions
 from parity.training.plan import Plan
 from parity.training.planning import headline, make_plan
 from parity.training.rank import run_rank
+from parity.training.ranks import ranks_command, same_plan
 from parity.workloads.options import RecipeOptions, Workload
 
 
@@ -90,7 +91,7 @@ def _begun(plan: Plan, leads: bool) -> Iterator[None]:
 
 def _launch(package: str, args: Train) -> int:
     with Peers.meet(args.nodes, args.output.timeout) as peers:
-        plan = peers.same_plan(lambda: _settle(package, args, peers.count), args.workload, args.recipe)
+        plan = same_plan(peers, lambda: _settle(package, args, peers.count), args.workload, args.recipe)
         with _begun(plan, peers.leads):
             peers.gather("ready", "")
             log = Path(plan.out, "train.log" if peers.leads else f"train-node{peers.rank}.log")
@@ -113,7 +114,7 @@ def _join(package: str, args: Train) -> int:
         raise UsageError("under torchrun, give --nnodes, --node-rank and --rdzv-endpoint to torchrun itself.")
     args = replace(args, recipe=replace(args.recipe, devices=devices))
     with Peers.under_torchrun(args.output.timeout) as peers:
-        plan = peers.same_plan(lambda: _settle(package, args, nodes), args.workload, args.recipe)
+        plan = same_plan(peers, lambda: _settle(package, args, nodes), args.workload, args.recipe)
         with _begun(plan, peers.leads), _shown(plan, package, peers.leads):
             run_rank(plan, f"{package}.train")
     if peers.leads:

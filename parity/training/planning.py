@@ -4,10 +4,10 @@ import importlib.util
 from dataclasses import replace
 from pathlib import Path
 
-from parity.checkpoint import resume
-from parity.console import say
+from parity.console import plural, say
 from parity.errors import UsageError
 from parity.launch.devices import choose_accelerator
+from parity.training.checkpoint import resume
 from parity.training.options import SavingOptions
 from parity.training.plan import Plan
 from parity.workloads.options import RecipeOptions
@@ -62,7 +62,7 @@ def make_plan(
         resume.check_data(prepared, resumed)
         plan = replace(plan, start=str(resumed.folder), exact=True)
     elif saving.load_checkpoint:
-        from parity.checkpoint.loose import check_fit
+        from parity.training.checkpoint.loose import check_fit
 
         plan = replace(plan, start=str(check_fit(resume.locate(saving.load_checkpoint, "--load-checkpoint"), plan)))
     for notice in plan.notices:
@@ -77,7 +77,7 @@ def _with_advice(error: Unavailable) -> UsageError:
 
 def headline(plan: Plan) -> str:
     recipe, facts = plan.recipe, plan.describe()
-    ranks = f"{recipe.ranks} {recipe.accelerator.upper()} rank{'s' * (recipe.ranks > 1)}"
+    ranks = plural(recipe.ranks, f"{recipe.accelerator.upper()} rank")
     return (
         f"{recipe.workload}, {recipe.preset} preset, on {ranks}\n  model: {facts['model']}\n"
         f"  data:  {facts['data']} ({plan.prepared.train:,} to train, {plan.prepared.validation:,} to evaluate)"

@@ -1,19 +1,23 @@
 """A target against its own stored past."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from parity.compare.engine import compare, inspect
-from parity.compare.result import Result
+from parity.compare.comparison import Comparison
+from parity.compare.context import differences
+from parity.compare.engine import compare
+from parity.compare.warnings import inspect
 from parity.console import short
 from parity.errors import UsageError
 from parity.launch.sides import command_side
+from parity.report.conclusion import conclude
+from parity.report.result import Result
 from parity.storage import new_run_folder, refuse_used
 from parity.trace.baseline import write_baseline
 from parity.trace.format import FORMAT
 from parity.trace.reader import Trace, open_baseline
+from parity.verify.answer import worst_of
 from parity.verify.backends import record_backends
-from parity.verify.duel import judge, worst_of
+from parity.verify.duel import judge
 from parity.verify.rules import Rules
 from parity.verify.runner import Recorded, Runner
 from parity.verify.targets import Target
@@ -35,7 +39,7 @@ def _stored(path: Path, target: Target, update: bool) -> list[Trace]:
         raise UsageError(f"there is no baseline at {short(path)}. Make it with --update (in pytest, --parity-update).")
     traces = open_baseline(path) if path.is_file() else [Trace.open(path)]
     for trace in traces:
-        if problem := inspect(trace)[2]:
+        if problem := inspect(trace).problem:
             raise UsageError(f"the baseline {short(path)} cannot be used: {problem}")
     if len(traces) != (1 if target.command else 2):
         made, asked = ("a workload", "a command") if target.command else ("a command", "a workload")
@@ -46,16 +50,16 @@ def _stored(path: Path, target: Target, update: bool) -> list[Trace]:
 def _record(runner: Runner, target: Target) -> list[Recorded]:
     if target.command:
         return [runner.record("current", command_side(target.command))]
-    assert target.plan
-    return record_backends(runner, target.plan, halt=False)
+    assert target.training
+    return record_backends(runner, target.training, halt=False)
 
 
 def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
     results = {}
     for past, now in zip(stored, _record(runner, target), strict=True):
         label = "baseline" if target.command else f"{now.name} baseline"
-        past = replace(past, manifest=past.manifest | {"label": label})
-        results[f"{now.name} against its baseline"] = judge(runner, Recorded(label, past), now, _KEYS, same_script=True)
+        answer = judge(runner, Recorded(label, past.amended(label=label)), now, same_script=True)
+        results[f"{now.name} against its baseline"] = answer.result(_KEYS)
     result = worst_of(results)
     if result.verdict == "diverged":
         if setup := result.differences["setup"]:
@@ -67,40 +71,44 @@ def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
     return result
 
 
+def _says_the_same(comparison: Comparison) -> bool:
+    """Not if something was left out of the comparison, such as a metric that is new."""
+    context = comparison.context
+    other_context = context.setup_differences() or differences(*(run.versions for run in context.runs))
+    left_out = any(note.left_out for note in context.notes.values())
+    return comparison.verdict == "identical" and not other_context and not left_out
+
+
 def _unchanged(path: Path, traces: list[Trace]) -> bool:
     try:
-        results = [compare(old, new) for old, new in zip(open_baseline(path), traces, strict=True)]
+        return all(_says_the_same(compare(old, new)) for old, new in zip(open_baseline(path), traces, strict=True))
     except (OSError, ValueError):  # There is none yet, or it is damaged.
         return False
-    return all(r.verdict == "identical" and not any(r.differences.values()) and not _lost(r) for r in results)
-
-
-def _lost(result: Result) -> bool:
-    """Whether something was left out of the comparison, such as a metric that is new."""
-    return any("not compared" in note for note in result.notes)
 
 
 def _update(runner: Runner, target: Target, path: Path) -> Result:
     """The verdict is `identical` once the baseline is the run, and `inconclusive` if the run is unfit to be one."""
     traces = [recorded.trace for recorded in _record(runner, target)]
-    problems = [problem for trace in traces if (problem := inspect(trace)[2])]
+    problems = [problem for trace in traces if (problem := inspect(trace).problem)]
     changed = not problems and not _unchanged(path, traces)
     if changed:
         write_baseline(traces, path)
     stored = traces if problems else open_baseline(path)
-    result = compare(stored[0], traces[0], keys=_KEYS, labels=("baseline", traces[0].manifest["label"]))
-    result.warnings = [warning for warning in result.warnings if warning.side != "baseline"]
+    comparison = compare(stored[0], traces[0], labels=("baseline", traces[0].manifest.label))
+    comparison.warnings = [found for found in comparison.warnings if found.sides[0] == comparison.context.sides[1]]
     if problems:
-        result.verdict, result.reason = "inconclusive", "\n".join([*problems, "The baseline was left as it was."])
-    result.extra["updated"] = changed
+        comparison.doubts += [*problems, "The baseline was left as it was."]
+    result = conclude(comparison, _KEYS)
+    result.about.updated = changed
     return result
 
 
 def check_target(target: Target, path: Path, update: bool, out: Path | None, rules: Rules) -> tuple[Result, Path]:
     """The result, and the run folder."""
     refuse_used(out)
-    stored, plan = _stored(path, target, update), target.plan
+    stored = _stored(path, target, update)
+    target.prepare()
     runner = Runner(new_run_folder(out, "check"), rules)
     result = _update(runner, target, path) if update else _check(runner, target, stored)
-    result.extra |= {"baseline": str(path), **(plan.describe() if plan else {})}
+    result.about.baseline, result.about.workload = str(path), target.facts
     return result, runner.out

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from parity.compare.numbers import Tolerance
+from parity.compare.closeness import Tolerance
 from parity.errors import UsageError
-from parity.training.options import OutputOptions
+from parity.options import OutputOptions
 
 
 @dataclass(frozen=True)

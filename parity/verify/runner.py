@@ -26,7 +26,7 @@ class Recorded:
 
     @property
     def failed(self) -> bool:
-        return bool(self.trace.manifest["status"] == "failed")
+        return self.trace.manifest.status == "failed"
 
 
 class Runner:

@@ -3,18 +3,15 @@
 import os
 import sys
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 
 from parity.errors import UsageError
 from parity.launch.process import Command
-from parity.launch.sides import BACKENDS, Side, command_side
+from parity.launch.sides import Side, command_side
 from parity.launch.staging import search_path
 from parity.packages.environments import Environment, interpreter_of
-from parity.trace.manifest import redacted
-from parity.training.plan import Plan
-from parity.training.planning import make_plan
-from parity.workloads.options import RecipeOptions, flag
+from parity.report.result import WorkloadFacts
+from parity.seam import BACKENDS, RecipeOptions, Training, flag, standalone_side
 
 
 @dataclass
@@ -22,6 +19,7 @@ class Target:
     workload: str | None = None
     recipe: RecipeOptions = field(default_factory=RecipeOptions)
     command: Command | None = None
+    training: Training | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         if (self.workload is None) == (self.command is None):
@@ -29,10 +27,14 @@ class Target:
         if self.command and (unused := [flag(name) for name in self.recipe.named() if name != "max_steps"]):
             raise UsageError(f"{', '.join(unused)} is for a workload. Give your command its own options, after --.")
 
-    @cached_property
-    def plan(self) -> Plan | None:
-        """These verbs gate CI, so they never fall back to another preset."""
-        return make_plan(self.workload, self.recipe, fall_back=False) if self.workload else None
+    def prepare(self) -> None:
+        """Fetch a workload's data. These verbs gate CI, so they never fall back to another preset."""
+        if self.workload:
+            self.training = Training.prepare(self.workload, self.recipe, fall_back=False)
+
+    @property
+    def facts(self) -> WorkloadFacts | None:
+        return self.training.facts if self.training else None
 
     @property
     def max_steps(self) -> int | None:
@@ -48,19 +50,9 @@ class Target:
         if self.command:
             side = command_side(self.command)
             return {"command": _within(side, environment, f"{side.label} ({tag})", must_import=True)}
-        assert self.workload and self.plan
-        words = [self.workload, *replace(self.recipe, preset=self.recipe.preset or "quick").words()]
-        return {name: _within(_alone(name, words), environment, f"{name} ({tag})") for name in BACKENDS}
-
-
-def _alone(name: str, words: list[str]) -> Side:
-    """Through the backend's own launcher, which prepares the data with the packages under test."""
-    start = ["-m", BACKENDS[name], *words]
-    return Side(
-        name,
-        redacted(["python", *start]),
-        lambda work: Command([sys.executable, *start, f"--out={work / 'run'}", "--timeout=1e9"]),
-    )
+        assert self.workload and self.training
+        sides = {name: standalone_side(name, self.workload, self.recipe) for name in BACKENDS}
+        return {name: _within(side, environment, f"{name} ({tag})") for name, side in sides.items()}
 
 
 def _within(side: Side, environment: Environment, label: str, must_import: bool = False) -> Side:

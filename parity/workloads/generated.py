@@ -27,7 +27,7 @@ def _graph(rng: random.Random) -> Corpus:
     """Whether a person is a junior decides the town, the trade and the language."""
     facts = {"lives in": "town", "works as": "trade", "speaks": "tongue"}
     triples = [
-        (f"person{number}" + " junior" * junior, relation, f"{kind}{junior}")
+        (f"person{number} junior" if junior else f"person{number}", relation, f"{kind}{junior}")
         for number, junior in enumerate([0] * 60 + [1] * 18)
         for relation, kind in facts.items()
     ]

@@ -96,10 +96,11 @@ def read(files: Files, seed: int) -> Corpus:
         for split in ("train", "validation")
     )
     bare = sum(len(query.question) == 1 and " " not in query.prompt for query in every)
+    notices = [f"{bare:,} prompts are a single word. If these lines are triples, they lack a column."] if bare else []
     return Corpus(
         train,
         validation,
-        [f"{bare:,} prompts are a single word. If these lines are triples, they lack a column."] * bool(bare)
+        notices
         + _unlabelled("entity", (query.answer for query in from_triples), entities)
         + _unlabelled("relation", (query.question[2] for query in from_triples), relations),
         [entities.get(entity, entity) for entity in ids],

@@ -1,0 +1,63 @@
+"""How far apart two tensors are, estimated from their sketches, and whether that is within a tolerance."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from parity.errors import UsageError
+
+Sketch = Sequence[float]
+LAST_BITS = 1e-4
+"""Below this relative distance, another order of summing could explain a difference."""
+
+
+@lru_cache(maxsize=4096)
+def elements(layout: str) -> int:
+    """Of a layout such as `float32[4,12]`."""
+    return math.prod(int(size) for size in layout.partition("[")[2].rstrip("]").split(",") if size)
+
+
+def gap(a: Sketch, b: Sketch) -> float:
+    """An estimate of the Euclidean distance. It is never below the difference of the norms, which is a true bound."""
+    differences = [x - y for x, y in zip(a, b, strict=True)]
+    if not all(map(math.isfinite, differences)):
+        return math.inf
+    projected = differences[1:] or [0.0]
+    return max(abs(differences[0]), math.hypot(*projected) / math.sqrt(len(projected)))
+
+
+def relative(a: Sketch, b: Sketch) -> float:
+    distance = gap(a, b)
+    return distance / (max(abs(a[0]), abs(b[0])) or 1) if math.isfinite(distance) else math.inf
+
+
+def apart(distance: float | None) -> str:
+    assert distance is not None
+    if not math.isfinite(distance):
+        return "by a NaN or an infinity"
+    return f"by about {distance:.2g} of their size" if distance > 2e-7 else "only in their last bits"
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Allow `close`: numbers may differ, in root mean square, by atol + rtol times their size."""
+
+    rtol: float | None = None
+    """Relative tolerance, for runs on different hardware. Data, modes and settings must still agree exactly."""
+    atol: float | None = None
+    """Absolute tolerance."""
+
+    def __post_init__(self) -> None:
+        for name, value in (("--rtol", self.rtol), ("--atol", self.atol)):
+            if value is not None and not 0 <= value < math.inf:
+                raise UsageError(f"{name} must be a number from 0 up, not {value}.")
+
+    def __bool__(self) -> bool:
+        return bool(self.rtol or self.atol)
+
+    def allows(self, a: Sketch, b: Sketch, count: int = 1, floor: float = 0.0) -> bool:
+        """`floor` is the least size, for each element, that rtol is taken of."""
+        size = max(abs(a[0]), floor * math.sqrt(count))
+        limit = (self.atol or 0) * math.sqrt(count) + (self.rtol or 0) * size
+        return bool(self) and gap(a, b) <= limit < math.inf

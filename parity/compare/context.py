@@ -1,0 +1,65 @@
+"""What the checks of one comparison have in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from parity.compare.alignment import Alignment
+from parity.compare.closeness import Tolerance
+from parity.compare.evidence import Found, Who
+from parity.compare.runs import Run
+
+
+@dataclass(frozen=True)
+class Note:
+    """A difference that changed nothing, or something that was left out."""
+
+    text: str
+    left_out: bool = False
+
+
+@dataclass
+class Context:
+    runs: tuple[Run, Run]
+    closeness: Tolerance
+    alignment: Alignment | None = None
+    """Given if the second run was replayed on the first."""
+    update: int = 0
+    parted: tuple[int, int] | None = None
+    """The first update that only one run makes, and the rank."""
+    findings: list[Found] = field(default_factory=list)
+    notes: dict[str, Note] = field(default_factory=dict)
+    inexact: bool = False
+    """Whether the tolerance has been needed."""
+    edited_apart: bool = False
+    """Whether the runs have changed their weights differently after a step."""
+
+    @property
+    def sides(self) -> tuple[Who, Who]:
+        return self.runs[0].who, self.runs[1].who
+
+    @property
+    def causes(self) -> set[str]:
+        return {found.cause for found in self.findings}
+
+    @property
+    def epochs_parted(self) -> bool:
+        """Whether epochs of other lengths have been reported. They shift evaluations and the run's end."""
+        shifted = self.alignment is not None and self.alignment.in_step_until is not None
+        return shifted and bool(self.causes & {"data-order", "accumulation"})
+
+    def note(self, topic: str, text: str, left_out: bool = False) -> None:
+        self.notes.setdefault(topic, Note(text, left_out))
+
+    def close(self, a: Sequence[float], b: Sequence[float], count: int = 1, floor: float = 0.0) -> bool:
+        allowed = self.closeness.allows(a, b, count, floor)
+        self.inexact = self.inexact or allowed
+        return allowed
+
+    def setup_differences(self) -> dict[str, list[Any]]:
+        return differences(*(run.setup for run in self.runs))
+
+
+def differences(mine: dict[str, Any], theirs: dict[str, Any]) -> dict[str, list[Any]]:
+    """Both values of each name that both have, where they differ."""
+    return {name: [value, theirs[name]] for name, value in mine.items() if theirs.get(name, value) != value}

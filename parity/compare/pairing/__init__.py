@@ -1,0 +1,1 @@
+"""What is held against what: ranks, micro-batches and tensors."""

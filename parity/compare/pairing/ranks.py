@@ -1,0 +1,38 @@
+"""The pairing of `diff`: each rank against the rank of its number, update by update."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from parity.compare.alignment import Alignment
+from parity.compare.context import Context
+from parity.compare.pairing.pair import Pair
+
+Pairs = dict[int, Pair]
+
+
+class Pairing(Protocol):
+    alignment: Alignment | None
+
+    def pairs(self, context: Context) -> Pairs: ...
+
+    def walk(self, context: Context, pairs: Pairs) -> Iterator[Pairs]:
+        """Move both runs on, to their ends. Yields at each update the pairs to check: none, once the runs part."""
+
+
+@dataclass
+class RankWithRank:
+    alignment: Alignment | None = None
+    """Given if the second run was replayed on the first."""
+
+    def pairs(self, context: Context) -> Pairs:
+        a, b = context.runs
+        return {number: Pair(rank, b.ranks[number], context) for number, rank in a.ranks.items() if number in b.ranks}
+
+    def walk(self, context: Context, pairs: Pairs) -> Iterator[Pairs]:
+        while any([run.advance() for run in context.runs]):  # noqa: C419 (both must advance)
+            context.update += 1
+            mine, theirs = ({rank.number for rank in run.active} for run in context.runs)
+            if not context.parted and mine != theirs:
+                context.parted = context.update, min(mine ^ theirs)
+            yield {} if context.parted else {number: pairs[number] for number in sorted(mine)}

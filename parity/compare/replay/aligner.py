@@ -1,0 +1,191 @@
+"""From two runs that were each left to themselves, works out what the second must be given to follow the first."""
+
+from parity.compare.alignment import Alignment, Script
+from parity.compare.context import Context
+from parity.compare.evidence import Evidence, Found, Who
+from parity.compare.pairing.micro import agree
+from parity.compare.pairing.pair import Pair
+from parity.compare.pairing.ranks import Pairs
+from parity.compare.replay import epochs
+from parity.compare.runs import Rank, Run
+from parity.compare.stages.evaluation import listed_batches
+from parity.compare.stages.gradients import averaging
+from parity.compare.stages.initial import unpaired
+from parity.trace.schema import Batch, Tensor
+
+
+class LoadsAlone(Evidence):
+    cause = "initial-weights"
+    loads: Who
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"{self.loads} loads {self.subject} from a state dict, and {self.side} leaves it as it was built."
+
+
+class LoadsOthers(Evidence):
+    cause = "initial-weights"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"Both runs load {self.subject} from a state dict, and get other values."
+
+
+class OtherEvaluationSet(Evidence):
+    cause = "evaluation"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return "After this update the runs evaluate other examples."
+
+
+class RepeatsItsState(Evidence):
+    cause = "rng"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"{self.side} returns to a random state that it has used before, so it repeats its dropout masks."
+
+
+class _Habits:
+    """What one run does over many updates, kept as digests."""
+
+    def __init__(self) -> None:
+        self.epochs = epochs.Epochs()
+        self.states: set[str] = set()
+        self.repeats_at: int | None = None
+        """The first update that starts from a random state that an earlier one used."""
+
+    def watch(self, run: Run) -> None:
+        self.epochs.watch(run)
+        for rank in run.active[:1]:
+            for state in (str(micro.rng) for micro in rank.update.micro if micro.rng):
+                if state in self.states:
+                    self.repeats_at = self.repeats_at or rank.updates
+                self.states.add(state)
+
+
+def _keys(mine: list[Batch], theirs: list[Batch]) -> dict[str, str]:
+    return {y.key: x.key for x, y in zip(mine, theirs, strict=True)}
+
+
+def _evaluated(batches: list[Batch]) -> tuple[set[tuple[int | None, int]], set[int]]:
+    indices = {(batch.of, index) for batch in batches for index in batch.sampled()}
+    return indices, {digest for batch in batches for digest in batch.example_digests()}
+
+
+def _is_a_copy(tensor: Tensor, side: Rank) -> bool:
+    """As a target network's weights are of the model's own."""
+    return any(other.digest == tensor.digest and not other.loaded for other in side.tensors)
+
+
+class Aligner:
+    """A watcher of the engine's reading."""
+
+    def __init__(self) -> None:
+        self.alignment = Alignment()
+        self._habits = _Habits(), _Habits()
+
+    def _report(self, context: Context, evidence: Evidence) -> None:
+        self.alignment.findings.append(Found(evidence, context.sides, evidence.update or 1))
+
+    def _script(self, pair: Pair) -> Script:
+        return self.alignment.scripts.setdefault(pair.a.number, Script())
+
+    def watch(self, context: Context, pairs: Pairs) -> None:
+        self._evaluation(context, pairs)
+        for habits, run in zip(self._habits, context.runs, strict=True):
+            habits.watch(run)
+        averaged_late = len({rank.update.gradients.probe for rank in context.runs[0].active}) > 1
+        for pair in pairs.values():
+            if pair.a.current and pair.b.current:
+                self._update(pair, averaged_late)
+
+    def finish(self, context: Context, pairs: Pairs) -> None:
+        self._evaluation(context, pairs)
+        for pair in pairs.values():
+            self._script(pair).tensors = {theirs: mine for mine, theirs in pair.tensors.items()}
+            self._tensors(pair)
+        self._epochs(context)
+        repeating = [(run, h.repeats_at) for run, h in zip(context.runs, self._habits, strict=True) if h.repeats_at]
+        if len(repeating) == 1:
+            run, update = repeating[0]
+            where = run.first.seeded_at() if run.first else []
+            self._report(context, RepeatsItsState(side=run.who, update=update, where=where))
+
+    def _update(self, pair: Pair, averaged_late: bool) -> None:
+        (a, b), alignment, script = pair.sides, self.alignment, self._script(pair)
+        script.window_lengths.append(len(b.update.micro))
+        if averaged_late:  # By hand, after backward, or not at all.
+            script.raw_gradients = False
+        if not any(found.cause == "gradient-sync" for found in alignment.findings) and (evidence := averaging(pair)):
+            evidence.update = a.updates
+            self._report(pair.context, evidence)
+        if extra := unpaired(pair):
+            side, other, number = extra
+            alignment.obstruct(
+                f"the parameters cannot be matched: {side.who} trains {side.name(number)} "
+                f"({side.tensors[number].layout}), and {other.who} has nothing like it"
+            )
+        for mine, theirs in zip(a.update.micro, b.update.micro, strict=False):
+            if not (mine.calls and theirs.calls):
+                continue
+            if bool(mine.modes.eval) != bool(theirs.modes.eval):
+                script.other_mode.append(a.updates)
+            if mine.rng and theirs.rng and mine.rng != theirs.rng:
+                alignment.neutralise("rng", a.updates, "another random state, and so other dropout masks")
+            if len(mine.batches) == len(theirs.batches):
+                script.batches.update(_keys(mine.batches, theirs.batches))
+                if not agree(mine.batch_fields(), theirs.batch_fields()):
+                    alignment.neutralise("data-order", a.updates, "another order of examples, or another deal to ranks")
+
+    def _evaluation(self, context: Context, pairs: Pairs) -> None:
+        mine, theirs = (listed_batches(run.evaluations) for run in context.runs)
+        update = max((record.update for run in context.runs for record in run.evaluations), default=0)
+        if not (mine and theirs and update):
+            return
+        (indices_a, examples_a), (indices_b, examples_b) = _evaluated(mine), _evaluated(theirs)
+        if examples_a != examples_b and (not indices_a or indices_a != indices_b):
+            row = ["distinct examples", len(indices_a or examples_a), len(indices_b or examples_b)]
+            self._report(context, OtherEvaluationSet(update=update, rows=[row]))
+            return
+        listed = {pair: [listed_batches([side.evaluation]) for side in pair.sides] for pair in pairs.values()}
+        if all(len(x) == len(y) for x, y in listed.values()):
+            for pair, (x, y) in listed.items():
+                self._script(pair).batches.update(_keys(x, y))
+            if examples_a == examples_b:
+                self.alignment.same_examples.add(update)
+
+    def _tensors(self, pair: Pair) -> None:
+        (a, b), alignment = pair.sides, self.alignment
+        for number, other in pair.tensors.items():
+            mine, theirs = a.tensors[number], b.tensors[other]
+            if mine.digest == theirs.digest or mine.kind == "cache":
+                continue
+            if mine.seen and mine.kind == "parameter" and number not in a.trained:
+                alignment.leave(
+                    f"how {mine.model} got its weights, since it first shows itself after training has begun"
+                )
+            elif mine.layout.partition("[")[2] != theirs.layout.partition("[")[2]:
+                alignment.obstruct(
+                    f"the parameters cannot be matched: {a.name(number)} is {mine.layout} in {a.who}, "
+                    f"and {theirs.layout} in {b.who}"
+                )
+            elif mine.loaded != theirs.loaded:
+                loads, draws = pair.ordered(mine.loaded)
+                self._report(pair.context, LoadsAlone(loads.who, side=draws.who, subject=a.name(number)))
+            elif mine.loaded and not (_is_a_copy(mine, a) or _is_a_copy(theirs, b)):
+                self._report(pair.context, LoadsOthers(subject=a.name(number)))
+            else:
+                alignment.neutralise("initial-weights", 1, "another draw of the starting weights")
+
+    def _epochs(self, context: Context) -> None:
+        alignment, runs = self.alignment, context.runs
+        a, b = (habits.epochs.finish(run.stopped) for habits, run in zip(self._habits, runs, strict=True))
+        alignment.by_content = epochs.stored_in_another_order(a, b)
+        if evidence := epochs.order_fault(a, b, context.sides):
+            self._report(context, evidence)
+        starts = [[epoch.update for epoch in side] + [run.updates + 1] for side, run in ((a, runs[0]), (b, runs[1]))]
+        parted = [min(x, y) for x, y in zip(*starts, strict=False) if x != y]
+        if parted and any(x.batches != y.batches or x.update != y.update for x, y in zip(a, b, strict=False)):
+            alignment.in_step_until = parted[0] - 1
+        if a and b and not (a[0].whole and b[0].whole):
+            alignment.leave("whether the first epoch covers the same examples: replay ended inside it")
+        if a and b and min(len(a), len(b)) < 2 and any(run.stopped for run in runs):
+            alignment.leave("whether each epoch is shuffled afresh: replay ended before the second")

@@ -1,0 +1,169 @@
+"""Whether two runs' epochs differ by more than a shuffle."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from parity.compare.evidence import Evidence, Row, Who
+from parity.compare.runs import Run
+from parity.trace.schema import Batch
+
+Symptom = Literal["batch size", "shared examples", "no shuffle", "same order", "set size", "coverage"]
+
+
+class OrderFault(Evidence):
+    cause = "data-order"
+    symptom: Symptom
+    epoch: int
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return {
+            "batch size": "The runs use other batch sizes.",
+            "shared examples": f"{self.side} gives every rank the same examples, and the other does not.",
+            "no shuffle": f"{self.side} does not shuffle, and the other does not.",
+            "same order": f"{self.side} repeats the last epoch's order, and the other does not.",
+            "set size": "The training sets have other sizes.",
+            "coverage": f"Epoch {self.epoch} covers other examples, not just another order.",
+        }[self.symptom]
+
+
+class DisjointStreams(Evidence):
+    cause = "data-content"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return "The streams have no example in common: they are prepared differently, or are other examples."
+
+
+@dataclass
+class Epoch:
+    update: int
+    """Its first."""
+    size: int | None
+    batches: int = 0
+    largest_batch: int = 0
+    indices: dict[int, list[int]] = field(default_factory=dict)
+    """By rank."""
+    examples: dict[int, list[int]] = field(default_factory=dict)
+    whole: bool = True
+
+    def add(self, rank: int, batch: Batch) -> None:
+        self.batches += 1
+        self.largest_batch = max(self.largest_batch, batch.examples)
+        self.indices.setdefault(rank, []).extend(batch.sampled())
+        self.examples.setdefault(rank, []).extend(batch.example_digests())
+
+    def covered(self, by_content: bool) -> set[int]:
+        return {
+            item
+            for items in (self.examples if by_content or not self.size else self.indices).values()
+            for item in items
+        }
+
+    def order(self) -> list[int]:
+        return next(iter(self.indices.values())) or next(iter(self.examples.values()))
+
+    def by_index(self) -> dict[int, int]:
+        return {i: e for rank in self.indices for i, e in zip(self.indices[rank], self.examples[rank], strict=False)}
+
+
+class Epochs:
+    """An epoch is one pass over the loader that feeds training."""
+
+    def __init__(self) -> None:
+        self._epochs: list[Epoch] = []
+        self._passes: dict[int, dict[str, int]] = {}
+
+    def watch(self, run: Run) -> None:
+        for rank in run.active:
+            passes = self._passes.setdefault(rank.number, {})
+            for batch in (micro.batches[0] for micro in rank.update.micro if micro.batches):
+                number = passes.setdefault(batch.key.partition("-")[0], len(passes))
+                if number == len(self._epochs):
+                    self._epochs.append(Epoch(rank.updates, batch.of))
+                self._epochs[number].add(rank.number, batch)
+
+    def finish(self, cut_short: bool) -> list[Epoch]:
+        if self._epochs and cut_short:
+            self._epochs[-1].whole = False
+        return self._epochs
+
+
+def stored_in_another_order(a: list[Epoch], b: list[Epoch]) -> bool:
+    """Whether the data sets hold their examples under other indices, so that indices say nothing."""
+    mine, theirs = (side[0].by_index() if side else {} for side in (a, b))
+    known = set(theirs.values())
+    moved = sum(digest in known and theirs.get(index) != digest for index, digest in mine.items())
+    return moved > sum(theirs.get(index) == digest for index, digest in mine.items())
+
+
+def _repeats(epochs: list[Epoch], number: int) -> bool:
+    now, before = epochs[number].order(), epochs[number - 1].order()
+    return len(now) >= 8 and now == before[: len(now)]
+
+
+def _unshuffled(epoch: Epoch) -> bool:
+    order = next(iter(epoch.indices.values()))
+    return len(order) >= 12 and order == sorted(order)
+
+
+def _overlapping(epoch: Epoch) -> bool:
+    shares = [set(examples) for examples in epoch.examples.values()]
+    return len(shares) > 1 and len(shares[0]) >= 8 and shares[0] == shares[1]
+
+
+def _keeps_to_one_subset(epochs: list[Epoch], size: int, by_content: bool) -> bool:
+    """Whether every epoch leaves out the same examples, more often than chance would once in a thousand times."""
+    subsets = [epoch.covered(by_content) for epoch in epochs if epoch.whole]
+    kept = min(size, len(subsets[0]))
+    log_choices = math.lgamma(size + 1) - math.lgamma(kept + 1) - math.lgamma(size - kept + 1)
+    return all(subset == subsets[0] for subset in subsets) and (len(subsets) - 1) * log_choices > math.log(1000)
+
+
+def _two_samples(a: list[Epoch], b: list[Epoch], number: int, by_content: bool) -> bool:
+    """Whether both sides leave examples out at random, as drop_last or sampling with replacement does."""
+    mine, theirs, size = a[number].covered(by_content), b[number].covered(by_content), a[number].size
+    if not size or size != b[number].size or max(len(mine), len(theirs)) >= size:
+        return False
+    if any(_keeps_to_one_subset(side, size, by_content) for side in (a, b)):
+        return False
+    same_count = abs(len(mine) - len(theirs)) <= 4 * math.sqrt(min(len(mine), size - len(mine)))
+    # The overlap of two random subsets is hypergeometric.
+    expected = len(mine) * len(theirs) / size
+    deviation = math.sqrt(expected * (1 - len(mine) / size) * (1 - len(theirs) / size))
+    return same_count and len(mine & theirs) >= expected - 5 * deviation - 1
+
+
+def order_fault(a: list[Epoch], b: list[Epoch], sides: tuple[Who, Who]) -> Evidence | None:
+    """The first way in which the epochs differ by more than a shuffle."""
+
+    def fault(symptom: Symptom, number: int, *rows: Row, side: Who = sides[1]) -> Evidence:
+        return OrderFault(symptom, number + 1, side=side, update=b[number].update, rows=list(rows))
+
+    by_content = stored_in_another_order(a, b)
+    for number, both in enumerate(zip(a, b, strict=False)):
+        mine, theirs = both
+        if mine.largest_batch != theirs.largest_batch:
+            return fault("batch size", number, ["examples in a batch", mine.largest_batch, theirs.largest_batch])
+        symptoms: dict[Symptom, list[bool]] = {
+            "shared examples": [_overlapping(epoch) for epoch in both],
+            "no shuffle": [_unshuffled(epoch) and not by_content for epoch in both],
+            "same order": [number > 0 and _repeats(side, number) for side in (a, b)],
+        }
+        for symptom, (in_a, in_b) in symptoms.items():
+            if in_a != in_b:
+                return fault(symptom, number, side=sides[0] if in_a else sides[1])
+        same, whole = mine.covered(True) == theirs.covered(True), mine.whole and theirs.whole
+        if mine.size != theirs.size and mine.size and theirs.size and not (same and whole):
+            return fault("set size", number, ["examples in the data set", mine.size, theirs.size])
+        if not whole:
+            continue
+        covers = (
+            same or mine.covered(by_content) == theirs.covered(by_content) or _two_samples(a, b, number, by_content)
+        )
+        disjoint = not mine.size and mine.covered(True).isdisjoint(theirs.covered(True))
+        if not covers and mine.batches == theirs.batches and disjoint:
+            return DisjointStreams(update=theirs.update, alternatives=["data-order"])
+        if mine.batches != theirs.batches or not covers:
+            distinct = ["distinct examples", *(len(epoch.covered(by_content)) for epoch in both)]
+            return fault("coverage", number, ["batches in the epoch", mine.batches, theirs.batches], distinct)
+    return None

@@ -1,0 +1,1 @@
+"""The checks of each stage, with the evidence that they give. `compare.table` puts them in order."""

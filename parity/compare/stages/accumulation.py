@@ -1,0 +1,48 @@
+"""How many backward passes make an update, and when their gradients are cleared."""
+
+from parity.compare.evidence import Evidence, Who
+from parity.compare.pairing.pair import Pair
+from parity.compare.stages.gradients import gradient_gaps, raw_gaps
+from parity.console import plural
+
+
+class OtherWindow(Evidence):
+    cause = "accumulation"
+    passes: tuple[int, int]
+    first_update: bool
+
+    def sentence(self, a: Who, b: Who) -> str:
+        text = f"{a} makes this update from {plural(self.passes[0], 'backward pass')}, and {b} from {self.passes[1]}."
+        if self.first_update:
+            return text
+        return f"{text} If an epoch ends here, the epochs may have other lengths, as drop_last causes."
+
+
+class OtherZeroing(Evidence):
+    cause = "accumulation"
+    micro: int
+
+    def sentence(self, a: Who, b: Who) -> str:
+        if self.micro == 1:
+            return f"{self.side} starts this update with gradients left over from before."
+        return f"{self.side} clears its gradients before micro-batch {self.micro}, and loses the earlier ones."
+
+
+def window(pair: Pair) -> Evidence | None:
+    passes, first = (len(pair.a.update.micro), len(pair.b.update.micro)), pair.a.updates == 1
+    if passes[0] == passes[1]:
+        return None
+    unsure = [] if first else ["data-order"]
+    return OtherWindow(passes, first, side=pair.b.who, rows=[["micro-batches", *passes]], alternatives=unsure)
+
+
+def zeroing(pair: Pair) -> Evidence | None:
+    for number, (mine, theirs) in enumerate(zip(pair.a.update.micro, pair.b.update.micro, strict=False), 1):
+        if mine.kept == theirs.kept:
+            continue
+        if not (raw_gaps(pair) if pair.context.alignment else gradient_gaps(pair)):
+            return None
+        keeps, clears = pair.ordered(mine.kept)
+        row = [f"gradients before micro-batch {number}", *("kept" if x.kept else "cleared" for x in (mine, theirs))]
+        return OtherZeroing(number, side=keeps.who if number == 1 else clears.who, rows=[row])
+    return None

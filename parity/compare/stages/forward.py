@@ -1,0 +1,66 @@
+"""What a forward pass gives, and the buffers that it leaves."""
+
+from parity.compare.closeness import apart, elements, relative
+from parity.compare.evidence import Evidence, Row, Who, in_micro_batch
+from parity.compare.pairing.micro import MicroPair
+from parity.compare.pairing.pair import Pair, gap_rows
+from parity.trace.schema import NO_SKETCH, UNCHANGED, Packed, Values
+
+_NO_TENSORS = Values(UNCHANGED, NO_SKETCH, Packed([], b""))
+
+
+class OtherOutputs(Evidence):
+    cause = "forward"
+    micro: int | None
+    same_shapes: bool
+    after_layers: bool
+
+    def sentence(self, a: Who, b: Who) -> str:
+        what = "model's outputs" if self.same_shapes else "model's outputs differ, and the losses"
+        text = (
+            f"From the same weights and inputs, the {what} differ {apart(self.distance)}{in_micro_batch(self.micro)}."
+        )
+        return f"{text} The last layer with weights still agrees." if self.after_layers else text
+
+
+class OtherBuffers(Evidence):
+    cause = "forward"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return (
+            f"The outputs agree, but the values of {self.subject or 'the buffers'} now differ "
+            f"{apart(self.distance)}: another momentum, or an extra pass in train mode."
+        )
+
+
+def outputs(micro: MicroPair) -> Evidence | None:
+    a, b = micro.records
+    if not micro.forward_suspect:
+        return None
+    # With the last layers agreeing, the difference is the model's only if the loss is of the same kind on both sides.
+    after_layers = micro.outputs == "unknown" and micro.same_calls
+    if after_layers and a.loss.function != b.loss.function:
+        return None
+    last_layers_alike = a.last and b.last and a.last[0] == b.last[0]
+    if micro.outputs == "unknown" and not after_layers and not last_layers_alike:
+        return None  # The outputs cannot be compared: the loss's check says what is known.
+    shapes = [sorted(field.layout for field in record.outputs if not field.layout.endswith("[]")) for record in (a, b)]
+    alike = shapes[0] == shapes[1]
+    if not alike and micro.context.closeness:
+        micro.context.inexact = True
+        return None  # Outputs of other shapes cannot be measured against each other, so the loss is the judge.
+    if alike and micro.context.close(a.sketch, b.sketch, sum(map(elements, shapes[0]))):
+        return None
+    rows: list[Row] = [["norm of the outputs", a.sketch[0], b.sketch[0]]] if alike else []
+    if a.modes.rates != b.modes.rates:
+        rows.append(["dropout rates", a.modes.rates, b.modes.rates])
+    rows.append(["loss", a.loss.value, b.loss.value])
+    distance = relative(a.sketch, b.sketch) if alike else relative([a.loss.value], [b.loss.value])
+    unsure = ["loss"] if after_layers else []
+    return OtherOutputs(micro.number, alike, after_layers, rows=rows, distance=distance, alternatives=unsure)
+
+
+def buffers(pair: Pair) -> Evidence | None:
+    if not (gaps := pair.gaps(pair.a.update.buffers or _NO_TENSORS, pair.b.update.buffers or _NO_TENSORS)):
+        return None
+    return OtherBuffers(subject=gaps[0].name or None, rows=gap_rows(gaps, "norm"), distance=gaps[0].distance)

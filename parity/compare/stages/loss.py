@@ -1,0 +1,72 @@
+"""The loss that is given to backward."""
+
+import math
+
+from parity.compare.closeness import apart, relative
+from parity.compare.evidence import Evidence, Row, Who, in_micro_batch
+from parity.compare.pairing.micro import MicroPair
+
+
+class ScaledLoss(Evidence):
+    cause = "loss"
+    micro: int | None
+    ratio: int
+    by_the_window: bool
+
+    def sentence(self, a: Who, b: Who) -> str:
+        text = f"The loss that {self.side} gives to backward is {self.ratio} times smaller{in_micro_batch(self.micro)}."
+        return f"{text} That is the number of micro-batches in an update." if self.by_the_window else text
+
+
+class OtherTargets(Evidence):
+    cause = "data-content"
+    micro: int | None
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"The outputs agree, but the loss is taken against other targets{in_micro_batch(self.micro)}."
+
+
+class OtherLoss(Evidence):
+    cause = "loss"
+    micro: int | None
+    outputs_agree: bool
+
+    def sentence(self, a: Who, b: Who) -> str:
+        how = f"losses differ {apart(self.distance)}{in_micro_batch(self.micro)}"
+        if self.outputs_agree:
+            return f"The model's outputs agree, but the {how}."
+        return (
+            f"The {how}. "
+            "That arises after the last layer with weights, or in a forward pass that could not be compared."
+        )
+
+
+def _whole_ratio(mine: float, theirs: float) -> int | None:
+    small, large = sorted((abs(mine), abs(theirs)))
+    ratio = large / small if small and math.isfinite(large) else 0
+    return round(ratio) if 1.5 < ratio < 1e9 and math.isclose(ratio, round(ratio), rel_tol=1e-5) else None
+
+
+def given_the_same_outputs(micro: MicroPair) -> bool:
+    """Whether replay put the first run's outputs in place of the second's, so that the loss can be judged alone."""
+    same_window = len(micro.pair.a.update.micro) == len(micro.pair.b.update.micro)
+    return micro.b.outputs_restored and same_window and "precision" not in micro.context.causes
+
+
+def loss(micro: MicroPair) -> Evidence | None:
+    pair, mine, theirs = micro.pair, micro.a.loss, micro.b.loss
+    if not micro.loss_differs or micro.context.close([mine.value], [theirs.value]):
+        return None
+    rows: list[Row] = [["loss given to backward", mine.value, theirs.value]]
+    same_function = mine.function == theirs.function
+    if not same_function:
+        rows.append(["loss function", mine.function, theirs.function])
+    if ratio := _whole_ratio(mine.value, theirs.value):
+        smaller = pair.b if abs(theirs.value) < abs(mine.value) else pair.a
+        by_the_window = same_function and ratio == len(pair.a.update.micro)
+        return ScaledLoss(micro.number, ratio, by_the_window, side=smaller.who, rows=rows)
+    if same_function and mine.target and theirs.target and mine.target != theirs.target:
+        return OtherTargets(micro.number, rows=rows, alternatives=["loss"])
+    agree = micro.outputs == "same" or micro.b.outputs_restored
+    distance = relative([mine.value], [theirs.value])
+    return OtherLoss(micro.number, agree, rows=rows, distance=distance, alternatives=[] if agree else ["forward"])

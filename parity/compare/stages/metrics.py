@@ -1,0 +1,102 @@
+"""The metrics that scripts report themselves."""
+
+import math
+from itertools import zip_longest
+
+import xxhash
+
+from parity.compare.context import Context
+from parity.compare.evidence import Evidence, Who
+from parity.compare.runs import Run
+from parity.trace.schema import Metrics
+
+_FLOAT32 = 2.0**-22
+"""Two float32 roundings of one ratio lie within this of each other."""
+_ITEM = 4
+"""Characters of detail for each item of a list."""
+
+
+class Reported(Evidence):
+    cause = "evaluation"
+
+
+class OtherNumber(Reported):
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"The runs compute the same outputs, but report another {self.subject}."
+
+
+class OtherCount(Reported):
+    def sentence(self, a: Who, b: Who) -> str:
+        if self.subject is None:
+            return "The runs report their metrics a different number of times."
+        return f"The runs report other numbers of {self.subject}."
+
+
+class OtherItems(Reported):
+    count: int
+    places: list[int]
+
+    def sentence(self, a: Who, b: Who) -> str:
+        if self.places and self.count > 1:
+            how = f"{len(self.places)} of {self.count}, first at position {self.places[0]}"
+            return f"The reported {self.subject} differ: {how}."
+        return f"The reported {self.subject} differ."
+
+
+def _same_number(a: float, b: float, context: Context) -> bool:
+    if a == b or (a != a and b != b):
+        return True
+    if isinstance(a, int) and isinstance(b, int):
+        return False
+    return math.isclose(a, b, rel_tol=_FLOAT32) or context.close([a], [b])
+
+
+def _line(a: Metrics, b: Metrics, context: Context) -> Evidence | None:
+    for name, (count, digest) in a.others.items():
+        other_count, other_digest = b.others.get(name, (count, digest))
+        if count != other_count:
+            return OtherCount(subject=name, rows=[[name, count, other_count]])
+        if digest != other_digest:
+            mine, theirs = a.detail.get(name, ""), b.detail.get(name, "")
+            starts = range(0, min(len(mine), len(theirs)), _ITEM)
+            places = [at // _ITEM for at in starts if mine[at : at + _ITEM] != theirs[at : at + _ITEM]]
+            return OtherItems(count, places, subject=name, rows=[[f"digest of {name}", digest, other_digest]])
+    for name, value in a.numbers.items():
+        if name in b.numbers and not _same_number(value, b.numbers[name], context):
+            return OtherNumber(subject=name, rows=[[name, value, b.numbers[name]]])
+    if odd := sorted({*a.numbers, *a.others} ^ {*b.numbers, *b.others}):
+        text = f"Only one side reports {', '.join(odd[:5])}, so that was not compared."
+        context.note("metric names", text, left_out=True)
+    return None
+
+
+def _unordered(run: Run) -> int:
+    """Ranks that share the file write their lines in any order."""
+    lines = (repr((sorted(line.numbers.items()), sorted(line.others.items()))) for line in run.trace.metrics or ())
+    return sum(xxhash.xxh3_64_intdigest(line.encode()) for line in lines)
+
+
+def metrics(context: Context) -> Evidence | None:
+    a, b = context.runs
+    reporting = [run for run in (a, b) if run.trace.manifest.metrics]
+    if len(reporting) == 1:
+        context.note("metrics", f"Only {reporting[0].label} reports metrics, so they were not compared.", left_out=True)
+    if len(reporting) < 2:
+        return None
+    for mine, theirs in zip_longest(a.trace.metrics or (), b.trace.metrics or ()):
+        if mine is None or theirs is None:
+            if a.stopped or b.stopped:
+                return None
+            return OtherCount(rows=[["lines of metrics", a.trace.manifest.metrics, b.trace.manifest.metrics]])
+        if found := _line(mine, theirs, context):
+            update = mine.numbers.get("update")
+            if isinstance(update, int) and 0 < update <= a.updates:
+                found.update = update
+            return None if _unordered(a) == _unordered(b) else found
+    return None
+
+
+def reports_nan(run: Run) -> bool:
+    return any(
+        isinstance(v, float) and not math.isfinite(v) for name, v in run.last_metrics().items() if "loss" in name
+    )

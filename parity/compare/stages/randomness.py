@@ -1,0 +1,55 @@
+"""The state of the random streams that a forward pass draws from."""
+
+from typing import Literal
+
+from parity.compare.evidence import Evidence, Row, Who, in_micro_batch
+from parity.compare.pairing.micro import MicroPair, other_states
+
+Reason = Literal["unwatched", "other seed", "seeded again", "extra draw"]
+
+
+class OtherState(Evidence):
+    """Its subject is the stream."""
+
+    cause = "rng"
+    micro: int | None
+    reason: Reason
+    after_evaluation: bool = False
+
+    def sentence(self, a: Who, b: Who) -> str:
+        why = {
+            "unwatched": "It was seeded otherwise or not at all, or one side has drawn more from it.",
+            "other seed": "This rank was seeded otherwise, or not at all.",
+            "seeded again": f"Only {self.side} has seeded again since the last update.",
+            "extra draw": "The seeds agree, so one side has drawn more from it since.",
+        }[self.reason]
+        if self.after_evaluation:
+            why += " An evaluation ran just before."
+        which = in_micro_batch(self.micro)
+        return f"Both runs draw random numbers{which}, but {self.subject}'s stream is in another state. {why}"
+
+
+def random_state(micro: MicroPair) -> Evidence | None:
+    if not (micro.suspect and micro.both_called):
+        return None
+    a, b = micro.pair.sides
+    mine, theirs = micro.a.rng, micro.b.rng
+    # Draws between the fetch and the forward pass count only if they can have reached the inputs.
+    if micro.inputs_differ_first and other_states(micro.a.drawn, micro.b.drawn):
+        mine, theirs = micro.a.drawn, micro.b.drawn
+    stream = next(iter(other_states(mine, theirs)), None)
+    if stream is None:
+        return None
+    rows: list[Row] = [[f"{stream} random state", mine[stream], theirs[stream]]]
+    if stream in ("numpy", "python"):  # Only torch's seeding is watched.
+        return OtherState(micro.number, "unwatched", subject=stream, rows=rows)
+    seeds = [side.seeds[-1].seed if side.seeds else "none" for side in (a, b)]
+    reseeded = [side for side in (a, b) if side.update.seeds]
+    where = a.seeded_at() + b.seeded_at()
+    if seeds[0] != seeds[1] or "none" in seeds:
+        rows.append(["last seed", *seeds])
+        return OtherState(micro.number, "other seed", side=b.who, subject=stream, rows=rows, where=where)
+    if len(reseeded) == 1:
+        return OtherState(micro.number, "seeded again", side=reseeded[0].who, subject=stream, rows=rows, where=where)
+    evaluated = bool(a.evaluation or b.evaluation)
+    return OtherState(micro.number, "extra draw", evaluated, subject=stream, rows=rows, where=where)

@@ -1,0 +1,79 @@
+"""The learning rates, and how their schedules advance."""
+
+import math
+from dataclasses import dataclass
+
+from parity.compare.evidence import Evidence, Row, Who
+from parity.compare.pairing.pair import Pair
+from parity.compare.runs import NO_SCHEDULER, Rank
+from parity.console import plural
+from parity.trace.schema import Value
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """A schedule that has not advanced once for each update."""
+
+    steps: int
+    updates: int
+    once_for_each: list[str]
+
+    def __str__(self) -> str:
+        if self.steps < self.updates:
+            count = f"{plural(self.steps, 'time')} in {plural(self.updates, 'update')}"
+            return f"has advanced its schedule {count}: perhaps once an epoch"
+        if self.once_for_each:
+            return f"advances its schedule once for each {' or '.join(self.once_for_each)}"
+        return "advances its schedule ahead of its updates"
+
+
+class OtherRate(Evidence):
+    cause = "learning-rate"
+    rates: tuple[Value, Value]
+    tensor: str | None
+    cadence: Cadence | None
+
+    def sentence(self, a: Who, b: Who) -> str:
+        whose = f" of {self.tensor}" if self.tensor else ""
+        text = f"The learning rate{whose} is {self.rates[0]!r} in {a}, and {self.rates[1]!r} in {b}."
+        return f"{text} {self.side} {self.cadence}." if self.cadence else text
+
+
+def same_setting(a: Value, b: Value) -> bool:
+    """Two formulas for one schedule may differ in a double's last bit, which no float32 weight can feel."""
+    return bool(a == b or (isinstance(a, float) and isinstance(b, float) and math.isclose(a, b, rel_tol=1e-13)))
+
+
+def _cadence(side: Rank, ranks: int) -> Cadence | None:
+    steps, done = side.optimizer.schedule_steps, side.optimizer.steps - 1
+    if not isinstance(steps, int) or steps == done:
+        return None
+    counts = {"rank": ranks, "micro-batch": len(side.update.micro)}
+    return Cadence(steps, done, [name for name, count in counts.items() if steps == done * count])
+
+
+def _built_at(side: Rank) -> list[str]:
+    if schedule := side.optimizer.schedule:
+        return side.at(f"builds its {schedule.kind}", schedule.where)
+    return side.at("builds its optimizer", side.optimizer.where)
+
+
+def learning_rate(pair: Pair) -> Evidence | None:
+    a, b = pair.sides
+    for (mine, theirs), number in pair.groups.items():
+        rates = a.optimizer.lr[mine], b.optimizer.lr[theirs]
+        if same_setting(*rates):
+            continue
+        rows: list[Row] = [["learning rate", *rates]]
+        steps = a.optimizer.schedule_steps, b.optimizer.schedule_steps
+        side, cadence = b, None
+        if steps[0] != steps[1]:
+            rows.append(["scheduler steps", *steps])
+        if steps[0] != steps[1] and NO_SCHEDULER not in steps:
+            world = pair.context.runs[0].world
+            side = a if _cadence(a, world) and not _cadence(b, world) else b
+            cadence = _cadence(side, world)
+        tensor = a.name(number) if len(a.optimizer.lr) + len(b.optimizer.lr) > 2 else None
+        where = _built_at(a) + _built_at(b)
+        return OtherRate(rates, tensor, cadence, side=side.who, subject="lr", rows=rows, where=where)
+    return None

@@ -1,0 +1,221 @@
+"""The stages, in order. The engine, the report's grid and the manual's table all come from here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from parity.compare.evidence import Evidence
+from parity.compare.pairing.micro import MicroPair
+from parity.compare.pairing.pair import Pair
+from parity.compare.stages import (
+    accumulation,
+    data,
+    edits,
+    evaluation,
+    forward,
+    gradients,
+    initial,
+    length,
+    loss,
+    metrics,
+    modes,
+    optimizer,
+    preparation,
+    randomness,
+    schedule,
+    topology,
+    trainable,
+)
+from parity.trace.schema import Micro
+
+
+class When(Enum):
+    START = "before training"
+    UPDATE = "in each update"
+    BETWEEN = "after each update"
+    PARTED = "when one run ends"
+    EXIT = "at exit"
+
+
+class On(Enum):
+    """What a check is given: the `Context`, or for each rank a `Pair`, or a `MicroPair` for each micro-batch."""
+
+    RUNS = "whole runs"
+    RANK = "each rank"
+    MICRO = "each micro-batch"
+
+
+class Replay(Enum):
+    """How replay keeps a difference here from reaching the stages after it."""
+
+    NOTHING = ""
+    GIVEN = "B is given A's"
+    RESTORED = "B's is recorded, then replaced by A's"
+    ALONE = "judged as each run goes by itself"
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    checks: tuple[Callable[[Any], Evidence | None], ...]
+    """The first that objects, on any rank, speaks for the stage."""
+    reads: str
+    """The fields of the trace's records that it answers for."""
+    causes: tuple[str, ...] = ()
+    """The causes that belong here. A check may also name another stage's, when that explains what it sees."""
+    when: When = When.UPDATE
+    on: On = On.RANK
+    replay: Replay = Replay.NOTHING
+    agrees: tuple[str, ...] = ()
+    """What a later finding may say is the same, once this stage is passed."""
+    grid: tuple[str, Callable[[Pair], bool]] | None = None
+    """Its row in the report's grid, and whether an update has other bits there."""
+
+    # These matter when the engine goes on past the first cause.
+    depends: tuple[str, ...] = ()
+    """It cannot be judged where one of these stages differs in the same update or micro-batch..."""
+    unless: Callable[[MicroPair], bool] | None = None
+    """...unless this holds on every rank."""
+    unchecked: str | None = None
+    """What the result then lists as not checked."""
+    follows: tuple[str, ...] = ()
+    """Once one of these causes is found, a difference here is its consequence for the rest of the run."""
+    by_epoch: bool = False
+    """Whether epochs of other lengths make it differ."""
+
+
+def _any_micro(differs: Callable[[Micro, Micro], bool]) -> Callable[[Pair], bool]:
+    return lambda pair: any(map(differs, pair.a.update.micro, pair.b.update.micro))
+
+
+def _other_losses(pair: Pair) -> bool:
+    mine, theirs = ([micro.loss.digest for micro in side.update.micro] for side in pair.sides)
+    return mine != theirs
+
+
+ANY_CAUSE = "any"
+_INPUTS = ("batch", "edits", "mode", "precision")
+_FORWARD = (*_INPUTS, "random state", "model inputs", "forward")
+
+STAGES = (
+    Stage("ranks", (topology.world,), "rank world setup", ("topology",), When.START, On.RUNS),
+    Stage("group", (topology.independent_processes,), "setup", replay=Replay.ALONE),
+    Stage(
+        "starting weights",
+        (initial.architecture, initial.not_another_draw, initial.starting_values),
+        "tensors unlike",
+        ("initial-weights",),
+        replay=Replay.GIVEN,
+        agrees=("weights",),
+    ),
+    Stage("trained tensors", (trainable.trainable,), "optimizer", ("trainable",)),
+    Stage("window", (accumulation.window,), "micro", ("accumulation",), by_epoch=True),
+    Stage("preparation", (preparation.substitution, preparation.preparation), "batches", on=On.MICRO),
+    Stage(
+        "batch",
+        (data.batch,),
+        "batches inputs",
+        ("data-order", "data-content"),
+        on=On.MICRO,
+        replay=Replay.GIVEN,
+        agrees=("batches",),
+        grid=("batch", _any_micro(data.other_bits)),
+    ),
+    Stage("edits", (edits.between_updates,), "edited", on=On.MICRO),
+    Stage(
+        "mode", (modes.train_mode,), "modes", ("train-mode",), on=On.MICRO, grid=("mode", _any_micro(modes.other_bits))
+    ),
+    Stage("precision", (modes.precision,), "autocast", ("precision",), on=On.MICRO, agrees=("modes",)),
+    Stage(
+        "random state",
+        (randomness.random_state,),
+        "seeds drawn rng",
+        ("rng",),
+        on=On.MICRO,
+        replay=Replay.GIVEN,
+        agrees=("random state",),
+        grid=("random state", _any_micro(lambda a, b: a.rng != b.rng)),
+        depends=_INPUTS,
+    ),
+    Stage("model inputs", (data.model_inputs,), "inputs chain", on=On.MICRO, depends=("random state",)),
+    Stage(
+        "forward",
+        (forward.outputs,),
+        "calls outputs last lasts sketch",
+        ("forward",),
+        on=On.MICRO,
+        replay=Replay.RESTORED,
+        grid=("forward", _any_micro(lambda a, b: a.last != b.last)),
+        depends=_FORWARD[:-1],
+        unchecked="the model's own code, at updates where its inputs, modes or precision differ",
+    ),
+    Stage(
+        "loss",
+        (loss.loss,),
+        "loss outputs_restored",
+        ("loss",),
+        on=On.MICRO,
+        agrees=("outputs", "losses"),
+        grid=("loss", _other_losses),
+        depends=("window", *_FORWARD),
+        unless=loss.given_the_same_outputs,
+    ),
+    Stage("zeroing", (accumulation.zeroing,), "kept"),
+    Stage("averaging", (gradients.averaging,), "gradients", ("gradient-sync",), replay=Replay.ALONE),
+    Stage(
+        "backward",
+        (gradients.backward,),
+        "gradients raw",
+        ("gradient",),
+        replay=Replay.RESTORED,
+        grid=("gradients", lambda pair: not pair.same_gradients),
+        depends=("window", *_FORWARD, "loss", "zeroing"),
+        unchecked="the backward pass, at updates where an earlier stage differs",
+        follows=("gradient-sync",),
+    ),
+    Stage(
+        "clipping",
+        (gradients.clipping,),
+        "gradients raw_restored",
+        ("clipping",),
+        replay=Replay.RESTORED,
+        agrees=("gradients",),
+        depends=("trained tensors",),
+    ),
+    Stage(
+        "learning rate",
+        (schedule.learning_rate,),
+        "optimizer",
+        ("learning-rate",),
+        grid=("learning rate", lambda pair: set(pair.a.optimizer.lr) != set(pair.b.optimizer.lr)),
+        by_epoch=True,
+    ),
+    Stage("settings", (optimizer.settings,), "optimizer", ("optimizer",)),
+    Stage(
+        "step",
+        (optimizer.weights,),
+        "weights skipped",
+        replay=Replay.RESTORED,
+        grid=("weights", lambda pair: pair.a.update.weights.digest != pair.b.update.weights.digest),
+        depends=("trained tensors", "learning rate"),
+    ),
+    Stage(
+        "buffers",
+        (forward.buffers,),
+        "buffers",
+        replay=Replay.RESTORED,
+        follows=(*evaluation.FORWARD_CAUSES, "accumulation"),
+    ),
+    Stage("evaluation", (evaluation.evaluation,), "evaluation", ("evaluation",), When.BETWEEN, On.RUNS),
+    Stage("length", (length.run_length,), "update", ("run-length",), When.PARTED, On.RUNS),
+    Stage("final weights", (edits.at_exit,), "end", when=When.EXIT, follows=(ANY_CAUSE,)),
+    Stage("metrics", (metrics.metrics,), "metrics", when=When.EXIT, on=On.RUNS, follows=(ANY_CAUSE,)),
+)
+GRID = dict(stage.grid for stage in STAGES if stage.grid)
+
+
+def agreed_before(cause: str) -> list[str]:
+    """What is known to be the same in an update whose first difference has this cause."""
+    place = next(place for place, stage in enumerate(STAGES) if cause in stage.causes)
+    return [word for stage in STAGES[:place] for word in stage.agrees]

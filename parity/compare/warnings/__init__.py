@@ -1,0 +1,56 @@
+"""Faults that one run shows by itself. Each has a `Watch`, listed here."""
+
+from dataclasses import dataclass
+
+from parity.compare.evidence import Evidence, Found
+from parity.compare.runs import Run
+from parity.compare.warnings.order import SameOrderWatch
+from parity.compare.warnings.ranks import DriftWatch, SameExamplesWatch
+from parity.compare.warnings.training import DropoutWatch, StillWeightsWatch
+from parity.console import plural
+from parity.trace.reader import Trace
+
+WATCHES = (DriftWatch, DropoutWatch, SameOrderWatch, SameExamplesWatch, StillWeightsWatch)
+
+
+class Health:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._watching = [watch() for watch in WATCHES]
+        self._found: list[Evidence] = []
+
+    def watch(self) -> None:
+        """Call at each update. A watch that has warned is done."""
+        for watch in list(self._watching) if self.run.active else ():
+            if evidence := watch.at_update(self.run):
+                self._found.append(evidence)
+                self._watching.remove(watch)
+
+    def warnings(self) -> list[Found]:
+        """Call once the run has been read to its end."""
+        run = self.run
+        last = [watch.at_end(run) for watch in self._watching] if run.updates else []
+        found = filter(None, (*self._found, *last))
+        return [Found(each, (run.who, run.who), each.update or run.updates, each.rank, [each.rank]) for each in found]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    run: Run
+    warnings: list[Found]
+    problem: str | None
+    """Why it cannot serve as a record of training."""
+
+
+def inspect(trace: Trace) -> Inspection:
+    """One run, read to its end."""
+    run = Run(trace)
+    health = Health(run)
+    while run.advance():
+        health.watch()
+    problem = run.problem()
+    if not problem and not run.trained:
+        problem = f"did not train: no weight changed in {plural(run.updates, 'update')}"
+    if not problem and run.not_finite:
+        problem = f"reached NaN or infinity at update {run.not_finite}"
+    return Inspection(run, health.warnings(), problem and run.tell(problem))

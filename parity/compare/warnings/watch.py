@@ -1,0 +1,18 @@
+"""What every warning is built on."""
+
+from parity.compare.evidence import Evidence
+from parity.compare.runs import Run
+from parity.trace.schema import Micro
+
+
+class Watch:
+    def at_update(self, run: Run) -> Evidence | None:
+        return None
+
+    def at_end(self, run: Run) -> Evidence | None:
+        return None
+
+
+def identity(micro: Micro) -> list[object]:
+    """The same for the same examples: their indices, or else their content."""
+    return [batch.indices or batch.fields for batch in micro.batches] or [*micro.input_fields()]

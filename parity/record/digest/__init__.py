@@ -1,0 +1,1 @@
+"""Tensors to digests and sketches."""

@@ -1,0 +1,200 @@
+"""Digests and sketches of tensors. Nothing here changes a tensor, draws a random number or needs NumPy."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from ...trace.format import PROJECTIONS, Summary
+
+_WIDTH = 4096
+_CACHED_ROWS = 128
+_COPY_BYTES = 1 << 26
+_PROBE_ELEMENTS = 1024
+_MAX_ROWS = 8192
+
+
+class Unreadable(Exception):
+    """A tensor whose values are not all in this process's memory."""
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, dense, contiguous and outside autograd."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if wrapper or torch.nn.parameter.is_lazy(tensor):
+            raise Unreadable(type(tensor).__name__)
+        tensor = tensor.as_subclass(torch.Tensor)
+    if tensor.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise Unreadable("tensor without data")
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        tensor = torch.cat([part.flatten() for part in tensor.unbind()])
+    elif tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    elif tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return tensor.contiguous()
+
+
+@functools.lru_cache(maxsize=4096)
+def _array(size: int) -> Any:
+    """ctypes builds a class for each size, which costs more than hashing a small tensor."""
+    return ctypes.c_char * size
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    """Valid only while `tensor`, a plain CPU tensor, is alive."""
+    size = tensor.nbytes
+    return memoryview(_array(size).from_address(tensor.data_ptr()) if size else b"").cast("B")
+
+
+def copied_together(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
+    """Each tensor's bytes, through one copy to the host for every 64 MB: each copy makes a GPU wait."""
+    start = 0
+    while start < len(tensors):
+        parts: list[torch.Tensor] = []
+        size = 0
+        while start < len(tensors) and size < _COPY_BYTES and (not parts or tensors[start].device == parts[0].device):
+            parts.append(tensors[start].view(-1).view(torch.uint8))
+            size, start = size + len(parts[-1]), start + 1
+        joined = (torch.cat(parts) if len(parts) > 1 else parts[0]).cpu()
+        memory = _memory(joined)
+        for part in parts:
+            yield memory[: len(part)]
+            memory = memory[len(part) :]
+
+
+def _bytes(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
+    return map(_memory, tensors) if all(tensor.is_cpu for tensor in tensors) else copied_together(tensors)
+
+
+def combine(*digests: int) -> int:
+    """A digest of digests, in order."""
+    return xxh3_64_intdigest(struct.pack(f"<{len(digests)}Q", *digests))
+
+
+def of_text(value: object) -> int:
+    return xxh3_64_intdigest(repr(value).encode())
+
+
+def layout(tensor: torch.Tensor) -> str:
+    return _layout(tensor.dtype, tensor.shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{str(dtype)[6:]}[{','.join(map(str, shape))}]"
+
+
+def digests(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Sensitive to every bit, to order, and to dtype and shape."""
+    tensors = [plain(tensor) for tensor in tensors]
+    return _digests(tensors)
+
+
+def _digests(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [
+        xxh3_64_intdigest(layout(tensor).encode(), xxh3_64_intdigest(memory))
+        for memory, tensor in zip(_bytes(tensors), tensors)
+    ]
+
+
+def row_digests(tensor: torch.Tensor) -> list[int]:
+    """One digest for each example of a plain tensor. Integer rows lose their trailing zeros, which are padding."""
+    tensor = tensor.cpu()
+    memory = _memory(tensor)
+    if not tensor.dim() or not len(memory) or len(tensor) > _MAX_ROWS:
+        return [xxh3_64_intdigest(memory)]
+    step = len(memory) // len(tensor)
+    rows = (memory[start : start + step] for start in range(0, len(memory), step))
+    if tensor.is_floating_point():
+        return list(map(xxh3_64_intdigest, rows))
+    return [xxh3_64_intdigest(bytes(row).rstrip(b"\0")) for row in rows]
+
+
+def probe(tensors: Sequence[torch.Tensor]) -> int:
+    """A digest of the first elements of each tensor, in any order: a cheap sign that they were changed as a whole."""
+    dense = [plain(tensor) for tensor in tensors if tensor.layout == torch.strided]
+    if not all(tensor.is_cpu for tensor in dense):
+        dense = [tensor.view(-1)[:_PROBE_ELEMENTS] for tensor in dense]
+    heads = (memory[: _PROBE_ELEMENTS * tensor.element_size()] for memory, tensor in zip(_bytes(dense), dense))
+    return sum(map(xxh3_64_intdigest, heads))
+
+
+@functools.lru_cache(maxsize=256)
+def _weights(count: int, salt: int, device: torch.device) -> torch.Tensor:
+    """Fixed signed numbers of about unit size, from integer arithmetic so that every machine gets the same."""
+    prime = 2_147_483_647
+    mixed = (torch.arange(count, device="cpu") * 48_271 + 7919 * salt + 12_345) % prime
+    for _ in range(3):
+        mixed = (mixed * mixed % prime * 1_103_515_245 + mixed) % prime
+    return ((mixed % 2 * 2 - 1) * (mixed // 2 % 1024 + 512) / 1065).float().to(device)
+
+
+def _fold(tensor: torch.Tensor, folded: torch.Tensor) -> torch.Tensor:
+    """Fold a tensor's rows into `folded` with signed weights, and return its sum of squares."""
+    if tensor.dtype != torch.float32:
+        tensor = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).float()
+    flat = tensor.view(-1)
+    rows, rest = divmod(flat.numel(), _WIDTH)
+    if rows:
+        torch.mv(flat[: rows * _WIDTH].view(rows, _WIDTH).t(), _weights(rows, 1, flat.device), out=folded)
+    if rest:
+        folded[:rest].add_(flat[-rest:])
+    return torch.dot(flat, flat)
+
+
+def _fold_and_hash(tensor: torch.Tensor, folded: torch.Tensor) -> tuple[float, int]:
+    """`_fold` and the digest, for a float32 tensor on the CPU. A piece at a time, so that memory is read only once."""
+    flat, memory, state, squares = tensor.view(-1), _memory(tensor), xxh3_64(), 0.0
+    rows, rest = divmod(len(memory) // 4, _WIDTH)
+    for first in range(0, rows, _CACHED_ROWS):
+        last = min(rows, first + _CACHED_ROWS)
+        state.update(memory[first * _WIDTH * 4 : last * _WIDTH * 4])
+        piece = flat[first * _WIDTH : last * _WIDTH]
+        folded.addmv_(piece.view(-1, _WIDTH).t(), _weights(rows, 1, flat.device)[first:last])
+        squares += piece.dot(piece).item()
+    if rest:
+        state.update(memory[-rest * 4 :])
+        if rows:
+            flat = flat[-rest:]
+            folded[:rest].add_(flat)
+        else:
+            _memory(folded)[: rest * 4] = memory
+        squares += flat.dot(flat).item()
+    return squares, xxh3_64_intdigest(layout(tensor).encode(), state.intdigest())
+
+
+def _summarise_alike(tensors: list[torch.Tensor], in_pieces: bool, digest: bool) -> list[Summary]:
+    device = tensors[0].device
+    folded = torch.zeros(len(tensors), _WIDTH, dtype=torch.float32, device=device)
+    if in_pieces:
+        sums, found = zip(*map(_fold_and_hash, tensors, folded))
+        squares = torch.tensor(sums, dtype=torch.float32, device=device)
+    else:
+        squares = torch.stack(list(map(_fold, tensors, folded)))
+        found = tuple(_digests(tensors) if digest else [0] * len(tensors))
+    projected = folded @ _weights(_WIDTH * PROJECTIONS, 2, device).view(_WIDTH, PROJECTIONS)
+    return list(zip(found, torch.cat([squares.sqrt()[:, None], projected], 1).tolist()))
+
+
+def summarise(tensors: Sequence[torch.Tensor], digest: bool = True) -> list[Summary]:
+    """Each tensor's digest and sketch. The gap between two sketches estimates the distance between the tensors."""
+    groups: dict[tuple[torch.device, bool], dict[int, torch.Tensor]] = {}
+    for place, tensor in enumerate(map(plain, tensors)):
+        in_pieces = digest and tensor.is_cpu and tensor.dtype == torch.float32
+        groups.setdefault((tensor.device, in_pieces), {})[place] = tensor
+    result: dict[int, Summary] = {}
+    with torch._C._DisableAutocast():
+        for (_, in_pieces), group in groups.items():
+            result.update(zip(group, _summarise_alike(list(group.values()), in_pieces, digest)))
+    return [result[place] for place in range(len(tensors))]

@@ -1,0 +1,88 @@
+"""The tensors inside a batch, a call's arguments or its result, whatever holds them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ...trace.format import hexed
+from .digests import Unreadable, combine, layout, plain, row_digests
+
+_MAX_DEPTH = 6
+_MAX_LISTED = 12
+
+
+def _children(value: Any, depth: int) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, (list, tuple)):
+        return enumerate(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    # A plain object of the user's, as a batch or an argument. Deeper ones, such as attention caches, are not data.
+    if depth == 0 and not callable(value):
+        return [(name, item) for name, item in getattr(value, "__dict__", {}).items() if torch.is_tensor(item)]
+    return ()
+
+
+def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path or "0", value
+    elif depth < _MAX_DEPTH:
+        for key, child in _children(value, depth):
+            yield from leaves(child, f"{path}.{key}" if path else str(key), depth + 1)
+
+
+def with_leaves(value: Any, new: Mapping[str, torch.Tensor], path: str = "", depth: int = 0) -> Any:
+    """A copy of `value`, with the tensors that `leaves` would name replaced from `new`."""
+    if isinstance(value, torch.Tensor):
+        return new.get(path or "0", value)
+    children = _children(value, depth) if depth < _MAX_DEPTH else ()
+    changed = {key: with_leaves(item, new, f"{path}.{key}" if path else str(key), depth + 1) for key, item in children}
+    if not changed:
+        return value
+    if isinstance(value, (list, tuple)):
+        return type(value)(*changed.values()) if hasattr(value, "_fields") else type(value)(changed.values())
+    result = copy.copy(value)
+    for key, item in changed.items():
+        if isinstance(value, Mapping):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)
+    return result
+
+
+class Field:
+    """What is kept of one tensor: its layout and a digest for each row."""
+
+    __slots__ = ("digest", "elements", "layout", "name", "rows", "scalar")
+
+    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+        self.name, self.layout, self.scalar = name, layout(tensor), tensor.dim() == 0
+        self.rows, self.elements = row_digests(tensor), tensor.numel()
+        self.digest = combine(*self.rows)
+
+
+def readable(named: Iterable[tuple[str, torch.Tensor]], widen: bool = False) -> list[tuple[str, torch.Tensor]]:
+    """With `widen`, half precision becomes fp32, which is exact: some frameworks do that to outputs and some do not."""
+    result = []
+    for name, tensor in named:
+        with contextlib.suppress(Unreadable):
+            tensor = plain(tensor)
+            result.append(
+                (name, tensor.float() if widen and tensor.dtype in (torch.float16, torch.bfloat16) else tensor)
+            )
+    return result
+
+
+def listed(fields: list[Field]) -> list[list[str]]:
+    """Fields as [name, layout, digest], with a long list's tail folded into one entry."""
+    entries = [[field.name, field.layout, hexed(field.digest)] for field in fields[:_MAX_LISTED]]
+    if rest := fields[_MAX_LISTED:]:
+        entries.append(["the rest", f"tensors[{len(rest)}]", hexed(combine(*(field.digest for field in rest)))])
+    return entries

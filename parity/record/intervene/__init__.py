@@ -1,0 +1,1 @@
+"""Replay: tapes one run, and gives its state to another."""

@@ -1,0 +1,1 @@
+"""What the recorder keeps of each thing that a script does."""

@@ -1,0 +1,170 @@
+"""One call of a model from outside: what went in, in what mode, and what came out."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
+
+from ...trace.format import Record, hexed, pack_digests, total
+from ..digest.digests import combine, summarise
+from ..digest.fields import Field, leaves, listed, readable
+from .census import Model
+from .loaders import Batch
+from .randomness import Streams
+
+_MAX_CHAIN, _MAX_ROWS = 8, 64
+
+
+@functools.cache
+def _role(kind: type) -> str | None:
+    return "dropout" if issubclass(kind, _DropoutNd) else "norm" if issubclass(kind, _NormBase) else None
+
+
+class Modes:
+    """The train flags of the modules that ran."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.rates: set[float] = set()
+        self.first_off: torch.nn.Module | None = None
+
+    def note(self, module: Any) -> None:
+        role = _role(module.__class__)
+        if role == "dropout" and module.p:
+            self.rates.add(module.p)
+        elif role == "dropout":
+            role = None
+        if role:
+            self.counts[f"{role} {'on' if module.training else 'off'}"] += 1
+        if not module.training and (role or not self.counts["eval"]):
+            self.counts["eval"] = 1
+            if role and self.first_off is None:
+                self.first_off = module
+
+
+def _autocast(device: str) -> str | None:
+    try:
+        return str(torch.get_autocast_dtype(device))[6:] if torch.is_autocast_enabled(device) else None
+    except TypeError:  # Before torch 2.4.
+        if device == "cpu":
+            return str(torch.get_autocast_cpu_dtype())[6:] if torch.is_autocast_cpu_enabled() else None
+        return str(torch.get_autocast_gpu_dtype())[6:] if torch.is_autocast_enabled() else None
+    except RuntimeError:  # A device that has no autocast.
+        return None
+
+
+class Call:
+    def __init__(
+        self, model: Model, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], since: Streams
+    ) -> None:
+        self.model, self.since, self.streams = model, since, Streams()
+        self.grad, self.training = torch.is_grad_enabled(), module.training
+        given = [leaf for key, value in (*enumerate(args), *kwargs.items()) for leaf in leaves(value, str(key))]
+        derived = {name for name, tensor in given if tensor.grad_fn is not None}
+        self.inputs = [Field(name, tensor) for name, tensor in readable(given) if name not in derived]
+        self.batches: list[Batch] = []
+        self.turn = 0
+        """Calls with the same turn have no newly used batch between them."""
+        self.modes = Modes()
+        self.modes.note(module)
+        self.device = next((e.tensor.device.type for e in model.entries if e.kind == "parameter"), "cpu")
+        self.autocast = _autocast(self.device)
+        self.last_output: Any = None
+        self.outputs: list[Field] = []
+        self.last: Field | None = None
+        """The output of the last layer with weights, which is the same wherever a script draws its model's boundary."""
+        self.sketches: list[Any] = []
+        self.layers: Record = {}
+        self.kept: Any = None
+        """For the use of the replay tape."""
+        self.reached: list[bool] = []
+        """Not empty once a backward pass has come through this call."""
+
+    def inner(self, module: torch.nn.Module, output: Any) -> None:
+        self.modes.note(module)
+        if module._parameters:
+            if self.last_output is None:  # Accelerate turns autocast on inside the model's forward.
+                self.autocast = self.autocast or _autocast(self.device)
+            self.last_output = output
+
+    def finish(self, output: Any) -> list[torch.Tensor]:
+        """Returns the output's tensors."""
+        given = list(leaves(output))
+        values = readable(given, widen=True)
+        self.outputs = [Field(name, tensor) for name, tensor in values]
+        self.sketches = [
+            sketch for _, sketch in summarise([t for _, t in values if t.dim()] or [t for _, t in values], False)
+        ]
+        last = next(leaves(output if self.last_output is None else self.last_output), None)
+        self.last_output = None
+        if last:
+            same = next((name for name, tensor in given if tensor is last[1]), None)
+            known = [field for field in self.outputs if field.name == same]
+            self.last = next(iter(known or [Field("last", tensor) for _, tensor in readable([last], widen=True)]), None)
+        reached = self.reached
+        for _, tensor in given:
+            if tensor.grad_fn is not None:
+                tensor.register_hook(lambda _: reached.append(True))
+        return [tensor for _, tensor in given]
+
+    def shares_data_with(self, others: list[Call]) -> bool:
+        mine = {field.digest for field in self.inputs + self.outputs}
+        return any(
+            (self.turn and self.turn == other.turn) or mine.intersection(field.digest for field in other.inputs)
+            for other in others
+        )
+
+
+def describe_modes(modes: list[Modes], names: dict[int, str]) -> Record:
+    counts: Record = dict(sorted(sum((entry.counts for entry in modes), Counter()).items()))
+    if "eval" in counts:
+        off = next((entry.first_off for entry in modes if entry.first_off is not None), None)
+        counts["eval"] = names.get(id(off), True)
+    if rates := sorted({rate for entry in modes for rate in entry.rates}):
+        counts["rates"] = rates
+    return counts
+
+
+def describe_forward(calls: list[Call], loose: Modes, names: dict[int, str], now: Streams) -> Record:
+    """The stages before a backward pass. `loose` has the modules without weights that ran outside any model."""
+    batches = [batch.describe() for call in calls for batch in call.batches]
+    made = {field.digest for call in calls for field in call.outputs}
+    data = list({f.digest: f for call in calls for f in call.inputs if f.digest not in made}.values())
+    inputs, lasts = listed(data), [call.last for call in calls if call.last]
+    streams = calls[0].streams
+    record: Record = {
+        "batches": batches,
+        "inputs": "batch" if batches and inputs == batches[0]["fields"] else inputs,
+        "calls": hexed(combine(*(call.model.signature for call in calls))),
+        "modes": describe_modes([*(call.modes for call in calls), loose], names),
+        "autocast": next((call.autocast for call in calls if call.autocast), None),
+        "rng": streams.digests(streams.moved_until(now)),
+        "outputs": listed([field for call in calls for field in call.outputs]),
+        "last": [lasts[-1].layout, hexed(lasts[-1].digest)] if lasts else None,
+        "sketch": total(sketch for call in calls for sketch in call.sketches),
+    }
+    if len(lasts) > 1:
+        record["lasts"] = hexed(combine(*(last.digest for last in lasts)))
+        steps = (fields for call in calls[:_MAX_CHAIN] for fields in (call.inputs, [call.last] if call.last else []))
+        record["chain"] = [hexed(sum(field.digest for field in fields))[:8] for fields in steps]
+    if drawn := streams.digests(calls[0].since.moved_until(streams)):
+        record["drawn"] = drawn
+    return record | {"detail": _detail(calls, data if not batches else [])}
+
+
+def _detail(calls: list[Call], data: list[Field]) -> Record:
+    detail: Record = {}
+    if data:
+        # Field by field, since noise may stand beside the examples. Rows of one number would match by chance.
+        rows = [row for field in data if "," in field.layout for row in field.rows[:_MAX_ROWS]]
+        detail = {"rows": len(data[0].rows), "examples": pack_digests(rows[: 4 * _MAX_ROWS])}
+    if any(call.layers for call in calls):
+        detail["layers"] = {
+            way: [row for call in calls for row in call.layers.get(way, [])] for way in ("forward", "backward")
+        }
+    return detail

@@ -1,0 +1,187 @@
+"""Every parameter and buffer that the run has shown us, numbered in the order that they appeared."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ...trace.format import Record, Summary, hexed, pack, rounded, total
+from ..digest.digests import Unreadable, combine, layout, of_text, plain, summarise
+
+_WRAPPER_NAMES = {"_orig_mod", "_forward_module", "_original_module", "_checkpoint_wrapped_module"}
+
+
+class Entry:
+    """One tensor. Tied weights are one entry with several names."""
+
+    def __init__(self, number: int, kind: str, holder: dict[str, Any], key: str) -> None:
+        self.number, self.kind = number, kind
+        # Through the dictionary that holds it, because `.to()` and assignment replace a buffer.
+        self.holder, self.key = holder, key
+        self.names: list[str] = []
+        self.model = ""
+        self.owner: Any = None
+        self.initial: Summary | None = None
+        self.layout = ""
+        self.described = False
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        tensor = self.holder.get(self.key)
+        return torch.empty(0) if tensor is None else tensor
+
+
+class Model:
+    """A module that was called from outside any other."""
+
+    def __init__(self, module: torch.nn.Module, entries: list[Entry]) -> None:
+        self.module, self.entries = weakref.ref(module), entries
+        shapes = [tuple(p.shape) for p in module.parameters() if not torch.nn.parameter.is_lazy(p)]
+        self.signature = of_text(sorted(shapes))
+        """The same for the same architecture, under any names."""
+        self.weighted = any(entry.kind == "parameter" for entry in entries)
+        self.trained_on = False
+
+    def holds(self, other: Model) -> bool:
+        """Whether `other` is this model, or a part of it that a script calls by itself."""
+        return other is self or set(other.entries) < set(self.entries)
+
+
+class Census:
+    def __init__(self, blind: set[str]) -> None:
+        self.blind = blind
+        self.entries: list[Entry] = []
+        self.module_names: dict[int, str] = {}
+        self.loaded: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        """Tensors that were filled from a state dict."""
+        self.fresh: list[Entry] = []
+        """Entries that the trace has not described yet."""
+        self.buffers: list[Entry] = []
+        self._by_identity: dict[Any, Entry] = {}
+        self._models: dict[int, Model] = {}
+        self._labels: Counter[str] = Counter()
+        self._retired: dict[int, Summary] = {}
+
+    def known(self, module: torch.nn.Module) -> Model | None:
+        model = self._models.get(id(module))
+        return model if model and model.module() is module else None
+
+    def is_new(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) not in self._by_identity
+
+    def parameter(self, tensor: torch.Tensor) -> Entry:
+        return self._by_identity.get(id(tensor)) or self._add(id(tensor), "parameter", {"": tensor}, "")
+
+    def _add(self, identity: Any, kind: str, holder: dict[str, Any], key: str) -> Entry:
+        entry = self._by_identity[identity] = Entry(len(self.entries), kind, holder, key)
+        self.entries.append(entry)
+        self.fresh.append(entry)
+        if kind == "buffer":
+            self.buffers.append(entry)
+        return entry
+
+    def adopt(self, module: torch.nn.Module) -> Model:
+        """Number and name a module's tensors. The first module to show a tensor names it."""
+        found: dict[Entry, list[str]] = {}
+        for path, inner in module.named_modules(remove_duplicate=False):
+            path = ".".join(part for part in path.split(".") if part not in _WRAPPER_NAMES)
+            self.module_names.setdefault(id(inner), path or type(inner).__name__)
+            if type(inner).__name__ == "FullyShardedDataParallel":
+                self.blind.add(f"sharded parameters (FullyShardedDataParallel round {type(inner.module).__name__})")
+            for key, tensor in (*inner._parameters.items(), *inner._buffers.items()):
+                if tensor is None:
+                    continue
+                if key in inner._parameters:
+                    entry = self.parameter(tensor)
+                else:
+                    kind = "cache" if key in inner._non_persistent_buffers_set else "buffer"
+                    identity = (id(inner._buffers), key)
+                    entry = self._by_identity.get(identity) or self._add(identity, kind, inner._buffers, key)
+                entry.owner = weakref.ref(inner)
+                found.setdefault(entry, []).append(f"{path}.{key}" if path else key)
+        if unnamed := [entry for entry in found if not entry.names]:
+            self._retire()
+            label = type(module).__name__
+            self._labels[label] += 1
+            for entry in unnamed:
+                entry.names = found[entry]
+                entry.model = label if self._labels[label] == 1 else f"{label}#{self._labels[label]}"
+        model = self._models[id(module)] = Model(module, list(found))
+        return model
+
+    def _retire(self) -> None:
+        """Let go of the tensors of models that are gone, or a script that trains many would run out of memory."""
+        gone = {key: e for key, e in self._by_identity.items() if e.described and e.owner and e.owner() is None}
+        self._retired.update(self.read(gone.values()))
+        for key, entry in gone.items():
+            entry.holder = {}
+            del self._by_identity[key]
+        self.buffers = [entry for entry in self.buffers if entry.holder]
+
+    def read(self, entries: Iterable[Entry], gradients: bool = False) -> dict[int, Summary]:
+        tensors = {}
+        for entry in entries:
+            tensor = entry.tensor.grad if gradients else entry.tensor
+            if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
+                tensors[entry.number] = tensor
+        try:
+            return dict(zip(tensors, summarise(list(tensors.values()))))
+        except Unreadable:
+            return self._read_the_rest(tensors)
+
+    def _read_the_rest(self, tensors: dict[int, torch.Tensor]) -> dict[int, Summary]:
+        result, unreadable = {}, []
+        for number, tensor in tensors.items():
+            try:
+                result[number] = summarise([plain(tensor)])[0]
+            except Unreadable as error:
+                unreadable.append(((self.entries[number].names or ["a parameter"])[0], error))
+        if not any(spot.startswith("sharded") for spot in self.blind):
+            name, kind = unreadable[0]
+            self.blind.add(f"sharded or wrapped parameters ({name} is a {kind}, and {len(unreadable) - 1} more)")
+        return result
+
+    def note_initial(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            if hasattr(entry.tensor, "ds_id"):
+                self.blind.add("sharded parameters (DeepSpeed ZeRO)")
+        for number, summary in self.read(entries).items():
+            self.entries[number].initial, self.entries[number].layout = summary, layout(self.entries[number].tensor)
+
+    def describe_fresh(self) -> list[Record]:
+        described = []
+        for entry in self.fresh:
+            digest, sketch = entry.initial or (0, total([]))
+            names = entry.names or [f"parameter {entry.number}"]
+            description = {"name": names[0], "model": entry.model, "kind": entry.kind, "layout": entry.layout}
+            optional = {"ties": names[1:], "loaded": id(entry.tensor) in self.loaded}
+            described.append(
+                {**description, "digest": hexed(digest), "sketch": rounded(sketch)}
+                | {key: value for key, value in optional.items() if value}
+            )
+            entry.described = True
+        self.fresh = []
+        return described
+
+    def joint_digest(self, found: dict[int, int], changed_only: bool = False) -> str:
+        """One digest for many tensors, whatever their names and order: each is known by its starting value.
+
+        With `changed_only`, a tensor that still has that value adds nothing, so it may be missing from the other run.
+        """
+        pairs = (((self.entries[number].initial or (0,))[0], digest) for number, digest in found.items())
+        return hexed(sum(combine(start, now) for start, now in pairs if not (changed_only and start == now)))
+
+    def stage(self, summaries: dict[int, Summary], changed_only: bool) -> Record:
+        return {
+            "digest": self.joint_digest({number: summary[0] for number, summary in summaries.items()}, changed_only),
+            "sketch": total(summary[1] for summary in summaries.values()),
+            "detail": pack(summaries),
+        }
+
+    def final(self) -> Record:
+        live = self.read(entry for entry in self._by_identity.values() if entry.kind != "cache")
+        return self.stage(live | {n: s for n, s in self._retired.items() if self.entries[n].kind != "cache"}, True)

@@ -1,0 +1,71 @@
+"""Sums up the forward passes that no backward pass came through.
+
+Digests are added over examples, so the totals do not depend on how examples fall to batches or to ranks.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from ...trace.format import Record, hexed, total
+from ..digest.digests import combine
+from ..digest.fields import Field
+from .calls import Call, Modes, describe_modes
+
+_MAX_FIELDS = 32
+
+
+class Evaluation:
+    def __init__(self, list_batches: bool) -> None:
+        self.calls = self.examples = self.example_sum = self.call_sum = 0
+        self.sums: dict[str, Counter[str]] = {
+            kind: Counter() for kind in ("data", "inputs", "outputs", "scalars", "last")
+        }
+        self.sketch = total([])
+        self.modes = Modes()
+        self.autocast: str | None = None
+        self.models: set[str] = set()
+        self.batches: list[Record] | None = [] if list_batches else None
+        self._first_rows = 0
+
+    def _add(self, kind: str, key: str, field: Field) -> None:
+        sums = self.sums[kind]
+        sums[key if key in sums or len(sums) < _MAX_FIELDS else "the rest"] += sum(field.rows)
+
+    def add(self, call: Call) -> None:
+        model = hexed(call.model.signature)[:6]
+        self.calls += 1
+        self.models.add(model)
+        for batch in call.batches:
+            self.examples += len(batch.indices or batch.examples)
+            self.example_sum += sum(combine(example) for example in batch.examples)
+            for field in batch.fields:
+                self._add("data", field.name, field)
+            if self.batches is not None:
+                self.batches.append(batch.describe())
+        for field in call.inputs:
+            self._add("inputs", f"{model}:{field.name}", field)
+        for field in call.outputs:
+            self._add("scalars" if field.scalar else "outputs", f"{model}:{field.name}", field)
+        if call.last:
+            self._add("last", model, call.last)
+        self._first_rows += len(call.inputs[0].rows) if call.inputs else 0
+        self.call_sum += combine(*sorted(field.digest for field in call.inputs))
+        self.sketch = total([self.sketch, *call.sketches])
+        self.modes.counts |= call.modes.counts
+        self.autocast = self.autocast or call.autocast
+
+    def describe(self) -> Record:
+        record: Record = {
+            "calls": self.calls,
+            "examples": self.examples,
+            "rows": self._first_rows,
+            "example_sum": hexed(self.example_sum),
+            "call_sum": hexed(self.call_sum),
+            "models": sorted(self.models),
+            "modes": describe_modes([self.modes], {}),
+            "autocast": self.autocast,
+            "sketch": self.sketch,
+        }
+        record.update({kind: {key: hexed(value) for key, value in sums.items()} for kind, sums in self.sums.items()})
+        return record if self.batches is None else record | {"detail": {"batches": self.batches}}

@@ -1,0 +1,31 @@
+"""A digest for every module's input, output and gradient, for the update whose cause is being traced."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...trace.format import hexed, rounded
+from ..digest.digests import summarise
+from ..digest.fields import leaves, readable
+from .calls import Call
+
+_MAX_LAYERS = 20_000
+
+
+def first_summary(value: Any) -> list[Any]:
+    """The digest and sketch of the first tensor in `value`."""
+    tensors = [tensor for _, tensor in readable(leaves(value), widen=True)][:1]
+    return next(([hexed(digest), rounded(sketch)] for digest, sketch in summarise(tensors)), [None, None])
+
+
+def note_layer(call: Call, module: torch.nn.Module, name: str, given: str | None, output: Any) -> None:
+    forward, backward = call.layers.setdefault("forward", []), call.layers.setdefault("backward", [])
+    if len(forward) >= _MAX_LAYERS:
+        return
+    kind = type(module).__name__
+    forward.append([name, kind, given, *first_summary(output)])
+    for _, tensor in list(leaves(output))[:1]:
+        if tensor.grad_fn is not None:
+            tensor.register_hook(lambda gradient: backward.append([name, kind, None, *first_summary(gradient)]))

@@ -1,0 +1,71 @@
+"""What to change. The evidence chooses a topic of `fixes.toml`, and the framework of the side at fault its wording."""
+
+import tomllib
+from pathlib import Path
+
+from parity.compare import noise
+from parity.compare.evidence import Evidence, Found
+from parity.compare.replay import aligner, epochs
+from parity.compare.stages import (
+    accumulation,
+    data,
+    edits,
+    evaluation,
+    initial,
+    loss,
+    optimizer,
+    randomness,
+    schedule,
+    trainable,
+)
+
+FIXES: dict[str, dict[str, str]] = tomllib.loads(Path(__file__).with_name("fixes.toml").read_text())
+_SAME_AS = {"ranks-drift": "gradient-sync", "dropout-in-eval-mode": "train-mode"}
+
+
+def _topic(evidence: Evidence) -> str:
+    """A pattern that is not named here gets the topic of its cause."""
+    match evidence:
+        case initial.Architecture():
+            return "architecture"
+        case initial.NotAnotherDraw():
+            return "initialiser"
+        case aligner.LoadsAlone():
+            return "missing-keys"
+        case aligner.LoadsOthers():
+            return "same-weights"
+        case trainable.MoreOptimizers():
+            return "optimizers"
+        case accumulation.OtherZeroing():
+            return "zeroing"
+        case data.OtherBatchSize() | epochs.OrderFault(symptom="batch size"):
+            return "batch-size"
+        case data.OtherOrder(stale=True) | epochs.OrderFault(symptom="no shuffle" | "same order"):
+            return "same-order-each-epoch"
+        case epochs.OrderFault(symptom="shared examples"):
+            return "ranks-see-same-examples"
+        case randomness.OtherState(reason="unwatched"):
+            return f"{evidence.subject}-seed"
+        case randomness.OtherState(reason="extra draw"):
+            return "extra-draw"
+        case aligner.RepeatsItsState():
+            return "seed-once"
+        case loss.ScaledLoss(by_the_window=True):
+            return "loss-scale"
+        case schedule.OtherRate(cadence=schedule.Cadence()):
+            return "schedule-cadence"
+        case edits.Edited() | edits.OtherAtExit() | optimizer.OtherStep(setting=None, rebuilt=None):
+            return "weights"
+        case evaluation.EvaluatesInTrainMode():
+            return "eval-mode"
+        case evaluation.OtherAutocast():
+            return "precision"
+    return _SAME_AS.get(evidence.cause, evidence.cause)
+
+
+def advise(found: Found) -> str:
+    evidence = found.evidence
+    if isinstance(evidence, noise.NoiseUnderReplay):
+        return advise(evidence.first)
+    fixes = FIXES["setup" if found.setup_explains else _topic(evidence)]
+    return fixes.get(evidence.side.framework if evidence.side else "torch", fixes["torch"])

@@ -1,0 +1,117 @@
+"""Turns a comparison into the result that users get: the verdict, and the evidence in words, with advice."""
+
+import shlex
+from dataclasses import asdict
+from typing import Any
+
+from parity.compare.comparison import Comparison, Verdict, judge
+from parity.compare.context import differences
+from parity.compare.evidence import Found
+from parity.compare.runs import Run
+from parity.compare.stages.edits import OtherAtExit
+from parity.compare.table import agreed_before
+from parity.console import plural
+from parity.report.advice import advise
+from parity.report.result import Finding, Result
+
+Keys = tuple[str, str]
+
+
+def _agreed(found: Found, first_cause: bool) -> str:
+    """What is known to be the same before a finding. With several causes, that is known of none."""
+    cause, before = found.evidence.cause, found.update - 1
+    if isinstance(found.evidence, OtherAtExit):
+        return "Every update agrees."
+    if not first_cause or cause == "nondeterminism":
+        return ""
+    if cause == "evaluation":
+        return f"Training agrees for {plural(found.update, 'update')}."
+    if stages := [] if cause == "run-length" else agreed_before(cause):
+        listed = f"{', '.join(stages[:-1])} and {stages[-1]}" if len(stages) > 1 else stages[0]
+        return f"{listed.capitalize()} agree up to here."
+    if not before:
+        return ""
+    return f"{'Training' if cause == 'run-length' else 'Everything'} agrees for {plural(before, 'update')}."
+
+
+def _finding(found: Found, agreed: str = "", side: str | None = None) -> Finding:
+    evidence = found.evidence
+    return Finding(
+        found.cause,
+        found.text(),
+        advise(found),
+        found.update,
+        found.rank,
+        found.ranks,
+        found.subject,
+        values=list(map(list, found.rows)),
+        agreed=agreed,
+        alternatives=[evidence.cause] if found.setup_explains else evidence.alternatives,
+        where=evidence.where,
+        distance=evidence.distance,
+        side=side,
+    )
+
+
+def warning(found: Found) -> Finding:
+    return _finding(found, side=found.sides[0].label)
+
+
+def describe(run: Run) -> dict[str, Any]:
+    first = run.first
+    return {
+        "label": run.label,
+        "command": shlex.join(run.trace.manifest.command),
+        "trace": str(run.trace.path),
+        "updates": run.updates,
+        "ranks": len(run.ranks),
+        "seeded": all(rank.seeds for rank in run.ranks.values()),
+        "weights": first.end.weights.digest if first and first.end else None,
+        "framework": first.who.framework if first else None,
+        "setup": run.setup,
+        "versions": run.versions,
+    }
+
+
+def _notes(comparison: Comparison, verdict: Verdict) -> list[str]:
+    context, passed = comparison.context, verdict in ("identical", "close")
+    notes = [note.text for note in context.notes.values()] if passed else []
+    for run in context.runs:
+        notes += [f"{run.label}: {note}" for note in run.trace.manifest.notes]
+        if run.halted:
+            why = "after it had diverged. --keep-going lets it finish" if verdict == "diverged" else "early"
+            notes.append(f"{run.label} was ended {why}.")
+        if (idle := len(run.trace.idle)) and run.ranks:
+            notes.append(f"{run.label}: {plural(idle, 'process')} ran a model without training, and was not compared.")
+    if passed and any(run.stopped for run in context.runs) and not context.alignment:
+        notes.append(f"The scripts were ended after update {context.runs[0].updates}; nothing later was compared.")
+    if passed and (setup := " and ".join(context.setup_differences())):
+        harmless = ", which changed no bit" if verdict == "identical" else ""
+        notes.append(f"The runs differ in {setup}{harmless}.")
+    return notes + comparison.remarks
+
+
+def conclude(comparison: Comparison, keys: Keys = ("a", "b")) -> Result:
+    """`keys` name the sides in the JSON."""
+    context, (verdict, reason) = comparison.context, judge(comparison)
+    runs = dict(zip(keys, context.runs, strict=True))
+    sides = {key: describe(run) for key, run in runs.items()}
+    for key, seconds in zip(keys, comparison.seconds or (), strict=False):
+        sides[key]["seconds"] = round(seconds, 1) or None
+    return Result(
+        verdict,
+        updates=context.update,
+        ranks=max(len(run.ranks) for run in context.runs),
+        findings=[_finding(found, _agreed(found, not context.alignment)) for found in comparison.findings],
+        reason=reason,
+        metrics={key: run.last_metrics() for key, run in runs.items()},
+        warnings=list(map(warning, comparison.warnings)),
+        notes=_notes(comparison, verdict),
+        sides=sides,
+        differences={
+            "versions": differences(*(run.versions for run in context.runs)),
+            "setup": context.setup_differences(),
+        },
+        tensors=list(map(asdict, comparison.furthest)),
+        curves=comparison.curves,
+    )

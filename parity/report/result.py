@@ -1,0 +1,155 @@
+"""What a comparison returns to its user. `Finding` and `Result` are public."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from parity.compare.alignment import Neutralised
+from parity.compare.comparison import Verdict
+from parity.compare.curves import Point
+
+EXIT_STATUS: dict[Verdict, int] = {"identical": 0, "close": 0, "diverged": 1, "inconclusive": 3}
+
+
+@dataclass
+class Finding:
+    """One cause of a difference, or one warning."""
+
+    cause: str
+    evidence: str
+    fix: str = ""
+    update: int = 1
+    rank: int = 0
+    ranks: list[int] = field(default_factory=list)
+    """Every rank that shows it."""
+    subject: str | None = None
+    """The tensor, layer or setting."""
+    values: list[list[Any]] = field(default_factory=list)
+    """Rows of a name and the two sides' values, at full precision."""
+    agreed: str = ""
+    alternatives: list[str] = field(default_factory=list)
+    """Other causes that fit the same evidence."""
+    where: list[str] = field(default_factory=list)
+    """Lines of the user's own code."""
+    distance: float | None = None
+    """Where only numbers differ: their estimated distance, relative to their size."""
+    side: str | None = None
+    """For a warning, whose it is."""
+
+
+@dataclass(frozen=True)
+class Replayed:
+    neutralised: list[Neutralised]
+    unchecked: list[str]
+    replay: bool = True
+
+
+@dataclass(frozen=True)
+class WorkloadFacts:
+    workload: str
+    preset: str
+    model: str
+    data: str
+    train_examples: int
+    fallback: str | None
+    accelerator: str
+
+
+@dataclass(frozen=True)
+class Upgraded:
+    old: dict[str, str]
+    new: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Tested:
+    version: str
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Skipped:
+    version: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Bisection:
+    package: str
+    last_good: str | None
+    first_bad: str | None
+    range: list[str] | None
+    runs: int
+    tested: list[Tested]
+    skipped: list[Skipped]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One of several comparisons."""
+
+    name: str
+    verdict: Verdict
+    updates: int
+    findings: list[Finding]
+    reason: str | None
+    metrics: dict[str, dict[str, float]]
+    differences: dict[str, dict[str, list[Any]]]
+
+
+@dataclass
+class About:
+    """What only some commands have to say. In the JSON it is all at the top level, and absent where it is None."""
+
+    replayed: Replayed | None = None
+    workload: WorkloadFacts | None = None
+    upgraded: Upgraded | None = None
+    bisection: Bisection | None = None
+    grid: list[Cell] | None = None
+    tape: str | None = None
+    baseline: str | None = None
+    updated: bool | None = None
+    out: str | None = None
+    report: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for name, value in asdict(self).items():
+            if value is not None:
+                values |= value if isinstance(value, dict) else {name: value}
+        return values
+
+
+@dataclass
+class Result:
+    """The outcome of comparing two runs."""
+
+    verdict: Verdict
+    updates: int
+    ranks: int
+    findings: list[Finding] = field(default_factory=list)
+    reason: str | None = None
+    """Why the verdict is inconclusive."""
+    metrics: dict[str, dict[str, float]] = field(default_factory=dict)
+    warnings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    sides: dict[str, dict[str, Any]] = field(default_factory=dict)
+    differences: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
+    """`versions` and `setup`: what differs between the sides, as context."""
+    tensors: list[dict[str, Any]] = field(default_factory=list)
+    """The weights that differ most after the last update in common."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """For callers: the API fills it with `about` as JSON, and whatever they add goes into `to_json()`."""
+    curves: list[Point] = field(default_factory=list, repr=False)
+    about: About = field(default_factory=About, repr=False)
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict in ("identical", "close")
+
+    @property
+    def labels(self) -> list[str]:
+        return [side["label"] for side in self.sides.values()]
+
+    def to_json(self) -> dict[str, Any]:
+        values = {name: value for name, value in asdict(self).items() if name not in ("extra", "curves", "about")}
+        return {"schema": 1, **values, **self.about.to_json(), **self.extra}

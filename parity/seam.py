@@ -1,0 +1,120 @@
+"""Where the tool meets the workloads. It turns a workload and its options into commands, and facts for reports."""
+
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from parity.launch.devices import count_gpus
+from parity.launch.nodes import Peers
+from parity.launch.process import Command
+from parity.launch.sides import Side
+from parity.report.result import WorkloadFacts
+from parity.storage import new_run_folder, refuse_used
+from parity.trace.manifest import redacted
+from parity.training.journal import Journal, Position
+from parity.training.options import SavingOptions
+from parity.training.plan import Plan
+from parity.training.planning import headline, make_plan
+from parity.training.ranks import ranks_command, same_plan
+from parity.workloads.options import WORKLOADS, RecipeOptions, Workload, flag
+from parity.workloads.recipe import cores
+from parity.workloads.sources import weight_files
+
+__all__ = ["BACKENDS", "WORKLOADS", "RecipeOptions", "SavingOptions", "Training", "Workload", "flag", "standalone_side"]
+
+BACKENDS = ("lightning", "accelerate")
+_PACKAGES = {"lightning": "lightning_impl", "accelerate": "accelerate_impl", "bare": "parity.bare_ddp"}
+_SMALL_MODEL_BYTES = 100 << 20
+_BYTES_FOR_A_SMALL_RANK = 2 << 30
+
+
+@dataclass(frozen=True)
+class Training:
+    """A workload whose options are settled, and whose data is prepared."""
+
+    _plan: Plan
+
+    @classmethod
+    def prepare(cls, workload: str, options: RecipeOptions, fall_back: bool = True) -> "Training":
+        return cls(make_plan(workload, options, fall_back=fall_back))
+
+    @classmethod
+    def agree(
+        cls, peers: Peers, workload: str, options: RecipeOptions, saving: SavingOptions, out: Path | None
+    ) -> tuple["Training", Path]:
+        """The same on every machine, with the run folder that the first has claimed."""
+
+        def settle() -> Plan:
+            refuse_used(out)
+            plan = make_plan(workload, options, saving, peers.count)
+            folder = str(new_run_folder(out, "run"))
+            return replace(plan, out=folder, checkpoints=folder if saving.save_steps else None, export=True)
+
+        plan = same_plan(peers, settle, workload, options)
+        return cls(plan), Path(plan.out)
+
+    @property
+    def facts(self) -> WorkloadFacts:
+        return WorkloadFacts(**self._plan.describe())
+
+    @property
+    def headline(self) -> str:
+        return headline(self._plan)
+
+    @property
+    def devices(self) -> int:
+        return self._plan.recipe.devices
+
+    @property
+    def updates(self) -> int | None:
+        """Unknown for a run that starts from a checkpoint."""
+        return None if self._plan.start else Journal(self._plan, Position()).last_update
+
+    @property
+    def examples_per_update(self) -> float:
+        plan = self._plan
+        return plan.recipe.batch_size * self.devices * plan.epoch_batches / plan.epoch_updates
+
+    def side(self, backend: str, peers: Peers | None = None, first_gpu: int = 0) -> Side:
+        plan, package = self._plan, _PACKAGES[backend]
+
+        def command(work: Path) -> Command:
+            checkpoints = str(work / "checkpoints") if plan.checkpoints else None
+            return ranks_command(package, replace(plan, out=str(work), checkpoints=checkpoints), peers, first_gpu)
+
+        return Side(backend, redacted(["python", "-m", package, plan.recipe.workload, *plan.words]), command)
+
+    def _copies_fit(self, copies: int) -> bool:
+        """Whether so many runs surely fit in main memory at once. Only a small model's needs are known."""
+        weights = self._plan.prepared.weights
+        size = sum(file.stat().st_size for file in weight_files(Path(weights))) if weights else 0
+        small = not self._plan.recipe.model_size and size < _SMALL_MODEL_BYTES
+        return small and psutil.virtual_memory().available > copies * self.devices * _BYTES_FOR_A_SMALL_RANK
+
+    def two_fit_together(self) -> bool:
+        """Whether two backends may run at once. It changes no bit, only the time."""
+        recipe = self._plan.recipe
+        if recipe.ranks > recipe.devices:
+            return False
+        if recipe.accelerator == "cuda":
+            return count_gpus() >= 2 * recipe.devices
+        # Ranks of one thread share cores well, and fill each other's waits. A thread pool that shares cores spins.
+        spare_cores = recipe.threads == 1 or 2 * recipe.devices * recipe.threads <= cores()
+        return spare_cores and self._copies_fit(2)
+
+    def can_take_turns(self, copies: int) -> bool:
+        """Not with loader workers, which would get ahead during the other sides' turns."""
+        recipe = self._plan.recipe
+        return recipe.accelerator == "cpu" and not recipe.num_workers and self._copies_fit(copies)
+
+
+def standalone_side(backend: str, workload: str, options: RecipeOptions) -> Side:
+    """Through the backend's own launcher, which prepares the data with whatever packages it finds."""
+    start = ["-m", _PACKAGES[backend], workload, *replace(options, preset=options.preset or "quick").words()]
+    return Side(
+        backend,
+        redacted(["python", *start]),
+        lambda work: Command([sys.executable, *start, f"--out={work / 'run'}", "--timeout=1e9"]),
+    )

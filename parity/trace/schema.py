@@ -1,0 +1,317 @@
+"""The records of a trace, as types. A field or a kind that is not named here is refused, never passed over."""
+
+import struct
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, UnsetType, field
+
+from parity.trace.format import ENTRY, Summary, unspan
+
+Digest = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
+Sketch = tuple[float, float, float, float]
+"""A norm, then three projections."""
+Layout = Annotated[str, Meta(pattern=r"^(\w+\[(\d+(,\d+)*)?\])?$")]
+"""A dtype and shape, such as `float32[4,12]`."""
+Spans = list[tuple[int, int]]
+Value = Any
+"""A setting of the user's: a number, a flag, text, None, or a list of those."""
+
+UNCHANGED = "0" * 16
+"""The joint digest of tensors that all still have their starting values."""
+NO_SKETCH: Sketch = (0.0, 0.0, 0.0, 0.0)
+
+
+class Strict(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Line(Strict, tag_field="kind", kw_only=True):
+    n: int = 0
+
+
+class Opening(Line, kw_only=True):
+    """A file's first line."""
+
+    format: str = ""
+    version: int = 1
+
+
+def _digests(packed: bytes) -> list[int]:
+    return list(struct.unpack_from(f"<{len(packed) // 8}Q", packed))
+
+
+class Manifest(Opening, tag="run"):
+    label: str
+    command: list[str]
+    status: Literal["running", "finished", "halted", "failed"]
+    ranks: list[int]
+    metrics: int
+    failure: str | None = None
+    notes: list[str] = []
+    blind: list[str] = []
+    parts: dict[Annotated[str, Meta(pattern=r"^(\d+|metrics)$")], Annotated[int, Meta(ge=0)]] | None = None
+    """In a baseline: how many lines each part has."""
+
+
+class Start(Opening, tag="start"):
+    rank: int
+    world: Annotated[int, Meta(ge=1, le=1 << 20)]
+    framework: str
+    setup: dict[str, Value]
+    versions: dict[str, str]
+
+
+class Tensor(Strict):
+    """A parameter or buffer, as it was when the run first showed it."""
+
+    name: str
+    model: str
+    kind: Literal["parameter", "buffer", "cache"]
+    layout: Layout
+    digest: Digest
+    sketch: Sketch
+    ties: list[str] = []
+    loaded: bool = False
+
+
+class Packed(Strict):
+    tensors: Spans
+    packed: bytes
+
+    def __post_init__(self) -> None:
+        if len(self.packed) != ENTRY.size * sum(max(0, stop - start) for start, stop in self.tensors):
+            raise ValueError("Expected one summary for each tensor")
+
+    def summaries(self) -> dict[int, Summary]:
+        entries = ENTRY.iter_unpack(self.packed)
+        return {number: (entry[0], entry[1:]) for number, entry in zip(unspan(self.tensors), entries, strict=True)}
+
+
+class Values(Strict):
+    """Many tensors at one moment: jointly, and in `detail` one by one."""
+
+    digest: Digest
+    sketch: Sketch
+    detail: Packed | None = None
+
+
+class Clip(Strict):
+    kind: Literal["norm", "value"]
+    limit: float
+    before: Digest | None
+    norm: float | None
+    where: str | None = None
+
+
+class Gradients(Values, kw_only=True):
+    """As the optimizer gets them."""
+
+    probe: Digest | None
+    """Of a sample, as backward left them."""
+    changed: bool
+    clip: Clip | None = None
+
+
+class Field(Strict, array_like=True):
+    """One tensor of a batch, or of a call's arguments or result."""
+
+    name: str
+    layout: Layout
+    digest: Digest
+
+
+class BatchDetail(Strict):
+    key: str
+    """The pass over a loader, and the place in it."""
+    indices: list[int] | None
+    examples: bytes
+    # What replay met when it swapped this batch in.
+    replayed: Literal["copied", "remade"] | None = None
+    augmented: bool = False
+    prepared: tuple[str, str, str] | None = None
+    unmatched: str | None = None
+    off_tape: bool = False
+
+
+class Batch(Strict):
+    examples: int
+    of: int | None
+    fields: list[Field]
+    indices: Digest | None = None
+    detail: BatchDetail | None = None
+
+    @property
+    def key(self) -> str:
+        return self.detail.key if self.detail else ""
+
+    def sampled(self) -> list[int]:
+        return (self.detail and self.detail.indices) or []
+
+    def example_digests(self) -> list[int]:
+        return _digests(self.detail.examples) if self.detail else []
+
+
+class Modes(Strict, rename=lambda name: name.replace("_", " ")):
+    """How many dropout and norm layers ran in train mode, and how many did not."""
+
+    dropout_on: int = 0
+    dropout_off: int = 0
+    norm_on: int = 0
+    norm_off: int = 0
+    eval: str | bool = False
+    """Whether any module was in eval mode, or the first such one's name."""
+    rates: list[float] = []
+
+
+class Layer(Strict, array_like=True):
+    name: str
+    kind: str
+    given: Digest | None
+    made: Digest | None
+    sketch: Sketch | None
+
+
+class Layers(Strict):
+    forward: list[Layer] = []
+    backward: list[Layer] = []
+
+
+class MicroDetail(Strict):
+    rows: int = 0
+    examples: bytes = b""
+    layers: Layers = field(default_factory=Layers)
+
+
+class Loss(Strict):
+    value: float
+    digest: Digest
+    function: str | None = None
+    target: Digest | None = None
+
+
+class Micro(Strict):
+    """A backward pass, and the forward passes that it came through."""
+
+    loss: Loss
+    kept: bool
+    """Whether gradients from before were still there."""
+    calls: Digest | None = None
+    """Of the architectures that were called. None if no forward pass was seen."""
+    batches: list[Batch] = []
+    inputs: Literal["batch"] | list[Field] = []
+    modes: Modes = field(default_factory=Modes)
+    autocast: str | None = None
+    drawn: dict[str, Digest] = {}
+    """The state of each stream that was drawn from between the fetch and the forward pass."""
+    rng: dict[str, Digest] = {}
+    """The state of each stream that was drawn from during it."""
+    outputs: list[Field] = []
+    last: tuple[Layout, Digest] | None = None
+    """The output of the last layer with weights."""
+    lasts: Digest | None = None
+    chain: list[str] | None = None
+    """With several calls: each one's inputs, then its output."""
+    sketch: Sketch = NO_SKETCH
+    detail: MicroDetail | None = None
+    # Under replay.
+    raw: Values | None = None
+    outputs_restored: bool = False
+    raw_restored: bool = False
+
+    def batch_fields(self) -> list[Field]:
+        return [each for batch in self.batches for each in batch.fields]
+
+    def input_fields(self) -> list[Field]:
+        return self.batches[0].fields if isinstance(self.inputs, str) else self.inputs
+
+    def example_digests(self) -> list[int]:
+        """Empty where the trace has only its summary level."""
+        if self.batches:
+            return [digest for batch in self.batches for digest in batch.example_digests()]
+        return _digests(self.detail.examples) if self.detail else []
+
+
+class Seed(Strict):
+    seed: int
+    where: str | None = None
+
+
+class Schedule(Strict):
+    kind: str = field(name="class")
+    where: str | None = None
+
+
+class Step(Strict):
+    """An optimizer's rates, and whatever else of it has changed since its last update."""
+
+    number: int
+    lr: list[Value]
+    schedule_steps: Value = UNSET
+    kind: str | UnsetType = field(default=UNSET, name="class")
+    where: str | UnsetType | None = UNSET
+    of: int | UnsetType = UNSET
+    settings: list[dict[str, Value]] | UnsetType = UNSET
+    members: list[Spans] | UnsetType = UNSET
+    schedule: Schedule | UnsetType | None = UNSET
+
+
+class Update(Line, tag="update"):
+    update: int
+    micro: list[Micro]
+    gradients: Gradients
+    optimizer: Step
+    weights: Values
+    buffers: Values | None = None
+    tensors: list[Tensor] = []
+    seeds: list[Seed] = []
+    edited: Digest | None = None
+    """Of a sample of the weights, if they were changed since the last step."""
+    skipped: bool = False
+    unlike: list[tuple[int, str, str]] = []
+    """Under replay: tensors that start from more than another draw, with a description of each side's."""
+
+
+class EvaluationDetail(Strict):
+    batches: list[Batch]
+
+
+class Evaluation(Line, tag="evaluation"):
+    """The forward passes since the last update that no backward pass came through, summed over examples."""
+
+    update: int
+    calls: int
+    examples: int
+    rows: int
+    example_sum: Digest
+    call_sum: Digest
+    models: list[str]
+    modes: Modes
+    autocast: str | None
+    sketch: Sketch
+    data: dict[str, Digest]
+    inputs: dict[str, Digest]
+    outputs: dict[str, Digest]
+    scalars: dict[str, Digest]
+    last: dict[str, Digest]
+    detail: EvaluationDetail | None = None
+
+
+class End(Line, tag="end"):
+    updates: int
+    ending: str
+    """`finished`, `stopped`, or the name of the exception that ended the script."""
+    backward_passes_left: int
+    tensors: list[Tensor]
+    weights: Values
+    versions: dict[str, str]
+    blind: list[str]
+
+
+class Metrics(Line, tag="metrics"):
+    numbers: dict[str, bool | int | float]
+    others: dict[str, tuple[int, Digest]]
+    """Text and lists: a count and a digest."""
+    detail: dict[str, str] = {}
+
+
+RankRecord = Start | Update | Evaluation | End

@@ -1,0 +1,104 @@
+"""Finds the checkpoint to resume, and refuses a run that would not continue it exactly."""
+
+import json
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from parity.console import short
+from parity.errors import UsageError
+from parity.storage import CLAIM
+from parity.training.checkpoint import store
+from parity.training.plan import SAVING
+from parity.workloads.options import RecipeOptions, flag
+from parity.workloads.prepare import Prepared
+from parity.workloads.recipe import Recipe
+
+# These change no bit of the weights. The data and its tokens are compared by content, so the files may move.
+_FREE = {"max_steps", "num_workers", "eval_limit", "mrr", "data", "dataset", "devices"}
+
+
+@dataclass(frozen=True)
+class Resumed:
+    folder: Path | None
+    """None for a run that ended before its first checkpoint, and starts again."""
+    recipe: dict[str, Any]
+    saving: dict[str, Any]
+    update: int = 0
+    data_digest: str = ""
+
+
+def locate(path: Path, option: str) -> Path:
+    for candidate in (path.expanduser(), "models" / path):
+        if candidate.exists():
+            return candidate.absolute()
+    raise UsageError(f"{option} {path} does not exist, here or under models/.")
+
+
+def newest(path: Path, option: str = "--resume") -> tuple[Resumed | None, list[str]]:
+    """The newest whole checkpoint of a run folder, and a notice for each damaged one that was passed over."""
+    folder = locate(path, option)
+    if folder.is_file():
+        raise UsageError(f"{option} takes a run folder, and {path} is a file. For a .pt file, use --load-checkpoint.")
+    try:
+        plan = json.loads((folder / "plan.json").read_text())
+    except (OSError, ValueError):
+        plan = {}
+    places = [folder, folder / "checkpoints", folder / "work/lightning/checkpoints"]
+    if plan.get("checkpoints") and not Path(plan["checkpoints"]).is_relative_to(plan["out"]):
+        places.append(Path(plan["checkpoints"]))
+    found = next(filter(None, map(store.list_checkpoints, places)), {})
+    damage = []
+    for candidate in [folder] if (folder / store.STATE).exists() else reversed(found.values()):
+        try:
+            state = store.read_state(candidate)
+        except store.Damaged as error:
+            damage.append(str(error))
+            continue
+        notices = [f"{problem}; using {short(candidate)} instead." for problem in damage]
+        return Resumed(candidate, state["recipe"], state["saving"], state["position"]["update"], state["data"]), notices
+    if damage:
+        raise UsageError(f"{path} has no whole checkpoint: {'; '.join(damage)}.")
+    if plan.get("start"):
+        raise UsageError(f"{path} has no checkpoint of its own yet. Start it again from {plan['start']}.")
+    # A run that was killed early has a plan, or only its claim and lock.
+    if option == "--resume" and (folder / CLAIM).exists() and (plan or not any(folder.glob("[!.]*"))):
+        again = Resumed(None, plan["recipe"], {name: plan[name] for name in SAVING}) if plan else None
+        return again, [f"{path} has no checkpoint yet: starting from the beginning."]
+    hint = " For a .pt file, give --load-checkpoint its path." if any(folder.glob("*.pt")) else ""
+    raise UsageError(f"{option} {path} holds no checkpoint.{hint}")
+
+
+def inherit(workload: str, options: RecipeOptions, stored: dict[str, Any]) -> RecipeOptions:
+    """`options`, with those that the user left out taken from the run being resumed. It then runs to its end."""
+    if stored["workload"] != workload:
+        raise UsageError(f"--resume: the run's workload is {stored['workload']}, not {workload}.")
+    named = options.named()
+    names = {field.name for field in fields(options)} - named.keys() - {"max_steps"}
+    kept = {name: stored[name] for name in names if stored.get(name) is not None}
+    if "data" in kept:
+        kept["data"] = Path(kept["data"])
+    return replace(options, **kept)
+
+
+def check_recipe(recipe: Recipe, resumed: Resumed) -> None:
+    then, conflicts = resumed.recipe, []
+    for name, now in asdict(recipe).items():
+        more_epochs = name == "epochs" and not recipe.decay and now > then[name]
+        if name in then and name not in _FREE and not more_epochs and now != then[name]:
+            label = "the number of ranks (--devices, --nnodes)" if name == "ranks" else flag(name)
+            conflicts.append(f"{label} was {then[name]} and is now {now}")
+    if recipe.max_steps and recipe.max_steps < resumed.update:
+        conflicts.append(f"--max-steps is {recipe.max_steps}, and the run is already at update {resumed.update}")
+    if conflicts:
+        raise UsageError(
+            f"--resume cannot continue exactly: {'; '.join(conflicts)}. To go on regardless, use --load-checkpoint."
+        )
+
+
+def check_data(prepared: Prepared, resumed: Resumed) -> None:
+    if prepared.digest != resumed.data_digest:
+        raise UsageError(
+            f"--resume cannot continue exactly: the data set ({prepared.source}; --data, --dataset) does not give the "
+            "examples that the run trained on. To go on regardless, use --load-checkpoint."
+        )

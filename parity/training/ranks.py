@@ -1,0 +1,41 @@
+"""Starts a plan's ranks, once every machine has agreed to it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from parity.errors import UsageError
+from parity.launch.devices import choose_accelerator
+from parity.launch.nodes import Peers
+from parity.launch.process import Command
+from parity.launch.torchrun import torchrun
+from parity.storage import CLAIM
+from parity.training.plan import Plan
+from parity.workloads.options import RecipeOptions, flag
+from parity.workloads.prepare import find_sources, prepare
+
+
+def ranks_command(package: str, plan: Plan, peers: Peers | None = None, first_gpu: int = 0) -> Command:
+    """torchrun for every backend, since each framework's own launcher picks other threads, or no group at all."""
+    words = ["-m", package, "--plan", str(plan.save())]
+    return torchrun(words, plan.recipe.devices, plan.recipe.threads, peers or Peers(), first_gpu)
+
+
+def same_plan(peers: Peers, settle: Callable[[], Plan], workload: str, options: RecipeOptions) -> Plan:
+    """The leader settles the plan. The others check that they were asked for the same, and can carry it out."""
+    plan = Plan.loads(peers.together(lambda: settle().dumps() if peers.leads else "")[0])
+    peers.together(lambda: "" if peers.leads else _check(plan, workload, options))
+    return plan
+
+
+def _check(plan: Plan, workload: str, options: RecipeOptions) -> str:
+    asked = replace(options, data=None, model=None, accelerator=None).named() | {"workload": workload}
+    if other := [flag(name) for name, value in asked.items() if getattr(plan.recipe, name) != value]:
+        raise UsageError(f"{', '.join(other)} must be the same on every machine.")
+    if not Path(plan.out, CLAIM).exists():
+        raise UsageError(f"the run folder {plan.out} is not visible. Put --out on storage that all machines share.")
+    choose_accelerator(plan.recipe.accelerator, plan.recipe.devices)
+    here = prepare(plan.recipe, find_sources(plan.recipe))
+    if replace(here, source=plan.prepared.source) != plan.prepared:
+        raise UsageError("the data, the model or the caches differ from machine 0's, in content or in path.")
+    return ""
