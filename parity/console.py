@@ -32,3 +32,10 @@ def table(rows: list[list[str]], indent: str = "  ") -> list[str]:
     rows = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [(indent + "   ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
+
+
+def some(names: list[str], more: int = 0) -> str:
+    """The first few, and how many others there are."""
+    more += max(0, len(names) - 3)
+    shown = [*names[:3], f"{more:,} more"] if more else names
+    return f"{', '.join(shown[:-1])} and {shown[-1]}" if len(shown) > 1 else shown[0]

@@ -47,6 +47,8 @@ def main(words: list[str]) -> int:
     first = (
         "INCONCLUSIVE" if problem else f"RECORDED {plural(run.updates, 'update')} on {plural(len(run.ranks), 'rank')}"
     )
+    if not problem and run.first and len(run.first.trainings) > 1:
+        first += f", in {plural(len(run.first.trainings), 'training')}"
     lines = [
         *([f"  {problem}"] if problem else []),
         *warning_lines(warnings),

@@ -11,6 +11,8 @@ class Script:
 
     tensors: dict[int, int] = field(default_factory=dict)
     batches: dict[str, str] = field(default_factory=dict)
+    keeps: list[int] = field(default_factory=list)
+    """Tensors that keep their own starting values: what they hold when they first show is a result."""
     window_lengths: list[int] = field(default_factory=list)
     other_mode: list[int] = field(default_factory=list)
     raw_gradients: bool = True

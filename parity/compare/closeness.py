@@ -3,19 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from parity.errors import UsageError
 
 Sketch = Sequence[float]
 LAST_BITS = 1e-4
 """Below this relative distance, another order of summing could explain a difference."""
-
-
-@lru_cache(maxsize=4096)
-def elements(layout: str) -> int:
-    """Of a layout such as `float32[4,12]`."""
-    return math.prod(int(size) for size in layout.partition("[")[2].rstrip("]").split(",") if size)
 
 
 def gap(a: Sketch, b: Sketch) -> float:

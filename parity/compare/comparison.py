@@ -6,7 +6,7 @@ from typing import Literal
 from parity.compare.context import Context
 from parity.compare.curves import Point
 from parity.compare.evidence import Found
-from parity.compare.pairing.pair import Gap
+from parity.compare.pairing.gaps import Gap
 from parity.compare.stages.metrics import reports_nan
 from parity.console import plural
 

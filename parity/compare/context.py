@@ -2,20 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from parity.compare.alignment import Alignment
 from parity.compare.closeness import Tolerance
 from parity.compare.evidence import Found, Who
 from parity.compare.runs import Run
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
-class Note:
-    """A difference that changed nothing, or something that was left out."""
+class Unseen:
+    """Something that was not compared."""
 
-    text: str
-    left_out: bool = False
+    what: str
+    one_sided: bool = False
+    """Whether that is because only one run has it."""
+    note: str | None = None
+
+
+@dataclass
+class Covered:
+    examples: int = 0
+    files: set[str] = field(default_factory=set)
+    metrics: set[str] = field(default_factory=set)
+    tensors: int = 0
 
 
 @dataclass
@@ -28,11 +40,27 @@ class Context:
     parted: tuple[int, int] | None = None
     """The first update that only one run makes, and the rank."""
     findings: list[Found] = field(default_factory=list)
-    notes: dict[str, Note] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+    """Differences that changed nothing, by topic."""
+    covered: Covered = field(default_factory=Covered)
+    unseen: dict[str, Unseen] = field(default_factory=dict)
     inexact: bool = False
     """Whether the tolerance has been needed."""
     edited_apart: bool = False
     """Whether the runs have changed their weights differently after a step."""
+    _memories: dict[type, Any] = field(default_factory=dict)
+
+    def memory(self, kind: type[T]) -> T:
+        """Where a stage keeps what it must know at a later update."""
+        if kind not in self._memories:
+            self._memories[kind] = kind()
+        found: T = self._memories[kind]
+        return found
+
+    @property
+    def both_current(self) -> bool:
+        """Whether neither trace is of format 1."""
+        return all(run.trace.manifest.version > 1 for run in self.runs)
 
     @property
     def sides(self) -> tuple[Who, Who]:
@@ -48,8 +76,14 @@ class Context:
         shifted = self.alignment is not None and self.alignment.in_step_until is not None
         return shifted and bool(self.causes & {"data-order", "accumulation"})
 
-    def note(self, topic: str, text: str, left_out: bool = False) -> None:
-        self.notes.setdefault(topic, Note(text, left_out))
+    def note(self, topic: str, text: str) -> None:
+        self.notes.setdefault(topic, text)
+
+    def leave(self, what: str, topic: str | None = None, one_sided: bool = False, note: str | None = None) -> None:
+        """Name something that a pass does not cover, once for each topic."""
+        self.unseen.setdefault(topic or what, Unseen(what, one_sided, note))
+        if note:
+            self.note(topic or what, note)
 
     def close(self, a: Sequence[float], b: Sequence[float], count: int = 1, floor: float = 0.0) -> bool:
         allowed = self.closeness.allows(a, b, count, floor)

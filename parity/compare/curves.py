@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from parity.compare.context import Context
-from parity.compare.pairing.pair import Gap, Pair
+from parity.compare.pairing.gaps import Gap
+from parity.compare.pairing.pair import Pair
 from parity.compare.pairing.ranks import Pairs
 from parity.compare.runs import Run
 from parity.compare.table import GRID
@@ -72,4 +73,4 @@ class Curves:
         if self._last_common is None:
             return []
         pair, mine, theirs = self._last_common
-        return [gap for gap in pair.gaps(mine, theirs)[:10] if gap.name]
+        return [gap for gap in pair.gaps(mine, theirs, weights=True)[:10] if gap.name]

@@ -26,6 +26,9 @@ class Evidence(Struct, kw_only=True):
     gives_way_to: ClassVar[tuple[type, ...]] = ()
     """Patterns that explain this one, if they show at the next update."""
 
+    vouches: ClassVar[bool] = True
+    """Whether the stages before it are known to agree."""
+
     side: Who | None = None
     """Whose script is to change."""
     subject: str | None = None
@@ -40,6 +43,8 @@ class Evidence(Struct, kw_only=True):
     update: int | None = None
     """Given only if it is not the update that the engine is at."""
     rank: int = 0
+    after_training: bool = False
+    """Whether it shows only once the script has run to its end."""
 
     def sentence(self, a: Who, b: Who) -> str:
         raise NotImplementedError

@@ -16,13 +16,14 @@ from parity.trace.schema import (
     End,
     Evaluation,
     RankRecord,
+    Saved,
     Schedule,
     Seed,
     Start,
-    Step,
     Tensor,
     Update,
     Value,
+    Values,
 )
 
 NO_SCHEDULER = "no scheduler"
@@ -49,9 +50,14 @@ class Optimizer:
     schedule: Schedule | None = None
     group_of: dict[int, int] = field(default_factory=dict)
     """For each tensor that it trains, the parameter group."""
+    weights: Values | None = None
+    weights_before: Values | None = None
+    """As its last step but one left them."""
+    training: int = 0
 
-    def take(self, step: Step) -> None:
-        news = structs.asdict(step)
+    def take(self, update: Update) -> None:
+        self.weights_before, self.weights = self.weights, update.weights
+        news = structs.asdict(update.optimizer)
         if (members := news.pop("members")) is not UNSET:
             self.group_of = {number: group for group, spans in enumerate(members) for number in unspan(spans)}
         vars(self).update({name: value for name, value in news.items() if value is not UNSET})
@@ -70,13 +76,16 @@ class Rank:
         """None past the last update."""
         self.evaluation: Evaluation | None = None
         """The one just before the current update."""
+        self.saves: list[Saved] = []
         self.updates = 0
+        self.trainings = [1]
+        """The first update of each, where one process trains several models in turn."""
         self.tensors: list[Known] = []
         self.optimizer = Optimizer()
         """The one that made the current update."""
         self.trained: set[int] = set()
         self.seeds: list[Seed] = []
-        self._optimizers: dict[int, Optimizer] = {}
+        self.optimizers: dict[int, Optimizer] = {}
 
     @property
     def update(self) -> Update:
@@ -84,24 +93,38 @@ class Rank:
         return self.current
 
     def advance(self) -> None:
-        self.current = self.evaluation = None
+        self.current, self.evaluation, self.saves = None, None, []
         for record in self._records:
             if isinstance(record, Start) or self.end or (isinstance(record, Evaluation) and self.evaluation):
                 raise damaged(self._part.path, self._part.first_line + record.n, "a record is out of its place")
             if isinstance(record, Evaluation):
                 self.evaluation = record
                 continue
+            if isinstance(record, Saved):
+                self.saves.append(record)
+                continue
+            known = len(self.tensors)
             self.tensors += [Known(**structs.asdict(tensor), seen=self.updates) for tensor in record.tensors]
             if isinstance(record, End):
                 self.end = record
                 continue
             self.current, self.updates = record, self.updates + 1
             self.seeds = [*self.seeds, *record.seeds][-4:]
-            self.optimizer = self._optimizers.setdefault(record.optimizer.number, Optimizer())
-            self.optimizer.take(record.optimizer)
+            self.optimizer = self.optimizers.setdefault(record.optimizer.number, Optimizer())
+            self.optimizer.take(record)
             if record.optimizer.members is not UNSET:
                 self.trained.update(self.optimizer.group_of)
+            self._tell_trainings_apart(known)
             return
+
+    def _tell_trainings_apart(self, known: int) -> None:
+        """A training begins with a new optimizer for tensors that are all new, unless an earlier one goes on."""
+        optimizer = self.optimizer
+        if optimizer.steps == 1:
+            if self.updates > 1 and min(optimizer.group_of, default=-1) >= known:
+                self.trainings.append(self.updates)
+            optimizer.training = len(self.trainings)
+        del self.trainings[optimizer.training :]
 
     def name(self, number: int) -> str:
         tensor = self.tensors[number]
@@ -129,14 +152,21 @@ class Run:
         """The ranks that have a current update."""
         self.synced: bool | None = None
         """Whether they applied the same gradients in it; None on one rank."""
+        self.early_evaluations: list[Evaluation] = []
+        self.early_saves: list[Saved] = []
+        """Those before the first update."""
         self.trained = False
         self.not_finite: int | None = None
         """The first update with a NaN or an infinity in the loss or the weights."""
 
     def advance(self) -> bool:
         """Move every rank on to its next update. Returns whether any has one."""
+        begins = not self.updates
         for rank in self.ranks.values():
             rank.advance()
+        if begins and not (self.early_evaluations or self.early_saves):
+            self.early_evaluations = self.evaluations
+            self.early_saves = [saved for rank in self.ranks.values() for saved in rank.saves]
         self.active = [rank for rank in self.ranks.values() if rank.current]
         updates = [rank.update for rank in self.active]
         self.synced = len({update.gradients.digest for update in updates}) == 1 if len(updates) > 1 else None
@@ -190,6 +220,11 @@ class Run:
             return f"could not be observed in full: {'; '.join(spots)}"
         if self.halted:
             return None
+        if not self.ranks and not self.trace.idle:
+            return (
+                "shows no use of a model. Either it had nothing to do, or the recorder did not get in: "
+                "a wrapper that sets PYTHONPATH must keep what is in it, and Python must run without -I, -E or -S"
+            )
         if missing := sorted({*range(self.world), *manifest.ranks} - self.ranks.keys()):
             return f"has no trace of rank {', '.join(map(str, missing[:8]))}"
         for rank in self.ranks.values():

@@ -21,9 +21,13 @@ from parity.compare.stages import (
     metrics,
     modes,
     optimizer,
+    overflow,
     preparation,
     randomness,
+    saved,
     schedule,
+    state,
+    steps,
     topology,
     trainable,
 )
@@ -98,6 +102,8 @@ ANY_CAUSE = "any"
 _INPUTS = ("batch", "edits", "mode", "precision")
 _FORWARD = (*_INPUTS, "random state", "model inputs", "forward")
 
+_STEP_CAUSES = ("trainable", "accumulation", "learning-rate", "optimizer")
+
 STAGES = (
     Stage("ranks", (topology.world,), "rank world setup", ("topology",), When.START, On.RUNS),
     Stage("group", (topology.independent_processes,), "setup", replay=Replay.ALONE),
@@ -161,6 +167,7 @@ STAGES = (
         depends=("window", *_FORWARD),
         unless=loss.given_the_same_outputs,
     ),
+    Stage("later micro-batches", (overflow.past_the_limit,), "later", depends=("window", *_FORWARD, "loss")),
     Stage("zeroing", (accumulation.zeroing,), "kept"),
     Stage("averaging", (gradients.averaging,), "gradients", ("gradient-sync",), replay=Replay.ALONE),
     Stage(
@@ -170,7 +177,7 @@ STAGES = (
         ("gradient",),
         replay=Replay.RESTORED,
         grid=("gradients", lambda pair: not pair.same_gradients),
-        depends=("window", *_FORWARD, "loss", "zeroing"),
+        depends=("window", *_FORWARD, "loss", "later micro-batches", "zeroing"),
         unchecked="the backward pass, at updates where an earlier stage differs",
         follows=("gradient-sync",),
     ),
@@ -192,13 +199,15 @@ STAGES = (
         by_epoch=True,
     ),
     Stage("settings", (optimizer.settings,), "optimizer", ("optimizer",)),
+    Stage("optimizer state", (state.before_the_step,), "state", ("optimizer-state",), follows=_STEP_CAUSES),
     Stage(
         "step",
-        (optimizer.weights,),
-        "weights skipped",
+        (optimizer.weights, steps.step),
+        "weights skipped unusual",
         replay=Replay.RESTORED,
         grid=("weights", lambda pair: pair.a.update.weights.digest != pair.b.update.weights.digest),
         depends=("trained tensors", "learning rate"),
+        follows=("optimizer-state",),
     ),
     Stage(
         "buffers",
@@ -208,8 +217,31 @@ STAGES = (
         follows=(*evaluation.FORWARD_CAUSES, "accumulation"),
     ),
     Stage("evaluation", (evaluation.evaluation,), "evaluation", ("evaluation",), When.BETWEEN, On.RUNS),
+    Stage(
+        "saved files",
+        (saved.at_the_same_update,),
+        "saved",
+        ("saved-weights",),
+        When.BETWEEN,
+        On.RUNS,
+        follows=(ANY_CAUSE,),
+    ),
     Stage("length", (length.run_length,), "update", ("run-length",), When.PARTED, On.RUNS),
-    Stage("final weights", (edits.at_exit,), "end", when=When.EXIT, follows=(ANY_CAUSE,)),
+    Stage(
+        "final state",
+        (edits.at_exit, state.at_exit, overflow.unused_passes),
+        "end",
+        when=When.EXIT,
+        follows=(ANY_CAUSE,),
+    ),
+    Stage(
+        "the rest",
+        (evaluation.before_training, evaluation.on_other_threads, saved.left_behind),
+        "evaluation saved end",
+        when=When.EXIT,
+        on=On.RUNS,
+        follows=(ANY_CAUSE,),
+    ),
     Stage("metrics", (metrics.metrics,), "metrics", when=When.EXIT, on=On.RUNS, follows=(ANY_CAUSE,)),
 )
 GRID = dict(stage.grid for stage in STAGES if stage.grid)

@@ -15,6 +15,7 @@ import psutil
 
 from parity.console import short
 from parity.errors import UsageError
+from parity.launch import reaper
 from parity.launch.failure import explain
 
 _PRCTL = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -37,6 +38,10 @@ class Command:
     cwd: Path | None = None
     orphaned: int = signal.SIGTERM
     """The signal that it gets if we die first."""
+    grace: float = _SECONDS_TO_EXIT
+    """Seconds that it has to exit after SIGTERM."""
+    afterwards: tuple[str, ...] = ()
+    """A command that tidies up after it, if we die first."""
 
 
 class Job:
@@ -47,7 +52,7 @@ class Job:
 
         `lingers` says whether its children still have work to finish once the command itself has exited.
         """
-        self.log, self.progress, self.lingers = log, progress, lingers
+        self.log, self.progress, self.lingers, self._grace = log, progress, lingers, command.grace
         self.stalled: float | None = None
         self.stopped = False
         self.seconds = 0.0
@@ -67,11 +72,26 @@ class Job:
                     stdout=file,
                     stderr=file,
                     start_new_session=True,
-                    preexec_fn=lambda: die_with_parent(command.orphaned),
                 )
             except OSError as error:
                 raise UsageError(f"cannot start {command.words[0]}: {error.strerror}.") from None
         self._root = psutil.Process(self._process.pid)
+        self._reaper = subprocess.Popen(
+            [
+                sys.executable,
+                "-IS",
+                reaper.__file__,
+                str(int(command.orphaned)),
+                str(command.grace),
+                *command.afterwards,
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            bufsize=0,
+        )
+        self._count_family()
 
     @property
     def status(self) -> int | None:
@@ -107,12 +127,14 @@ class Job:
         self._count_family()
         try:
             self._signal(signal.SIGTERM)
-            deadline = time.monotonic() + _SECONDS_TO_EXIT
+            deadline = time.monotonic() + self._grace
             while self._alive() and time.monotonic() < deadline:
                 time.sleep(0.02)
         finally:
             self._signal(signal.SIGKILL)
             self._process.wait()
+            self._reaper.kill()
+            self._reaper.communicate()
             self.seconds = elapsed
 
     def _count_family(self) -> None:
@@ -120,6 +142,13 @@ class Job:
         self._counted = time.monotonic()
         with contextlib.suppress(psutil.Error):
             self._family.update([self._root, *self._root.children(recursive=True)])
+        with contextlib.suppress(OSError):
+            assert self._reaper.stdin
+            self._reaper.stdin.write(f"{self._process.pid} {' '.join(map(str, self._pids()))}\n".encode())
+
+    def _pids(self) -> list[int]:
+        self._family = {member for member in self._family if member.is_running()}
+        return [member.pid for member in self._family]
 
     def _alive(self) -> bool:
         for member in list(self._family):
@@ -130,11 +159,7 @@ class Job:
         return False
 
     def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, number)
-        for member in self._family:
-            with contextlib.suppress(psutil.Error):
-                member.send_signal(number)
+        reaper.signal_once(self._process.pid, self._pids(), number)
 
     def log_tail(self) -> str:
         with self.log.open("rb") as file:

@@ -106,6 +106,7 @@ class Recording(Watched):
             manifest.status = "halted"
         else:
             manifest.blind = self._wrong_versions(trace)
+            manifest.blind += sorted({pulse["failure"] for pulse in self.pulses.values() if "failure" in pulse})
             if bad_line:
                 manifest.blind.append(f"its metrics, as line {bad_line} of PARITY_METRICS is not a JSON object")
             if job.status and self.all_ended("finished") and not job.stopped:

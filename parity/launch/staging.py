@@ -1,16 +1,34 @@
 """Lays out the recorder so that any Python environment can load it, and nothing else of ours."""
 
+import contextlib
 import os
-import shutil
 import sysconfig
 from functools import cache
 from pathlib import Path
 
 import xxhash
 
-from parity.storage import cache_folder, cached, text_digest
+from parity.errors import UsageError
+from parity.storage import atomically, cache_folder, remove, text_digest
 
 _PACKAGE = Path(__file__).parent.parent
+
+
+def _lay_out(folder: Path, files: dict[str, bytes]) -> None:
+    """File by file, so that a damaged copy is mended, and another run can be using the rest meanwhile."""
+    for name, content in files.items():
+        path = folder / name
+        with contextlib.suppress(OSError):
+            if path.read_bytes() == content:
+                continue
+        for obstacle in (*path.parents, path):
+            if obstacle.is_relative_to(folder) and obstacle.is_dir() == (obstacle == path):
+                remove(obstacle)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomically(path) as scratch:
+            scratch.write_bytes(content)
+    for compiled in list(folder.glob("**/__pycache__")):  # Damage there would outlast sound sources.
+        remove(compiled)
 
 
 @cache
@@ -18,29 +36,29 @@ def stage_recorder() -> Path:
     """A folder for PYTHONPATH. Our own site-packages would shadow the versions under test."""
     sources = [
         *sorted(_PACKAGE.glob("record/**/*.py")),
-        *(_PACKAGE / f"trace/{n}.py" for n in ("__init__", "format", "writer")),
+        *(_PACKAGE / f"trace/{name}.py" for name in ("__init__", "format", "writer")),
     ]
-    folder = cache_folder("recorder") / text_digest([source.read_bytes() for source in sources])[:16]
-    with cached(folder) as scratch:
-        if scratch:
-            for source in sources:
-                target = scratch / "_parity" / source.relative_to(_PACKAGE)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, target)
-            (scratch / "_parity/__init__.py").touch()
-            (scratch / "_parity/record/boot.py").rename(scratch / "sitecustomize.py")
+    files = {f"_parity/{source.relative_to(_PACKAGE)}": source.read_bytes() for source in sources}
+    files["_parity/__init__.py"] = b""
+    files["sitecustomize.py"] = files.pop("_parity/record/boot.py")
+    folder = cache_folder("recorder") / text_digest(files)[:16]
+    _lay_out(folder, files)
     return folder
 
 
 @cache
 def stage_libraries() -> Path:
     """Builds of xxhash by interpreter, starting with ours. The recorder adds others as it meets them."""
-    root = cache_folder("libraries")
-    with cached(root / sysconfig.get_config_var("EXT_SUFFIX").strip(".")) as scratch:
-        if scratch:
-            shutil.copytree(Path(xxhash.__file__).parent, scratch / "xxhash")
+    root, sources = cache_folder("libraries"), filter(Path.is_file, Path(xxhash.__file__).parent.iterdir())
+    files = {f"xxhash/{source.name}": source.read_bytes() for source in sources}
+    _lay_out(root / sysconfig.get_config_var("EXT_SUFFIX").strip("."), files)
     return root
 
 
 def search_path(*folders: object, then: str | None) -> str:
+    for folder in map(str, folders):
+        if os.pathsep in folder:
+            raise UsageError(
+                f"PYTHONPATH cannot hold {folder}, which has a '{os.pathsep}'. Set PARITY_CACHE to another folder."
+            )
     return os.pathsep.join([*map(str, folders), *([then] if then else [])])

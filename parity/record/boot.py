@@ -17,23 +17,32 @@ def _import_xxhash(settings: dict[str, Any]) -> None:
     import sysconfig
 
     folder = os.path.join(settings["libraries"], str(sysconfig.get_config_var("EXT_SUFFIX")).strip("."))
-    if not os.path.isdir(folder):
+    try:
+        _import_from(folder)
+    except Exception:  # There is none yet, or it is damaged.
         import contextlib
+        import shutil
         import subprocess
 
+        shutil.rmtree(folder, ignore_errors=True)
         scratch = f"{folder}.{os.getpid()}"
         command = [*settings["installer"], "--quiet", "--python", sys.executable, "--target", scratch, "xxhash"]
         subprocess.run(command, check=True, env={**os.environ, "PARITY_RECORD": ""}, stdout=subprocess.DEVNULL)
         with contextlib.suppress(OSError):  # Another rank got there first.
             os.rename(scratch, folder)
+        _import_from(folder)
+
+
+def _import_from(folder: str) -> None:
     sys.path.append(folder)
+    sys.path_importer_cache.pop(folder, None)
     try:
         importlib.import_module("xxhash")
     finally:
         sys.path.remove(folder)
 
 
-def _install() -> None:
+def _install(torch: Any) -> None:
     import json
 
     with open(os.environ["PARITY_RECORD"]) as file:
@@ -44,32 +53,6 @@ def _install() -> None:
     except Exception as error:
         # Training on unrecorded would look like a script that never trains.
         raise SystemExit(f"error: Parity's recorder cannot start in {sys.executable}: {error!r}") from error
-
-
-class _AfterTorch:
-    """Finds torch as the other finders would, and runs `_install` once it has really been imported."""
-
-    searching = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self.searching:
-            return None
-        self.searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self.searching = False
-        if spec is not None and spec.loader is not None:
-            load = spec.loader.exec_module
-
-            def load_then_install(module: Any) -> None:
-                load(module)
-                if self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    _install()
-
-            spec.loader.exec_module = load_then_install
-        return spec
 
 
 def _run_the_shadowed_sitecustomize() -> None:
@@ -83,5 +66,5 @@ def _run_the_shadowed_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     if os.environ.get("PARITY_RECORD"):
-        sys.meta_path.insert(0, _AfterTorch())
+        importlib.import_module("_parity.record.imports").when_imported("torch", _install)
     _run_the_shadowed_sitecustomize()

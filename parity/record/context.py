@@ -32,7 +32,7 @@ def rank() -> int:
     return int(given) if given.isdigit() else 0
 
 
-def _frames() -> Any:
+def frames() -> Any:
     frame: Any = sys._getframe(1)
     while frame is not None:
         yield frame
@@ -41,7 +41,7 @@ def _frames() -> Any:
 
 def where() -> str | None:
     """The innermost line of the user's own code, without the folders above their working directory."""
-    for frame in _frames():
+    for frame in frames():
         path = frame.f_code.co_filename
         if not path.startswith((_OURS, _STANDARD, "<")) and "-packages" not in path and "/environments/" not in path:
             inside = os.path.relpath(path)
@@ -51,14 +51,42 @@ def where() -> str | None:
 
 def callers() -> list[torch.nn.Module]:
     """The modules whose methods are on the stack, outermost first."""
-    methods = (frame for frame in _frames() if frame.f_code.co_varnames[:1] == ("self",))
+    methods = (frame for frame in frames() if frame.f_code.co_varnames[:1] == ("self",))
     selves = [frame.f_locals.get("self") for frame in methods]
     return [module for module in reversed(selves) if isinstance(module, torch.nn.Module)]
 
 
+def running_modules() -> set[str]:
+    return {str(frame.f_globals.get("__name__")) for frame in frames()}
+
+
+def path_of(target: Any) -> str | None:
+    """The file that is being saved. Lightning saves to a buffer first, in a function that was given the path."""
+    name = target if isinstance(target, (str, os.PathLike)) else getattr(target, "name", None)
+    if isinstance(name, (str, os.PathLike)):
+        return os.fspath(name)
+    caller = next(frame for frame in frames() if not frame.f_code.co_filename.startswith(_OURS))
+    for argument in caller.f_code.co_varnames[: caller.f_code.co_argcount]:
+        value = caller.f_locals.get(argument)
+        if isinstance(value, (str, os.PathLike)) and re.search("path|file", argument):
+            return os.fspath(value)
+    return None
+
+
+def shown(path: str | None) -> str:
+    """A path without the folders above the script's own output or its working directory."""
+    if path is None:
+        return "a buffer in memory"
+    path = os.path.abspath(path)
+    for root in (os.environ.get("PARITY_OUT"), os.getcwd()):
+        if root and path.startswith(root + os.sep):
+            return path[len(root) + 1 :]
+    return os.path.basename(path)
+
+
 def framework() -> str:
     """Who is calling backward. Imports prove nothing, since transformers imports accelerate itself."""
-    running = {frame.f_globals.get("__name__") for frame in _frames()}
+    running = running_modules()
     return next((name for name, modules in _FRAMEWORKS.items() if running.intersection(modules)), "torch")
 
 
@@ -109,6 +137,7 @@ def describe() -> dict[str, Any]:
         "rank": rank(),
         "world": world,
         "framework": framework(),
+        "digests": "xxh3",
         "setup": {
             "backend": str(torch.distributed.get_backend()) if world > 1 else None,
             "threads": torch.get_num_threads(),

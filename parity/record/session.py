@@ -20,7 +20,7 @@ class Session:
         self.writer: RankWriter | None = None
         self.start: Record = {}
         self._pulse = os.path.join(settings["pulse"], os.urandom(6).hex())
-        self._last_pulse = 0.0
+        self._state: Record = {"updates": 0, "ending": None, "saving": False, "time": 0.0, "pid": os.getpid()}
 
     def open(self, trains: bool, extra: Record) -> RankWriter:
         """Not before training begins: launchers import torch too, and a rank is known only once its group is formed."""
@@ -32,12 +32,23 @@ class Session:
         return self.writer
 
     def pulse(self, updates: int, ending: str | None = None) -> None:
-        now = time.monotonic()
-        if ending or now - self._last_pulse > _SECONDS_BETWEEN_PULSES:
-            self._last_pulse = now
-            state = {"updates": updates, "ending": ending, "world": self.start.get("world"), "time": now}
-            # Rewritten in place at one length: truncating or renaming a file makes some file systems flush it.
-            with contextlib.suppress(OSError):
-                descriptor = os.open(self._pulse, os.O_WRONLY | os.O_CREAT)
-                os.write(descriptor, json.dumps(state).ljust(128).encode())
+        if ending or self._state["saving"] or time.monotonic() - self._state["time"] > _SECONDS_BETWEEN_PULSES:
+            self._tell(updates=updates, ending=ending, saving=False)
+
+    def saving(self, updates: int) -> None:
+        """Asks the launcher not to end the script before it is back at work. A checkpoint may be several files."""
+        self._tell(updates=updates, saving=True)
+
+    def fail(self, reason: str) -> None:
+        """For what the trace cannot say, since it is the trace that cannot be written."""
+        self._tell(failure=reason[:200])
+
+    def _tell(self, **news: object) -> None:
+        self._state.update(news, world=self.start.get("world"), time=time.monotonic())
+        # Rewritten in place at one length: truncating or renaming a file makes some file systems flush it.
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self._pulse, os.O_WRONLY | os.O_CREAT)
+            try:
+                os.write(descriptor, json.dumps(self._state).ljust(448).encode())
+            finally:
                 os.close(descriptor)

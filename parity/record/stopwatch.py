@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import json
 import os
 import resource
 import sys
 import time
+import traceback
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch.utils.data import dataloader
 from ..trace.format import Record, hexed
 from . import context, hooks
 from .digest.digests import combine, digests
+from .hooks.guard import Guard, Hook
 from .session import Session
 
 _UPDATES_IN_A_TURN = 3
@@ -37,11 +40,11 @@ class Stopwatch:
             torch.cuda.synchronize()
         return time.time()
 
-    def next_batch(self, original: Any, iterator: Any) -> Any:
+    def next_batch(self, iterator: Any) -> Hook:
         start = time.time()
         self.first_batch = self.first_batch or start
         try:
-            return original(iterator)
+            yield
         finally:
             if torch.is_grad_enabled():
                 self.waited += time.time() - start
@@ -49,11 +52,10 @@ class Stopwatch:
                 self.evaluating = [(self.evaluating or [start])[0], time.time()]
                 self.session.pulse(len(self.steps))
 
-    def module_call(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        output = original(*args, **kwargs)
+    def module_call(self, /, *args: Any, **kwargs: Any) -> Hook:
         if self.evaluating and not torch.is_grad_enabled():
+            yield
             self.evaluating[1] = time.time()
-        return output
 
     def evaluated(self) -> float:
         span, self.evaluating = self.evaluating, []
@@ -104,9 +106,10 @@ class Stopwatch:
 def install(settings: Record) -> None:
     watch = Stopwatch(settings)
     if settings.get("trace"):  # To measure what recording costs.
-        hooks.wrap(hooks.Hooks, "safely", watch.recorder_acts)
-        hooks.install(settings)
-    hooks.wrap(dataloader._BaseDataLoaderIter, "__next__", watch.next_batch)
-    hooks.wrap(torch.nn.Module, "__call__", watch.module_call)
-    register_optimizer_step_post_hook(watch.after_step)
-    atexit.register(watch.exiting)
+        recording: Any = hooks.install(settings)
+        recording.run = functools.partial(watch.recorder_acts, recording.run)
+    guard = Guard(lambda error: traceback.print_exception(type(error), error, error.__traceback__))
+    guard.wrap(dataloader._BaseDataLoaderIter, "__next__", watch.next_batch)
+    guard.wrap(torch.nn.Module, "__call__", watch.module_call)
+    register_optimizer_step_post_hook(lambda *step: guard.run(watch.after_step, *step))
+    atexit.register(guard.run, watch.exiting)

@@ -8,9 +8,9 @@ from parity.compare.comparison import Comparison, Verdict, judge
 from parity.compare.context import differences
 from parity.compare.evidence import Found
 from parity.compare.runs import Run
-from parity.compare.stages.edits import OtherAtExit
 from parity.compare.table import agreed_before
 from parity.console import plural
+from parity.report import coverage
 from parity.report.advice import advise
 from parity.report.result import Finding, Result
 
@@ -20,11 +20,11 @@ Keys = tuple[str, str]
 def _agreed(found: Found, first_cause: bool) -> str:
     """What is known to be the same before a finding. With several causes, that is known of none."""
     cause, before = found.evidence.cause, found.update - 1
-    if isinstance(found.evidence, OtherAtExit):
+    if found.evidence.after_training and cause != "nondeterminism":
         return "Every update agrees."
-    if not first_cause or cause == "nondeterminism":
+    if not first_cause or cause == "nondeterminism" or not found.evidence.vouches:
         return ""
-    if cause == "evaluation":
+    if cause in ("evaluation", "saved-weights"):
         return f"Training agrees for {plural(found.update, 'update')}."
     if stages := [] if cause == "run-length" else agreed_before(cause):
         listed = f"{', '.join(stages[:-1])} and {stages[-1]}" if len(stages) > 1 else stages[0]
@@ -65,6 +65,7 @@ def describe(run: Run) -> dict[str, Any]:
         "trace": str(run.trace.path),
         "updates": run.updates,
         "ranks": len(run.ranks),
+        "trainings": first.trainings[:1000] if first and first.updates else [],
         "seeded": all(rank.seeds for rank in run.ranks.values()),
         "weights": first.end.weights.digest if first and first.end else None,
         "framework": first.who.framework if first else None,
@@ -75,16 +76,16 @@ def describe(run: Run) -> dict[str, Any]:
 
 def _notes(comparison: Comparison, verdict: Verdict) -> list[str]:
     context, passed = comparison.context, verdict in ("identical", "close")
-    notes = [note.text for note in context.notes.values()] if passed else []
+    notes = list(context.notes.values()) if passed else []
     for run in context.runs:
         notes += [f"{run.label}: {note}" for note in run.trace.manifest.notes]
         if run.halted:
             why = "after it had diverged. --keep-going lets it finish" if verdict == "diverged" else "early"
             notes.append(f"{run.label} was ended {why}.")
-        if (idle := len(run.trace.idle)) and run.ranks:
-            notes.append(f"{run.label}: {plural(idle, 'process')} ran a model without training, and was not compared.")
+        if run.trace.idle and run.ranks:
+            notes.append(coverage.idle_note(run))
     if passed and any(run.stopped for run in context.runs) and not context.alignment:
-        notes.append(f"The scripts were ended after update {context.runs[0].updates}; nothing later was compared.")
+        notes.append(coverage.stop_note(context))
     if passed and (setup := " and ".join(context.setup_differences())):
         harmless = ", which changed no bit" if verdict == "identical" else ""
         notes.append(f"The runs differ in {setup}{harmless}.")
@@ -114,4 +115,6 @@ def conclude(comparison: Comparison, keys: Keys = ("a", "b")) -> Result:
         },
         tensors=list(map(asdict, comparison.furthest)),
         curves=comparison.curves,
+        coverage=coverage.of(context) if comparison.passed else None,
+        restated=coverage.restated(context) if comparison.passed else [],
     )

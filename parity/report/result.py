@@ -7,6 +7,7 @@ from parity.compare.alignment import Neutralised
 from parity.compare.comparison import Verdict
 from parity.compare.curves import Point
 
+_NOT_IN_JSON = ("extra", "curves", "about", "restated")
 EXIT_STATUS: dict[Verdict, int] = {"identical": 0, "close": 0, "diverged": 1, "inconclusive": 3}
 
 
@@ -34,6 +35,19 @@ class Finding:
     """Where only numbers differ: their estimated distance, relative to their size."""
     side: str | None = None
     """For a warning, whose it is."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What a pass stands on."""
+
+    updates: int
+    tensors: int
+    examples: int
+    """Evaluated, counting each time."""
+    files: int
+    metrics: int
+    not_covered: list[str]
 
 
 @dataclass(frozen=True)
@@ -141,6 +155,10 @@ class Result:
     """For callers: the API fills it with `about` as JSON, and whatever they add goes into `to_json()`."""
     curves: list[Point] = field(default_factory=list, repr=False)
     about: About = field(default_factory=About, repr=False)
+    coverage: Coverage | None = None
+    """Given for a pass."""
+    restated: list[str] = field(default_factory=list, repr=False)
+    """The notes that say what `coverage` says."""
 
     @property
     def passed(self) -> bool:
@@ -151,5 +169,5 @@ class Result:
         return [side["label"] for side in self.sides.values()]
 
     def to_json(self) -> dict[str, Any]:
-        values = {name: value for name, value in asdict(self).items() if name not in ("extra", "curves", "about")}
+        values = {name: value for name, value in asdict(self).items() if name not in _NOT_IN_JSON}
         return {"schema": 1, **values, **self.about.to_json(), **self.extra}

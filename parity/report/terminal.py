@@ -49,8 +49,8 @@ def render(result: Result) -> str:
         blocks.append(table([["", *labels], *words.summary_rows(result)]))
     if changed := result.differences.get("versions"):
         blocks.append(table([["packages that differ", *labels], *([name, *pair] for name, pair in changed.items())]))
-    blocks.append(_paragraphs(words.replay_lines(result)))
-    blocks += [warning_lines(result.warnings), _paragraphs([f"Note: {note}" for note in result.notes])]
+    blocks.append(_paragraphs(words.coverage_lines(result) + words.replay_lines(result)))
+    blocks += [warning_lines(result.warnings), _paragraphs([f"Note: {note}" for note in words.notes(result)])]
     footer = [f"data: {about.workload.data} ({about.workload.preset} preset)"] if about.workload else []
     footer += [
         f"{name}: {short(path)}" for name, path in (("baseline", about.baseline), ("report", about.report)) if path

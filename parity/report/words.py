@@ -5,6 +5,8 @@ from typing import Any
 from parity.console import plural
 from parity.report.result import Finding, Result
 
+_MAX_UNSEEN = 8
+
 
 def shown(value: Any) -> str:
     """Numbers at full precision, so that a small difference never reads as none."""
@@ -13,6 +15,9 @@ def shown(value: Any) -> str:
 
 def place(finding: Finding, result: Result) -> str:
     where = f"at update {finding.update} of {max(result.updates, finding.update)}"
+    starts = [first for first in next(iter(result.sides.values()), {}).get("trainings", []) if first <= finding.update]
+    if len(starts) > 1:
+        where += f" (update {finding.update - starts[-1] + 1} of training {len(starts)})"
     if result.ranks < 2 or not finding.ranks:
         return where
     if len(finding.ranks) == result.ranks:
@@ -47,7 +52,25 @@ def replay_lines(result: Result) -> list[str]:
     if not (replayed := result.about.replayed):
         return []
     lines = [f"Neutralised: {entry.cause} ({entry.evidence})." for entry in replayed.neutralised]
-    return lines + [f"Not checked: {text}." for text in replayed.unchecked]
+    return lines if result.coverage else lines + [f"Not checked: {text}." for text in replayed.unchecked]
+
+
+def coverage_lines(result: Result) -> list[str]:
+    if not (covered := result.coverage):
+        return []
+    parts = [f"{plural(covered.updates, 'update')} of {plural(covered.tensors, 'tensor')}"]
+    parts += [plural(covered.examples, "evaluated example"), plural(covered.files, "saved file")]
+    if covered.metrics:
+        parts.append(plural(covered.metrics, "reported metric"))
+    line = f"Covered: {', '.join(parts)}."
+    unseen = covered.not_covered
+    if len(unseen) > _MAX_UNSEEN:
+        unseen = [*unseen[:_MAX_UNSEEN], f"{len(unseen) - _MAX_UNSEEN} more things, which the JSON lists"]
+    return [f"{line} Not covered: {'; '.join(unseen)}." if unseen else line]
+
+
+def notes(result: Result) -> list[str]:
+    return [note for note in result.notes if note not in result.restated]
 
 
 def bisection(result: Result) -> list[str]:

@@ -9,8 +9,12 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-FORMAT, VERSION = "parity-trace", 1
+FORMAT, VERSION = "parity-trace", 2
 PROJECTIONS = 3
+MAX_MICRO_BATCHES = 4096
+"""An update describes this many one by one."""
+BY_HAND = "no optimizer"
+"""The class that an update has when the script changes its weights itself."""
 MASK = (1 << 64) - 1
 
 Record = dict[str, Any]

@@ -11,7 +11,7 @@ import msgspec
 import xxhash
 
 from parity.storage import atomically
-from parity.trace.format import FORMAT, VERSION, Record, encode
+from parity.trace.format import FORMAT, Record, encode
 from parity.trace.reader import MANIFEST, MAX_LINE_BYTES, METRICS
 from parity.trace.schema import Manifest
 
@@ -34,9 +34,9 @@ def redacted(words: list[str]) -> list[str]:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     facts = {name: value for name, value in msgspec.to_builtins(manifest).items() if value or name not in _OPTIONAL}
-    del facts["format"], facts["version"]
+    del facts["format"]
     # The version comes first, where a reader finds it even if it cannot read the rest.
-    return encode({"n": 0, "kind": "run", "format": FORMAT, "version": VERSION, **facts})
+    return encode({"n": 0, "kind": "run", "format": FORMAT, "version": manifest.version, **facts})
 
 
 def write_manifest(trace: Path, manifest: Manifest) -> None:

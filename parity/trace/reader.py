@@ -94,15 +94,14 @@ class Trace:
     """What the run printed. Known only to whoever has just recorded it."""
 
     @classmethod
-    def open(cls, path: Path, label: str | None = None) -> "Trace":
-        """`label` chooses among the traces of a baseline that holds several."""
+    def open(cls, path: Path) -> "Trace":
+        """Of a baseline that holds several, the first."""
         if not path.exists():
             raise UsageError(f"{short(path)} does not exist.")
         if path.name == MANIFEST:
             path = path.parent
         if path.is_file():
-            traces = open_baseline(path)
-            return next((trace for trace in traces if trace.manifest.label == label), traces[0])
+            return open_baseline(path)[0]
         if not (path / MANIFEST).is_file():
             inside = ", ".join(short(found.parent) for found in sorted(path.glob(f"*/{MANIFEST}"))[:4])
             raise UsageError(

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
-from parity.trace.format import ENTRY, Summary, unspan
+from parity.trace.format import ENTRY, VERSION, Summary, unspan
 
 Digest = Annotated[str, Meta(pattern="^[0-9a-f]{16}$")]
 Sketch = tuple[float, float, float, float]
@@ -33,7 +33,7 @@ class Opening(Line, kw_only=True):
     """A file's first line."""
 
     format: str = ""
-    version: int = 1
+    version: int = VERSION
 
 
 def _digests(packed: bytes) -> list[int]:
@@ -59,6 +59,7 @@ class Start(Opening, tag="start"):
     framework: str
     setup: dict[str, Value]
     versions: dict[str, str]
+    digests: Literal["xxh3"] = "xxh3"
 
 
 class Tensor(Strict):
@@ -72,6 +73,8 @@ class Tensor(Strict):
     sketch: Sketch
     ties: list[str] = []
     loaded: bool = False
+    drawn: bool = False
+    """Under replay: whether the global random stream was seen to fill it."""
 
 
 class Packed(Strict):
@@ -93,6 +96,8 @@ class Values(Strict):
     digest: Digest
     sketch: Sketch
     detail: Packed | None = None
+    balanced: tuple[float, float, float, float, float, float] | None = None
+    """In a baseline, in place of the detail: see `balance.balanced`."""
 
 
 class Clip(Strict):
@@ -125,6 +130,8 @@ class BatchDetail(Strict):
     """The pass over a loader, and the place in it."""
     indices: list[int] | None
     examples: bytes
+    labels: list[bytes] = []
+    """Under replay: each example's digest in each field that has one integer for it."""
     # What replay met when it swapped this batch in.
     replayed: Literal["copied", "remade"] | None = None
     augmented: bool = False
@@ -149,6 +156,9 @@ class Batch(Strict):
 
     def example_digests(self) -> list[int]:
         return _digests(self.detail.examples) if self.detail else []
+
+    def labels(self) -> list[list[int]]:
+        return list(map(_digests, self.detail.labels)) if self.detail else []
 
 
 class Modes(Strict, rename=lambda name: name.replace("_", " ")):
@@ -187,6 +197,8 @@ class Loss(Strict):
     digest: Digest
     function: str | None = None
     target: Digest | None = None
+    scale: float | None = None
+    """A gradient scaler's. The value is without it, and the digest with it."""
 
 
 class Micro(Strict):
@@ -255,6 +267,21 @@ class Step(Strict):
     schedule: Schedule | UnsetType | None = UNSET
 
 
+class Later(Strict):
+    """The micro-batches past an update's limit, as one."""
+
+    count: int
+    data: Digest
+    losses: Digest
+
+
+class State(Strict):
+    """An optimizer's, by slot, such as `exp_avg`."""
+
+    number: int
+    slots: dict[str, Values]
+
+
 class Update(Line, tag="update"):
     update: int
     micro: list[Micro]
@@ -267,12 +294,36 @@ class Update(Line, tag="update"):
     edited: Digest | None = None
     """Of a sample of the weights, if they were changed since the last step."""
     skipped: bool = False
+    later: Later | None = None
+    state: State | None = None
+    """Before this step, if it is the optimizer's first, or follows a save or a load."""
+    unusual: bool = False
+    """Whether the step was made by hand, or inside backward."""
     unlike: list[tuple[int, str, str]] = []
     """Under replay: tensors that start from more than another draw, with a description of each side's."""
 
 
 class EvaluationDetail(Strict):
     batches: list[Batch]
+
+
+class Output(Strict):
+    """One output of an evaluated model, summed over examples."""
+
+    model: str
+    name: str
+    python: bool
+    scalar: bool
+    floating: bool
+    rows: int
+    elements: int
+    sum: Digest
+    ties: dict[str, tuple[Digest, Digest]]
+    """For each input, and for whole calls: its digest, and that of its rows joined to this output's."""
+    keys: Digest = UNCHANGED
+    signed: Sketch | None = None
+    keyed: Sketch | None = None
+    """The same, with each row weighted by its example's key."""
 
 
 class Evaluation(Line, tag="evaluation"):
@@ -293,7 +344,33 @@ class Evaluation(Line, tag="evaluation"):
     outputs: dict[str, Digest]
     scalars: dict[str, Digest]
     last: dict[str, Digest]
+    tied: list[Output] = []
+    parts: dict[Annotated[str, Meta(pattern="^[^:]*:[^:]*$")], Digest] = {}
+    """As `last`, for each model that a called model calls."""
     detail: EvaluationDetail | None = None
+
+
+class SavedTensor(Strict, array_like=True):
+    name: str
+    layout: Layout
+    digest: Digest
+    sketch: Sketch
+
+
+class Saved(Line, tag="saved"):
+    update: int
+    file: str
+    tensors: list[SavedTensor]
+    unread: int
+    where: str | None = None
+
+
+class Unused(Strict):
+    """The backward passes after the last update, as one."""
+
+    count: int
+    digest: Digest
+    loss: float
 
 
 class End(Line, tag="end"):
@@ -305,6 +382,10 @@ class End(Line, tag="end"):
     weights: Values
     versions: dict[str, str]
     blind: list[str]
+    states: list[State] = []
+    unused: Unused | None = None
+    aside: Evaluation | None = None
+    """The calls on other threads than the one that trains."""
 
 
 class Metrics(Line, tag="metrics"):
@@ -314,4 +395,4 @@ class Metrics(Line, tag="metrics"):
     detail: dict[str, str] = {}
 
 
-RankRecord = Start | Update | Evaluation | End
+RankRecord = Start | Update | Evaluation | Saved | End

@@ -23,6 +23,11 @@ class RankWriter:
     def write(self, kind: str, record: Record) -> None:
         header = {"format": FORMAT, "version": VERSION} if self.count == 0 else {}
         line = encode({"n": self.count, "kind": kind, **header, **record})
-        while line:
-            line = line[os.write(self.descriptor, line) :]
+        start = os.lseek(self.descriptor, 0, os.SEEK_CUR)
+        try:
+            while line:
+                line = line[os.write(self.descriptor, line) :]
+        except OSError:
+            os.ftruncate(self.descriptor, os.lseek(self.descriptor, start, os.SEEK_SET))
+            raise
         self.count += 1

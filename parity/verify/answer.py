@@ -19,6 +19,8 @@ class Answer:
     def result(self, keys: Keys = ("a", "b")) -> Result:
         result = conclude(self.comparison, keys)
         result.about = self.about
+        if result.coverage and self.about.replayed:
+            result.coverage.not_covered[:0] = self.about.replayed.unchecked
         return result
 
 
@@ -37,6 +39,9 @@ def worst_of(results: dict[str, Result]) -> Result:
         results.values(), key=lambda r: (_WORST_FIRST.index(r.verdict), min((f.update for f in r.findings), default=0))
     )
     if len(results) > 1:
+        if worst.coverage:
+            unseen = [what for each in results.values() if each.coverage for what in each.coverage.not_covered]
+            worst.coverage.not_covered[:] = dict.fromkeys(unseen)
         worst.about.grid = [
             Cell(name, r.verdict, r.updates, r.findings, r.reason, r.metrics, r.differences)
             for name, r in results.items()

@@ -13,7 +13,7 @@ from parity.report.conclusion import conclude
 from parity.report.result import Result
 from parity.storage import new_run_folder, refuse_used
 from parity.trace.baseline import write_baseline
-from parity.trace.format import FORMAT
+from parity.trace.format import FORMAT, VERSION
 from parity.trace.reader import Trace, open_baseline
 from parity.verify.answer import worst_of
 from parity.verify.backends import record_backends
@@ -47,16 +47,16 @@ def _stored(path: Path, target: Target, update: bool) -> list[Trace]:
     return traces
 
 
-def _record(runner: Runner, target: Target) -> list[Recorded]:
+def _record(runner: Runner, target: Target, version: int = VERSION) -> list[Recorded]:
     if target.command:
-        return [runner.record("current", command_side(target.command))]
+        return [runner.record("current", command_side(target.command), like_format=version)]
     assert target.training
     return record_backends(runner, target.training, halt=False)
 
 
 def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
     results = {}
-    for past, now in zip(stored, _record(runner, target), strict=True):
+    for past, now in zip(stored, _record(runner, target, stored[0].manifest.version), strict=True):
         label = "baseline" if target.command else f"{now.name} baseline"
         answer = judge(runner, Recorded(label, past.amended(label=label)), now, same_script=True)
         results[f"{now.name} against its baseline"] = answer.result(_KEYS)
@@ -75,7 +75,7 @@ def _says_the_same(comparison: Comparison) -> bool:
     """Not if something was left out of the comparison, such as a metric that is new."""
     context = comparison.context
     other_context = context.setup_differences() or differences(*(run.versions for run in context.runs))
-    left_out = any(note.left_out for note in context.notes.values())
+    left_out = any(unseen.one_sided for unseen in context.unseen.values())
     return comparison.verdict == "identical" and not other_context and not left_out
 
 

@@ -5,7 +5,6 @@ from parity.compare.engine import compare
 from parity.compare.evidence import Found, Who
 from parity.compare.layers import first_layer
 from parity.compare.noise import noise
-from parity.compare.stages.edits import OtherAtExit
 from parity.storage import remove
 from parity.verify.answer import LUCK
 from parity.verify.runner import Recorded, Runner
@@ -28,7 +27,7 @@ def follow_up(comparison: Comparison, a: Recorded, b: Recorded, runner: Runner, 
         return
     by_layer = found.cause in ("forward", "gradient") and a.side is not None
     steps = found.update
-    if found.cause == "evaluation" or isinstance(found.evidence, OtherAtExit):
+    if found.cause in ("evaluation", "saved-weights") or found.evidence.after_training:
         steps += 1  # These show only if the script is let go past the update.
     steps = min(steps, runner.rules.max_steps or steps)
     reruns = []

@@ -25,7 +25,7 @@ from parity.verify.answer import Answer
 from parity.verify.runner import Recorded, Runner
 
 DEFAULT_UPDATES, DEFAULT_GIGABYTES = 200, 8.0
-_FULL_DETAIL = {"list_batches": True, "exact_gradients": True}
+_FULL_DETAIL = {"for_replay": True}
 
 
 class Taped:

@@ -7,15 +7,40 @@ from parity.compare.engine import compare
 from parity.console import short
 from parity.report.conclusion import conclude
 from parity.report.result import Result
-from parity.trace.reader import Trace
+from parity.seam import BACKENDS
+from parity.trace.reader import MANIFEST, Trace, open_baseline
+from parity.verify.answer import worst_of
+
+
+def _traces(path: Path) -> list[Trace]:
+    return open_baseline(path) if path.is_file() and path.name != MANIFEST else [Trace.open(path)]
+
+
+def _lacks_a_backend(traces: list[Trace]) -> bool:
+    first = traces[0].manifest
+    of_a_workload = first.label == BACKENDS[0] and first.command[:2] == ["python", "-m"]
+    return first.parts is not None and of_a_workload and len(traces) < len(BACKENDS)
 
 
 def compare_stored(path_a: Path, path_b: Path, tolerance: Tolerance) -> Result:
-    b = Trace.open(path_b)
-    a = Trace.open(path_a, b.manifest.label)
-    b = Trace.open(path_b, a.manifest.label)
-    same_label = a.manifest.label == b.manifest.label
-    result = conclude(compare(a, b, tolerance, labels=(short(path_a), short(path_b)) if same_label else None))
+    """Two baselines of a workload are compared backend by backend. One trace is held against its own backend's."""
+    mine, theirs = _traces(path_a), _traces(path_b)
+    pairs = list(zip(mine, theirs, strict=False))
+    if len(mine) != len(theirs):
+        labelled = [(a, b) for a in mine for b in theirs if a.manifest.label == b.manifest.label]
+        pairs = labelled[:1] or pairs
+    results: dict[str, Result] = {}
+    for a, b in pairs:
+        same_label = a.manifest.label == b.manifest.label
+        comparison = compare(a, b, tolerance, labels=(short(path_a), short(path_b)) if same_label else None)
+        for path, traces in ((path_a, mine), (path_b, theirs)):
+            if _lacks_a_backend(traces):
+                comparison.doubts.append(f"{short(path)} is cut short: it lacks the trace of {BACKENDS[1]}.")
+            for other in traces if len(pairs) < len(traces) else ():
+                if other not in (a, b):
+                    comparison.context.leave(f"the trace of {other.manifest.label} in {short(path)}")
+        results[f"{len(results) + 1}. {a.manifest.label}"] = conclude(comparison)
+    result = worst_of(results)
     if result.findings and result.findings[0].distance is not None:
         result.notes.append("Stored traces cannot show whether each run repeats itself. `parity diff` runs them again.")
     return result

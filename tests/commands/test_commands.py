@@ -227,12 +227,13 @@ def test_no_process_is_left_behind(blow):
     process = launch("run", *OFFLINE, "--epochs", 10_000, "--out", "out")
     wait_for("out/accelerate/rank-0.jsonl", process)
     family = process.children(recursive=True)
+    ranks = [member for member in family if member.ppid() != process.pid]
     if blow == "kill a rank":
-        next(member for member in family if "torch.distributed.run" not in member.cmdline()).kill()
+        ranks[0].kill()
     else:
         process.send_signal(signal.SIGINT if blow == "interrupt" else signal.SIGKILL)
     out, errors = process.communicate(timeout=60)
-    assert (len(family), survivors(family), "Traceback" in errors) == (4, [], False)
+    assert (len(ranks), survivors(family), "Traceback" in errors) == (2, [], False)
     assert process.returncode == {"interrupt": 130, "kill a rank": 3, "kill the launcher": -9}[blow]
     assert bool(re.search(r"rank 0 was killed by SIGKILL.*Log: out/logs", out)) == (blow == "kill a rank")
 

@@ -19,6 +19,7 @@ from parity.compare.pairing.tensors import match_tensors
 from parity.report import html, terminal
 from parity.report.junit import write_junit
 from parity.trace import format as trace_format
+from parity.trace.baseline import write_baseline
 from parity.trace.manifest import redacted, take_metrics, write_manifest
 from parity.trace.reader import Trace
 from parity.trace.schema import NO_SKETCH, Packed, Tensor
@@ -92,8 +93,8 @@ def test_no_damage_passes(tmp_path_factory, name, place, cut):
 
 def test_a_newer_trace_is_refused_clearly():
     manifest = shutil.copytree(TRACE, Path("newer")) / "trace.json"
-    manifest.write_text(manifest.read_text().replace('"version":1', '"version":2'))
-    with pytest.raises(parity.UsageError, match=r"version 2.*Upgrade Parity"):
+    manifest.write_text(manifest.read_text().replace('"version":1', '"version":3'))
+    with pytest.raises(parity.UsageError, match=r"version 3.*Upgrade Parity"):
         parity.compare_traces(TRACE, "newer")
 
 
@@ -137,11 +138,29 @@ def with_metrics(name, *lines):
         ({"examples": 10**9}, {"examples": 10**9 + 1}, "diverged"),
         ({"predictions": [0, 1, 1]}, {"predictions": [1, 0, 1]}, "diverged"),
         ({"val": {"answer": "a"}}, {"val": {"answer": "b"}}, "diverged"),
+        ({"accuracy": 0.8}, {"accuracy": None}, "diverged"),
+        ({"accuracy": 0.8}, {"accuracy": [0.1]}, "diverged"),
+        ({"accuracy": 0.8}, {"accuracy": {"mean": 0.1}}, "diverged"),
         ({"loss": float("nan")}, {"loss": float("nan")}, "inconclusive"),
     ],
 )
 def test_reported_metrics(mine, theirs, verdict):
     assert parity.compare_traces(with_metrics("a", mine), with_metrics("b", theirs)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("second", "verdict"), [(lambda records: None, "identical"), (flip_a_weight, "diverged"), (None, "inconclusive")]
+)
+def test_each_backend_of_a_workloads_baseline_is_compared(second, verdict):
+    def written(name, *folders):
+        labelled = zip(folders, ("lightning", "accelerate"), strict=False)
+        command = ["python", "-m", "a_backend"]
+        write_baseline([Trace.open(path).amended(label=label, command=command) for path, label in labelled], Path(name))
+        return name
+
+    changed = written("b", TRACE, *([edited(second)] if second else []))
+    assert parity.compare_traces(written("a", TRACE, TRACE), changed).verdict == verdict
+    assert parity.compare_traces(changed, "a").verdict == verdict
 
 
 def test_users_text_stays_text():

@@ -155,10 +155,9 @@ def test_accelerate_changed_its_shuffling():
 
 
 @pytest.mark.network
-@pytest.mark.ports
 @pytest.mark.slow
 def test_lightning_stopped_setting_train_mode():
-    port = ["--json", "--", "python", Path(os.environ["PARITY_PORTS"], "port.py"), "eval-mode"]
+    port = ["--json", "--", "python", *script("ports/port.py", "eval-mode")]
     result = cli("bisect", "--package", "lightning", "--good", "2.1.2", "--bad", "2.5.6", *port, expect=1).json
     assert (result["first_bad"], result["findings"][0]["cause"]) == ("2.2.0", "train-mode")
     assert result["runs"] <= 8

@@ -7,8 +7,8 @@ So a difference in batches, modes or random state is a cause only where the numb
 from collections.abc import Iterator
 from typing import Literal
 
-from parity.compare.closeness import elements
 from parity.compare.pairing.pair import Pair
+from parity.trace.balance import elements
 from parity.trace.schema import Field, Micro
 
 

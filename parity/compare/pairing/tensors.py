@@ -56,3 +56,23 @@ def match_tensors(a: Sequence[Tensor], b: Sequence[Tensor]) -> dict[int, int]:
         sides = ({n: t for n, t in enumerate(side) if (t.kind == "parameter") == parameters} for side in (a, b))
         pairs |= _match_kind(*sides)
     return dict(sorted(pairs.items()))
+
+
+def _same_name(a: Tensor, b: Tensor) -> bool:
+    return f".{a.name}".endswith(f".{b.name}") or f".{b.name}".endswith(f".{a.name}")
+
+
+class Matching:
+    def __init__(self, a: Sequence[Tensor], b: Sequence[Tensor]) -> None:
+        self.numbers = match_tensors(a, b)
+        self.same_numbers = all(mine == theirs for mine, theirs in self.numbers.items())
+        names_a, names_b = ({n: name for name, n in _without_prefix(dict(enumerate(side))).items()} for side in (a, b))
+        named = {
+            mine
+            for mine, theirs in self.numbers.items()
+            if _same_name(a[mine], b[theirs]) or names_a.get(mine, 0) == names_b.get(theirs, 1)
+        }
+        counts = Counter(tensor.digest for tensor in a)
+        alike = {number for number in self.numbers if counts[a[number].digest] > 1}
+        self.twins = alike & named if named >= self.numbers.keys() - alike else set()
+        """Tensors of `a` that start like another, and that their names tell apart, as names fit all the rest."""

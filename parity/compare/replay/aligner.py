@@ -6,11 +6,12 @@ from parity.compare.evidence import Evidence, Found, Who
 from parity.compare.pairing.micro import agree
 from parity.compare.pairing.pair import Pair
 from parity.compare.pairing.ranks import Pairs
-from parity.compare.replay import epochs
+from parity.compare.replay import epochs, sampling
 from parity.compare.runs import Rank, Run
 from parity.compare.stages.evaluation import listed_batches
 from parity.compare.stages.gradients import averaging
 from parity.compare.stages.initial import unpaired
+from parity.console import some
 from parity.trace.schema import Batch, Tensor
 
 
@@ -27,6 +28,13 @@ class LoadsOthers(Evidence):
 
     def sentence(self, a: Who, b: Who) -> str:
         return f"Both runs load {self.subject} from a state dict, and get other values."
+
+
+class FrozenAndNotDrawn(Evidence):
+    cause = "initial-weights"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"{self.subject} has other values. It is frozen, and no random initialiser was seen to fill it."
 
 
 class OtherEvaluationSet(Evidence):
@@ -112,6 +120,8 @@ class Aligner:
     def _update(self, pair: Pair, averaged_late: bool) -> None:
         (a, b), alignment, script = pair.sides, self.alignment, self._script(pair)
         script.window_lengths.append(len(b.update.micro))
+        if a.update.unusual or b.update.unusual:
+            alignment.obstruct("it needs an optimizer's step, outside backward, to put one run back on the other")
         if averaged_late:  # By hand, after backward, or not at all.
             script.raw_gradients = False
         if not any(found.cause == "gradient-sync" for found in alignment.findings) and (evidence := averaging(pair)):
@@ -154,15 +164,20 @@ class Aligner:
 
     def _tensors(self, pair: Pair) -> None:
         (a, b), alignment = pair.sides, self.alignment
+        unproven = []
         for number, other in pair.tensors.items():
             mine, theirs = a.tensors[number], b.tensors[other]
-            if mine.digest == theirs.digest or mine.kind == "cache":
-                continue
-            if mine.seen and mine.kind == "parameter" and number not in a.trained:
+            late = bool(mine.seen or theirs.seen) and number not in a.trained
+            if late:
+                self._script(pair).keeps.append(other)
+            if late and mine.digest != theirs.digest and mine.kind == "parameter" and not pair.context.both_current:
                 alignment.leave(
                     f"how {mine.model} got its weights, since it first shows itself after training has begun"
                 )
-            elif mine.layout.partition("[")[2] != theirs.layout.partition("[")[2]:
+            if mine.digest == theirs.digest or mine.kind == "cache" or late:
+                continue
+            drawn = (mine.drawn and theirs.drawn) or not pair.context.both_current
+            if mine.layout.partition("[")[2] != theirs.layout.partition("[")[2]:
                 alignment.obstruct(
                     f"the parameters cannot be matched: {a.name(number)} is {mine.layout} in {a.who}, "
                     f"and {theirs.layout} in {b.who}"
@@ -172,14 +187,19 @@ class Aligner:
                 self._report(pair.context, LoadsAlone(loads.who, side=draws.who, subject=a.name(number)))
             elif mine.loaded and not (_is_a_copy(mine, a) or _is_a_copy(theirs, b)):
                 self._report(pair.context, LoadsOthers(subject=a.name(number)))
+            elif not drawn and mine.kind == "parameter" and number not in a.trained and other not in b.trained:
+                self._report(pair.context, FrozenAndNotDrawn(subject=a.name(number)))
             else:
                 alignment.neutralise("initial-weights", 1, "another draw of the starting weights")
+                unproven += [] if drawn else [a.name(number)]
+        if unproven:
+            alignment.leave(f"whether {some(unproven)} were drawn or loaded: only their distribution was compared")
 
     def _epochs(self, context: Context) -> None:
         alignment, runs = self.alignment, context.runs
         a, b = (habits.epochs.finish(run.stopped) for habits, run in zip(self._habits, runs, strict=True))
         alignment.by_content = epochs.stored_in_another_order(a, b)
-        if evidence := epochs.order_fault(a, b, context.sides):
+        if evidence := epochs.order_fault(a, b, context.sides) or sampling.other_odds(a, b, alignment):
             self._report(context, evidence)
         starts = [[epoch.update for epoch in side] + [run.updates + 1] for side, run in ((a, runs[0]), (b, runs[1]))]
         parted = [min(x, y) for x, y in zip(*starts, strict=False) if x != y]

@@ -1,6 +1,7 @@
 """Whether two runs' epochs differ by more than a shuffle."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -45,12 +46,15 @@ class Epoch:
     """By rank."""
     examples: dict[int, list[int]] = field(default_factory=dict)
     whole: bool = True
+    labels: list[list[Counter[int]]] = field(default_factory=list)
+    """For each batch: how often each value comes, in each field that has one integer for each example."""
 
     def add(self, rank: int, batch: Batch) -> None:
         self.batches += 1
         self.largest_batch = max(self.largest_batch, batch.examples)
         self.indices.setdefault(rank, []).extend(batch.sampled())
         self.examples.setdefault(rank, []).extend(batch.example_digests())
+        self.labels.append(list(map(Counter, batch.labels())))
 
     def covered(self, by_content: bool) -> set[int]:
         return {

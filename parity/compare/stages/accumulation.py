@@ -1,7 +1,9 @@
 """How many backward passes make an update, and when their gradients are cleared."""
 
+from parity.compare.context import Context
 from parity.compare.evidence import Evidence, Who
 from parity.compare.pairing.pair import Pair
+from parity.compare.runs import Rank
 from parity.compare.stages.gradients import gradient_gaps, raw_gaps
 from parity.console import plural
 
@@ -28,8 +30,13 @@ class OtherZeroing(Evidence):
         return f"{self.side} clears its gradients before micro-batch {self.micro}, and loses the earlier ones."
 
 
+def _later(side: Rank, context: Context) -> int:
+    return side.update.later.count if side.update.later and context.both_current else 0
+
+
 def window(pair: Pair) -> Evidence | None:
-    passes, first = (len(pair.a.update.micro), len(pair.b.update.micro)), pair.a.updates == 1
+    mine, theirs = (len(side.update.micro) + _later(side, pair.context) for side in pair.sides)
+    passes, first = (mine, theirs), pair.a.updates == 1
     if passes[0] == passes[1]:
         return None
     unsure = [] if first else ["data-order"]

@@ -1,9 +1,12 @@
 """Weights that a script changes outside the optimizer: between updates, or before it exits."""
 
-from parity.compare.closeness import apart, elements, relative
+from parity.compare.closeness import apart, relative
 from parity.compare.evidence import Evidence, Who
+from parity.compare.pairing.gaps import Gap, gap_rows
 from parity.compare.pairing.micro import MicroPair
-from parity.compare.pairing.pair import Gap, Pair, gap_rows
+from parity.compare.pairing.pair import Pair
+from parity.console import some
+from parity.trace.balance import elements
 
 
 class Edited(Evidence):
@@ -37,20 +40,40 @@ def between_updates(micro: MicroPair) -> Evidence | None:
     return Edited(side=a.who if a.update.edited else b.who)
 
 
-def _seen_only_at_exit(pair: Pair) -> list[Gap]:
-    """Tensors such as a saved running average. They have not changed since they were seen, so no digest has them."""
-    gaps = []
+def _seen_late(pair: Pair) -> list[Gap]:
+    """Tensors such as a running average, which first show after training has begun.
+
+    One that has not changed since it was seen adds nothing to a joint digest.
+    """
+    assert pair.a.end and pair.b.end
+    gaps, changed = [], set()
+    if pair.a.end.weights.detail:
+        final = pair.a.end.weights.detail.summaries()
+        changed = {number for number, (digest, _) in final.items() if digest != int(pair.a.tensors[number].digest, 16)}
     for number, other in pair.tensors.items():
         mine, theirs = pair.a.tensors[number], pair.b.tensors[other]
-        late = mine.seen == theirs.seen == pair.a.updates and mine.kind != "cache"
+        at_exit = mine.seen == theirs.seen == pair.a.updates
+        still = mine.seen != theirs.seen and pair.a.end.weights.detail and number not in changed
+        if not (at_exit or (still and pair.a.end.weights.digest == pair.b.end.weights.digest)) or mine.kind == "cache":
+            continue
         sketches = mine.sketch, theirs.sketch
-        if late and mine.digest != theirs.digest and not pair.context.close(*sketches, elements(mine.layout)):
+        if mine.digest != theirs.digest and not pair.context.close(*sketches, elements(mine.layout)):
             gaps.append(Gap(pair.a.name(number), relative(*sketches), [sketch[0] for sketch in sketches]))
     return gaps
 
 
+def _count_tensors(pair: Pair) -> None:
+    pair.context.covered.tensors = max(pair.context.covered.tensors, len(pair.tensors))
+    for side, paired in ((pair.a, set(pair.tensors)), (pair.b, set(pair.tensors.values()))):
+        alone = [side.name(n) for n, tensor in enumerate(side.tensors) if n not in paired and tensor.kind != "cache"]
+        if alone:
+            pair.context.leave(f"{some(alone)}, which only {side.who} has", one_sided=True)
+
+
 def at_exit(pair: Pair) -> Evidence | None:
     assert pair.a.end and pair.b.end
-    if not (gaps := pair.gaps(pair.a.end.weights, pair.b.end.weights) or _seen_only_at_exit(pair)):
+    _count_tensors(pair)
+    if not (gaps := pair.gaps(pair.a.end.weights, pair.b.end.weights, weights=True) or _seen_late(pair)):
         return None
-    return OtherAtExit(subject=gaps[0].name or None, rows=gap_rows(gaps, "norm"), distance=gaps[0].distance)
+    rows = gap_rows(gaps, "norm")
+    return OtherAtExit(subject=gaps[0].name or None, rows=rows, distance=gaps[0].distance, after_training=True)

@@ -1,14 +1,15 @@
 """What the runs evaluate between updates, summed over ranks."""
 
-from collections import Counter
+import math
 from collections.abc import Iterable
 
 from parity.compare.closeness import LAST_BITS, apart, relative
 from parity.compare.context import Context
 from parity.compare.evidence import Evidence, Row, Who
+from parity.compare.pairing.totals import Totals
 from parity.compare.stages.data import OtherBatchSize
+from parity.compare.stages.predictions import Misplaced, predictions
 from parity.compare.stages.preparation import first_unlike
-from parity.trace.format import MASK, total
 from parity.trace.schema import Batch, Evaluation
 
 FORWARD_CAUSES = ("data-content", "train-mode", "precision", "rng", "forward")
@@ -67,38 +68,17 @@ class OtherPredictions(Evidence):
         return text
 
 
-def _sum(digests: Iterable[str]) -> int:
-    return sum(int(digest, 16) for digest in digests) & MASK
+class OutOfTurn(Evidence):
+    cause = "evaluation"
+    what: str
+    found: Evidence
 
-
-def _by_field(tables: Iterable[dict[str, str]]) -> set[int]:
-    """Each field's digest over all ranks, whatever it is called."""
-    sums: Counter[str] = Counter()
-    for table in tables:
-        sums.update({name: int(digest, 16) for name, digest in table.items()})
-    return {value & MASK for value in sums.values()}
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"The difference lies in {self.what}. {self.found.sentence(a, b)}"
 
 
 def listed_batches(records: Iterable[Evaluation | None]) -> list[Batch]:
     return [batch for record in records if record and record.detail for batch in record.detail.batches]
-
-
-class Totals:
-    def __init__(self, records: list[Evaluation]) -> None:
-        self.calls = sum(record.calls for record in records)
-        self.examples = sum(record.examples for record in records)
-        self.count = self.examples or sum(record.rows for record in records)
-        self.example_sum = _sum(record.example_sum for record in records)
-        self.call_sum = _sum(record.call_sum for record in records)
-        self.data = _by_field(record.data for record in records)
-        self.inputs = _by_field(record.inputs for record in records)
-        self.outputs = _by_field(record.outputs for record in records)
-        self.scalars = _by_field(record.scalars for record in records)
-        self.last = _by_field(record.last for record in records)
-        self.models = {model for record in records for model in record.models}
-        self.in_train_mode = any(record.modes.dropout_on or record.modes.norm_on for record in records)
-        self.autocast = (records and records[0].autocast) or "off"
-        self.sketch = total(record.sketch for record in records)
 
 
 def _other_examples(a: Totals, b: Totals) -> bool:
@@ -115,11 +95,53 @@ def _other_examples(a: Totals, b: Totals) -> bool:
 
 def _same_outputs(a: Totals, b: Totals) -> bool:
     if a.models != b.models:
+        called = a.models | b.models
+        if a.last and a.last_by_parts(called) == b.last_by_parts(called):
+            return True
         return any(x.last and x.last <= y.last | y.outputs for x, y in ((a, b), (b, a)))
     mine, theirs = a.outputs, b.outputs
     if a.call_sum == b.call_sum:  # A batch's mean loss depends on which examples share the batch.
         mine, theirs = mine | a.scalars, theirs | b.scalars
     return a.last == b.last and (mine <= theirs or theirs <= mine)
+
+
+def _other_outputs(a: Totals, b: Totals, context: Context, rows: list[Row]) -> Evidence | None:
+    """Where the sums of the outputs differ."""
+    first, second = context.runs
+    if a.in_train_mode != b.in_train_mode:
+        return EvaluatesInTrainMode(side=first.who if a.in_train_mode else second.who, subject="mode", rows=rows)
+    if a.autocast != b.autocast:
+        return OtherAutocast(subject="autocast", rows=[["autocast", a.autocast, b.autocast]])
+    found, compared = predictions(a, b, context) if context.both_current else (None, 0)
+    same_batches = a.call_sum == b.call_sum
+    # These projections depend on how examples fall to batches, and the norm does not.
+    mine, theirs = (a.sketch, b.sketch) if same_batches else (a.sketch[:1], b.sketch[:1])
+    masked = compared and context.closeness and not math.isfinite(mine[0]) and not math.isfinite(theirs[0])
+    if found is None and (masked or context.close(mine, theirs)):
+        if not compared:
+            context.leave("the order of the evaluation's outputs, and small ones beside large ones")
+        return None
+    if isinstance(found, Misplaced) or (found and found.distance is None):
+        return found
+    rows += [["forward passes", a.calls, b.calls], ["norm of the outputs", mine[0], theirs[0]]]
+    distance = found.distance if found else relative(mine, theirs)
+    subject = "outputs" if same_batches else "batches"
+    return OtherPredictions(same_batches, side=second.who, subject=subject, rows=rows, distance=distance)
+
+
+def _on_the_same_examples(a: Totals, b: Totals, context: Context) -> Evidence | None:
+    context.covered.examples += a.count
+    if not (a.examples and b.examples):
+        text = "Evaluation uses no DataLoader, so labels that the model is not given were not compared."
+        context.leave("the evaluation's labels, since it uses no DataLoader", note=text)
+    if not context.both_current and a.calls and not (a.last and b.last):
+        context.leave("the evaluation under vmap, which format 1 could not read")
+        return None
+    if not _same_outputs(a, b):
+        return _other_outputs(a, b, context, [["examples evaluated", a.count, b.count]])
+    if a.models != b.models:
+        context.leave("the evaluation past the last layers with weights, since the scripts call other modules")
+    return predictions(a, b, context)[0] if context.both_current else None
 
 
 def _difference(context: Context) -> Evidence | None:
@@ -130,25 +152,9 @@ def _difference(context: Context) -> Evidence | None:
     rows: list[Row] = [["examples evaluated", a.count, b.count]]
     if not first.evaluations or not second.evaluations:
         return EvaluatesAlone(first.who if first.evaluations else second.who, side=second.who, rows=rows)
-    if _other_examples(a, b):
+    if _other_examples(a, b) and (context.both_current or (a.last and b.last)):
         return OtherExamples(a.count == b.count, side=second.who, subject="examples", rows=rows)
-    if not (a.examples and b.examples):
-        text = "Evaluation uses no DataLoader, so labels that the model is not given were not compared."
-        context.note("labels", text, left_out=True)
-    if _same_outputs(a, b):
-        return None
-    if a.in_train_mode != b.in_train_mode:
-        return EvaluatesInTrainMode(side=first.who if a.in_train_mode else second.who, subject="mode", rows=rows)
-    if a.autocast != b.autocast:
-        return OtherAutocast(subject="autocast", rows=[["autocast", a.autocast, b.autocast]])
-    same_batches = a.call_sum == b.call_sum
-    # Projections depend on how examples fall to batches, and the norm does not.
-    mine, theirs = (a.sketch, b.sketch) if same_batches else (a.sketch[:1], b.sketch[:1])
-    if context.close(mine, theirs):
-        return None
-    rows += [["forward passes", a.calls, b.calls], ["norm of the outputs", mine[0], theirs[0]]]
-    subject = "outputs" if same_batches else "batches"
-    return OtherPredictions(same_batches, side=second.who, subject=subject, rows=rows, distance=relative(mine, theirs))
+    return _on_the_same_examples(a, b, context)
 
 
 def evaluation(context: Context) -> Evidence | None:
@@ -166,5 +172,29 @@ def evaluation(context: Context) -> Evidence | None:
     if isinstance(found, OtherPredictions) and not found.same_batches and (found.distance or 0) < LAST_BITS:
         alignment.leave("the last bits of the evaluation's outputs, since the runs batch it differently")
         return None
-    explained = context.edited_apart or context.causes.intersection(FORWARD_CAUSES)
+    explained = (context.edited_apart and context.findings) or context.causes.intersection(FORWARD_CAUSES)
     return found if not explained or isinstance(found, EvaluatesAlone | EvaluatesInTrainMode) else None
+
+
+def _if_alike(mine: list[Evaluation], theirs: list[Evaluation], what: str, context: Context) -> Evidence | None:
+    """For calls that one script may make and the other not, or at no fixed moment."""
+    if not (mine or theirs):
+        return None
+    a, b = Totals(mine), Totals(theirs)
+    alike = mine and theirs and a.call_sum == b.call_sum and a.models == b.models and a.in_train_mode == b.in_train_mode
+    if not alike or context.alignment or not context.both_current:
+        context.leave(what)
+        return None
+    found = _on_the_same_examples(a, b, context)
+    return found and OutOfTurn(what, found, rows=found.rows, distance=found.distance, after_training=True)
+
+
+def before_training(context: Context) -> Evidence | None:
+    """Lightning's sanity check is such an evaluation, and no difference."""
+    a, b = context.runs
+    return _if_alike(a.early_evaluations, b.early_evaluations, "the evaluation before the first update", context)
+
+
+def on_other_threads(context: Context) -> Evidence | None:
+    mine, theirs = ([end.aside for end in run.ends if end.aside] for run in context.runs)
+    return _if_alike(mine, theirs, "the calls on other threads", context)

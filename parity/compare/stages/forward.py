@@ -1,9 +1,13 @@
 """What a forward pass gives, and the buffers that it leaves."""
 
-from parity.compare.closeness import apart, elements, relative
+import math
+
+from parity.compare.closeness import apart, relative
 from parity.compare.evidence import Evidence, Row, Who, in_micro_batch
+from parity.compare.pairing.gaps import gap_rows
 from parity.compare.pairing.micro import MicroPair
-from parity.compare.pairing.pair import Pair, gap_rows
+from parity.compare.pairing.pair import Pair
+from parity.trace.balance import elements
 from parity.trace.schema import NO_SKETCH, UNCHANGED, Packed, Values
 
 _NO_TENSORS = Values(UNCHANGED, NO_SKETCH, Packed([], b""))
@@ -36,6 +40,8 @@ class OtherBuffers(Evidence):
 def outputs(micro: MicroPair) -> Evidence | None:
     a, b = micro.records
     if not micro.forward_suspect:
+        if micro.outputs == "unknown" and micro.same_calls:
+            micro.context.leave("the models' outputs in training, which differ in a part that reaches no loss")
         return None
     # With the last layers agreeing, the difference is the model's only if the loss is of the same kind on both sides.
     after_layers = micro.outputs == "unknown" and micro.same_calls
@@ -46,9 +52,10 @@ def outputs(micro: MicroPair) -> Evidence | None:
         return None  # The outputs cannot be compared: the loss's check says what is known.
     shapes = [sorted(field.layout for field in record.outputs if not field.layout.endswith("[]")) for record in (a, b)]
     alike = shapes[0] == shapes[1]
-    if not alike and micro.context.closeness:
+    masked = not math.isfinite(a.sketch[0]) and not math.isfinite(b.sketch[0])
+    if micro.context.closeness and (masked or not alike):
         micro.context.inexact = True
-        return None  # Outputs of other shapes cannot be measured against each other, so the loss is the judge.
+        return None  # Outputs of other shapes, or with infinities, cannot be measured, so the loss is the judge.
     if alike and micro.context.close(a.sketch, b.sketch, sum(map(elements, shapes[0]))):
         return None
     rows: list[Row] = [["norm of the outputs", a.sketch[0], b.sketch[0]]] if alike else []

@@ -2,10 +2,11 @@
 
 from parity.compare.closeness import apart
 from parity.compare.evidence import Evidence, Row, Who
-from parity.compare.pairing.pair import Gap, Pair, gap_rows
+from parity.compare.pairing.gaps import Gap, gap_rows
+from parity.compare.pairing.pair import Pair
 from parity.compare.runs import Rank
 from parity.compare.stages.trainable import trainable
-from parity.console import plural
+from parity.console import plural, some
 from parity.trace.schema import Gradients, Values
 
 
@@ -35,6 +36,14 @@ class OtherGradients(Evidence):
             return f"{self.subject} gets no gradient in {self.missing_in}."
         which = f"those of {plural(self.count, 'tensor')}, most of all {self.subject}," if self.subject else "they"
         return f"The losses agree, but the gradients do not: {which} differ {apart(self.distance)}."
+
+
+class Swapped(Evidence):
+    cause = "gradient"
+    names: list[str]
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"{some(self.names)} start alike, and get each other's gradients: they have swapped places."
 
 
 def gradient_gaps(pair: Pair) -> list[Gap]:
@@ -124,6 +133,8 @@ def _at_the_step(pair: Pair) -> Evidence | None:
 def backward(pair: Pair) -> Evidence | None:
     """Under replay, gradients are judged as backward left them, unless the ranks average them only afterwards."""
     alignment = pair.context.alignment
+    if pair.same_gradients and (gaps := gradient_gaps(pair)):
+        return Swapped([gap.name for gap in gaps], subject=gaps[0].name, rows=gap_rows(gaps, "gradient norm"))
     if alignment is None:
         return _at_the_step(pair)
     if trainable(pair):

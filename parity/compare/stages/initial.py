@@ -1,9 +1,10 @@
 """Which tensors the runs have, and the values that they start from."""
 
-from parity.compare.closeness import apart, elements, relative
+from parity.compare.closeness import apart, relative
 from parity.compare.evidence import Evidence, Row, Who
 from parity.compare.pairing.pair import Pair
 from parity.compare.runs import Rank
+from parity.trace.balance import elements
 from parity.trace.format import unspan
 
 

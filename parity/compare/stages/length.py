@@ -22,7 +22,7 @@ class Shorter(Evidence):
         total = "goes on" if self.longer_updates is None else f"makes {self.longer_updates}"
         text = f"{self.side} {ending} after {plural(self.updates, 'update')}, and {self.longer} {total}."
         if not self.seen:
-            text += " No backward pass was seen in it: check that it is a Python command, run without -I, -E or -S."
+            text += " It ran a model, and no backward pass."
         elif self.passes_left:
             text += f" It ran {plural(self.passes_left, 'backward pass')} with no optimizer step after them."
         return text

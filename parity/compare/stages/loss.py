@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec import structs
+
 from parity.compare.closeness import apart, relative
 from parity.compare.evidence import Evidence, Row, Who, in_micro_batch
 from parity.compare.pairing.micro import MicroPair
@@ -16,6 +18,14 @@ class ScaledLoss(Evidence):
     def sentence(self, a: Who, b: Who) -> str:
         text = f"The loss that {self.side} gives to backward is {self.ratio} times smaller{in_micro_batch(self.micro)}."
         return f"{text} That is the number of micro-batches in an update." if self.by_the_window else text
+
+
+class OtherLossScale(Evidence):
+    cause = "precision"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        _, mine, theirs = self.rows[0]
+        return f"A gradient scaler multiplies the loss by {mine:g} in {a}, and by {theirs:g} in {b}."
 
 
 class OtherTargets(Evidence):
@@ -55,7 +65,13 @@ def given_the_same_outputs(micro: MicroPair) -> bool:
 
 def loss(micro: MicroPair) -> Evidence | None:
     pair, mine, theirs = micro.pair, micro.a.loss, micro.b.loss
-    if not micro.loss_differs or micro.context.close([mine.value], [theirs.value]):
+    if not micro.loss_differs:
+        return None
+    if mine.scale != theirs.scale and micro.context.both_current:
+        return OtherLossScale(rows=[["loss scale", mine.scale or 1.0, theirs.scale or 1.0]], subject="loss scale")
+    if mine.scale != theirs.scale:  # Format 1 has the scaled value.
+        mine, theirs = (structs.replace(each, value=each.value * (each.scale or 1)) for each in (mine, theirs))
+    if micro.context.close([mine.value], [theirs.value]):
         return None
     rows: list[Row] = [["loss given to backward", mine.value, theirs.value]]
     same_function = mine.function == theirs.function

@@ -8,6 +8,7 @@ import xxhash
 from parity.compare.context import Context
 from parity.compare.evidence import Evidence, Who
 from parity.compare.runs import Run
+from parity.console import some
 from parity.trace.schema import Metrics
 
 _FLOAT32 = 2.0**-22
@@ -32,6 +33,12 @@ class OtherCount(Reported):
         return f"The runs report other numbers of {self.subject}."
 
 
+class OtherKind(Reported):
+    def sentence(self, a: Who, b: Who) -> str:
+        _, mine, theirs = self.rows[0]
+        return f"{a} reports {self.subject} as {mine}, and {b} as {theirs}."
+
+
 class OtherItems(Reported):
     count: int
     places: list[int]
@@ -51,6 +58,14 @@ def _same_number(a: float, b: float, context: Context) -> bool:
     return math.isclose(a, b, rel_tol=_FLOAT32) or context.close([a], [b])
 
 
+def _kind(line: Metrics, name: str) -> str | None:
+    if name in line.numbers:
+        return "a number"
+    if name in line.others:
+        return "text, a list or null"
+    return "an object" if any(other.startswith(f"{name}.") for other in (*line.numbers, *line.others)) else None
+
+
 def _line(a: Metrics, b: Metrics, context: Context) -> Evidence | None:
     for name, (count, digest) in a.others.items():
         other_count, other_digest = b.others.get(name, (count, digest))
@@ -64,9 +79,14 @@ def _line(a: Metrics, b: Metrics, context: Context) -> Evidence | None:
     for name, value in a.numbers.items():
         if name in b.numbers and not _same_number(value, b.numbers[name], context):
             return OtherNumber(subject=name, rows=[[name, value, b.numbers[name]]])
+    for name in sorted({*a.numbers, *a.others, *b.numbers, *b.others}):
+        kinds = _kind(a, name), _kind(b, name)
+        if all(kinds) and kinds[0] != kinds[1]:
+            return OtherKind(subject=name, rows=[[name, *kinds]])
+    context.covered.metrics.update(list({*a.numbers, *a.others} & {*b.numbers, *b.others} - {"update"})[:256])
     if odd := sorted({*a.numbers, *a.others} ^ {*b.numbers, *b.others}):
         text = f"Only one side reports {', '.join(odd[:5])}, so that was not compared."
-        context.note("metric names", text, left_out=True)
+        context.leave(f"the reported {some(odd)}, which only one side has", "metric names", one_sided=True, note=text)
     return None
 
 
@@ -80,19 +100,23 @@ def metrics(context: Context) -> Evidence | None:
     a, b = context.runs
     reporting = [run for run in (a, b) if run.trace.manifest.metrics]
     if len(reporting) == 1:
-        context.note("metrics", f"Only {reporting[0].label} reports metrics, so they were not compared.", left_out=True)
+        text = f"Only {reporting[0].label} reports metrics, so they were not compared."
+        context.leave(f"the metrics, which only {reporting[0].label} reports", one_sided=True, note=text)
+    if not reporting and context.covered.examples:
+        context.leave("what the scripts compute from the outputs, since they report no metrics")
     if len(reporting) < 2:
         return None
     for mine, theirs in zip_longest(a.trace.metrics or (), b.trace.metrics or ()):
         if mine is None or theirs is None:
             if a.stopped or b.stopped:
+                context.leave("the last lines of metrics, which only one side reports", one_sided=True)
                 return None
             return OtherCount(rows=[["lines of metrics", a.trace.manifest.metrics, b.trace.manifest.metrics]])
         if found := _line(mine, theirs, context):
             update = mine.numbers.get("update")
             if isinstance(update, int) and 0 < update <= a.updates:
                 found.update = update
-            return None if _unordered(a) == _unordered(b) else found
+            return None if a.world > 1 and _unordered(a) == _unordered(b) else found
     return None
 
 

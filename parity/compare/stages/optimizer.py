@@ -6,8 +6,10 @@ from msgspec import UNSET
 
 from parity.compare.closeness import apart
 from parity.compare.evidence import Evidence, Row, Who
-from parity.compare.pairing.pair import Pair, gap_rows
+from parity.compare.pairing.gaps import gap_rows
+from parity.compare.pairing.pair import Pair
 from parity.compare.stages.schedule import same_setting
+from parity.trace.format import BY_HAND
 from parity.trace.schema import Value
 
 # These choose a kernel, not an algorithm. They are a cause only if the weights then differ.
@@ -80,6 +82,8 @@ def settings(pair: Pair) -> Evidence | None:
     steps = pair.a.update.optimizer, pair.b.update.optimizer
     if all(news is UNSET for step in steps for news in (step.kind, step.settings, step.members)):
         return None
+    if BY_HAND in (pair.a.optimizer.kind, pair.b.optimizer.kind):
+        return None
     if not (found := list(_other_settings(pair))):
         return None
     rows: dict[str, Row] = {}
@@ -94,7 +98,7 @@ def weights(pair: Pair) -> Evidence | None:
     a, b = pair.sides
     if a.update.skipped != b.update.skipped:
         return SkipsAlone(a.who if a.update.skipped else b.who, side=b.who)
-    if not (gaps := pair.gaps(a.update.weights, b.update.weights)):
+    if not (gaps := pair.gaps(a.update.weights, b.update.weights, weights=True)):
         return None
     rows: list[Row] = [["class", a.optimizer.kind, b.optimizer.kind]]
     rows += [[name, *(side.optimizer.settings[0].get(name) for side in pair.sides)] for name in _KERNELS]

@@ -7,6 +7,7 @@ from parity.compare.evidence import Evidence, Row, Who
 from parity.compare.pairing.pair import Pair
 from parity.compare.runs import NO_SCHEDULER, Rank
 from parity.console import plural
+from parity.trace.format import BY_HAND
 from parity.trace.schema import Value
 
 
@@ -60,6 +61,8 @@ def _built_at(side: Rank) -> list[str]:
 
 def learning_rate(pair: Pair) -> Evidence | None:
     a, b = pair.sides
+    if BY_HAND in (a.optimizer.kind, b.optimizer.kind):
+        return None  # Such a step shows no rate, and is judged by its weights.
     for (mine, theirs), number in pair.groups.items():
         rates = a.optimizer.lr[mine], b.optimizer.lr[theirs]
         if same_setting(*rates):

@@ -7,6 +7,7 @@ from parity.compare.runs import Run
 from parity.compare.warnings.order import SameOrderWatch
 from parity.compare.warnings.ranks import DriftWatch, SameExamplesWatch
 from parity.compare.warnings.training import DropoutWatch, StillWeightsWatch
+from parity.compare.warnings.watch import Watch
 from parity.console import plural
 from parity.trace.reader import Trace
 
@@ -16,12 +17,16 @@ WATCHES = (DriftWatch, DropoutWatch, SameOrderWatch, SameExamplesWatch, StillWei
 class Health:
     def __init__(self, run: Run) -> None:
         self.run = run
-        self._watching = [watch() for watch in WATCHES]
+        self._watching: list[Watch] = [watch() for watch in WATCHES]
         self._found: list[Evidence] = []
 
     def watch(self) -> None:
         """Call at each update. A watch that has warned is done."""
-        for watch in list(self._watching) if self.run.active else ():
+        if not self.run.active:
+            return
+        if self.run.active[0].trainings[-1] == self.run.active[0].updates > 1:
+            self._watching = [watch.for_the_next_training() for watch in self._watching]
+        for watch in list(self._watching):
             if evidence := watch.at_update(self.run):
                 self._found.append(evidence)
                 self._watching.remove(watch)

@@ -21,6 +21,9 @@ class SameOrderWatch(Watch):
         self.previous: object = None
         self.seen = self.matched = self.period = self.repeat_at = 0
 
+    def for_the_next_training(self) -> Watch:
+        return SameOrderWatch()
+
     def at_update(self, run: Run) -> Evidence | None:
         rank = run.active[0]
         if any(self._repeats(identity(micro), rank.updates) for micro in rank.update.micro):

@@ -6,6 +6,9 @@ from parity.trace.schema import Micro
 
 
 class Watch:
+    def for_the_next_training(self) -> "Watch":
+        return self
+
     def at_update(self, run: Run) -> Evidence | None:
         return None
 

@@ -13,6 +13,8 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from ...trace.format import PROJECTIONS, Summary
 
+_functorch = torch._C._functorch
+is_transformed = _functorch.is_functorch_wrapped_tensor
 _WIDTH = 4096
 _CACHED_ROWS = 128
 _COPY_BYTES = 1 << 26
@@ -24,6 +26,16 @@ class Unreadable(Exception):
     """A tensor whose values are not all in this process's memory."""
 
 
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """What lies under vmap's and grad's wrappers, with the dimensions that vmap hides in front."""
+    if not is_transformed(tensor):
+        return tensor
+    inner = _functorch.get_unwrapped(tensor)
+    values, hidden = _unwrapped(inner), _functorch.maybe_get_bdim(tensor)
+    outer = values.dim() - inner.dim()
+    return values.detach().movedim(outer + hidden, outer) if hidden > 0 else values
+
+
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, dense, contiguous and outside autograd."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
@@ -31,7 +43,9 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
         if wrapper or torch.nn.parameter.is_lazy(tensor):
             raise Unreadable(type(tensor).__name__)
         tensor = tensor.as_subclass(torch.Tensor)
-    if tensor.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if is_transformed(tensor):
+        return plain(_unwrapped(tensor))
+    if tensor.is_meta:
         raise Unreadable("tensor without data")
     tensor = tensor.detach()
     if tensor.is_nested:
@@ -185,6 +199,26 @@ def _summarise_alike(tensors: list[torch.Tensor], in_pieces: bool, digest: bool)
         found = tuple(_digests(tensors) if digest else [0] * len(tensors))
     projected = folded @ _weights(_WIDTH * PROJECTIONS, 2, device).view(_WIDTH, PROJECTIONS)
     return list(zip(found, torch.cat([squares.sqrt()[:, None], projected], 1).tolist()))
+
+
+def row_measures(tensor: torch.Tensor) -> list[list[float]]:
+    """For each row of a plain tensor: its sum of squares, and its projections.
+
+    Values are compressed by asinh first, so that a mask of -1e9 or -inf does not drown the others.
+    """
+    count = len(tensor) if tensor.dim() and 0 < len(tensor) <= _MAX_ROWS else 1
+    rows, found = tensor.view(count, tensor.numel() // count), []
+    width = min(_WIDTH, rows.shape[1])
+    projections = _weights(_WIDTH * PROJECTIONS, 2, tensor.device).view(_WIDTH, PROJECTIONS)[:width]
+    with torch._C._DisableAutocast():
+        for part in rows.split(max(1, (1 << 22) // max(1, rows.shape[1]))):
+            part = part.float().clamp(-1e30, 1e30).asinh_()
+            squares = torch.linalg.vector_norm(part, dim=1, keepdim=True).square_()
+            if part.shape[1] > _WIDTH:
+                part = torch.nn.functional.pad(part, (0, -part.shape[1] % _WIDTH)).view(len(part), -1, _WIDTH)
+                part = _weights(part.shape[1], 1, part.device) @ part
+            found += torch.cat([squares, part @ projections], 1).tolist()
+    return found
 
 
 def summarise(tensors: Sequence[torch.Tensor], digest: bool = True) -> list[Summary]:

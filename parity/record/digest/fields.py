@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from ...trace.format import hexed
-from .digests import Unreadable, combine, layout, plain, row_digests
+from .digests import Unreadable, combine, layout, plain, row_digests, row_measures
 
-_MAX_DEPTH = 6
+MAX_DEPTH = 6
 _MAX_LISTED = 12
 
 
-def _children(value: Any, depth: int) -> Iterable[tuple[Any, Any]]:
+def children(value: Any, depth: int) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         return value.items()
     if isinstance(value, (list, tuple)):
@@ -33,8 +33,8 @@ def _children(value: Any, depth: int) -> Iterable[tuple[Any, Any]]:
 def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield path or "0", value
-    elif depth < _MAX_DEPTH:
-        for key, child in _children(value, depth):
+    elif depth < MAX_DEPTH:
+        for key, child in children(value, depth):
             yield from leaves(child, f"{path}.{key}" if path else str(key), depth + 1)
 
 
@@ -42,8 +42,8 @@ def with_leaves(value: Any, new: Mapping[str, torch.Tensor], path: str = "", dep
     """A copy of `value`, with the tensors that `leaves` would name replaced from `new`."""
     if isinstance(value, torch.Tensor):
         return new.get(path or "0", value)
-    children = _children(value, depth) if depth < _MAX_DEPTH else ()
-    changed = {key: with_leaves(item, new, f"{path}.{key}" if path else str(key), depth + 1) for key, item in children}
+    inside = children(value, depth) if depth < MAX_DEPTH else ()
+    changed = {key: with_leaves(item, new, f"{path}.{key}" if path else str(key), depth + 1) for key, item in inside}
     if not changed:
         return value
     if isinstance(value, (list, tuple)):
@@ -60,12 +60,13 @@ def with_leaves(value: Any, new: Mapping[str, torch.Tensor], path: str = "", dep
 class Field:
     """What is kept of one tensor: its layout and a digest for each row."""
 
-    __slots__ = ("digest", "elements", "layout", "name", "rows", "scalar")
+    __slots__ = ("digest", "elements", "floating", "layout", "measures", "name", "rows", "scalar")
 
-    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+    def __init__(self, name: str, tensor: torch.Tensor, measure: bool = False) -> None:
         self.name, self.layout, self.scalar = name, layout(tensor), tensor.dim() == 0
         self.rows, self.elements = row_digests(tensor), tensor.numel()
-        self.digest = combine(*self.rows)
+        self.digest, self.floating = combine(*self.rows), tensor.is_floating_point()
+        self.measures = row_measures(tensor) if measure and self.floating else None
 
 
 def readable(named: Iterable[tuple[str, torch.Tensor]], widen: bool = False) -> list[tuple[str, torch.Tensor]]:

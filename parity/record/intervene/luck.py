@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from ..digest.digests import plain
+from ..digest.digests import plain, row_digests
 
 _SAMPLE = 1 << 16
 _SIGMAS = 6.5
@@ -46,6 +46,36 @@ def same_distribution(first: torch.Tensor, second: torch.Tensor) -> bool:
         return False
     (log_a, error_a), (log_b, error_b) = _spread(a), _spread(b)
     return min(len(a), len(b)) < 48 or abs(log_a - log_b) <= _SIGMAS * math.sqrt(error_a + error_b)
+
+
+def is_constant(tensor: torch.Tensor) -> bool:
+    """Of one value throughout, which many unrelated tensors may share."""
+    values = _sample(tensor)
+    return (
+        bool((values == values[0]).all()) if len(values) > 1 else not any(float(value * 1024) % 1 for value in values)
+    )
+
+
+def independent(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors could come from two seeds. Shifted, reordered or further trained weights could not."""
+    a, b = _sample(first), _sample(second)
+    if len(a) < 8 or first.shape != second.shape:
+        return True
+    if torch.equal(plain(first).view(-1).sort().values.double(), plain(second).view(-1).sort().values.double()):
+        return False
+    if first.dim() > 1 and first[0].numel() >= 8:
+        mine, theirs = (
+            {*row_digests(rows[rows.flatten(1).std(1) > 0][:8192])} for rows in (plain(first), plain(second))
+        )
+        if mine & theirs:
+            return False
+    # A padding row or a triangle of zeros is the same in any draw.
+    apart = a != b
+    if int(apart.sum()) < 8:
+        return False
+    return not abs(float(torch.corrcoef(torch.stack([a[apart], b[apart]]))[0, 1])) > _SIGMAS / math.sqrt(
+        int(apart.sum())
+    )
 
 
 def could_be_redrawn(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 from typing import Any
 
@@ -10,20 +11,38 @@ import torch
 from ...trace.format import Record, hexed
 from .. import context
 from ..companion import Companion
+from ..digest.digests import is_transformed
 from ..observe import randomness
 from ..observe.calls import Call
 from ..observe.census import Entry
 from ..observe.loaders import Pass
 from ..recorder import Recorder
-from .luck import could_be_redrawn, describe, same_distribution
+from .luck import could_be_redrawn, describe, independent, is_constant, same_distribution
 from .substitution import random_fields, substitute
 from .tape import Tape
 
 
 def _by_luck(entry: Entry, theirs: torch.Tensor) -> bool:
     mine = entry.tensor.detach().cpu()
-    drawn = entry.kind == "parameter" or torch.equal(theirs.to(mine.dtype), mine) or could_be_redrawn(theirs, mine)
+    if torch.equal(theirs.to(mine.dtype), mine):
+        return True
+    drawn = independent(theirs, mine) if entry.kind == "parameter" else could_be_redrawn(theirs, mine)
     return drawn and same_distribution(theirs, mine)
+
+
+def _copies(entries: list[Entry]) -> dict[Entry, list[torch.Tensor]]:
+    """The script's other tensors that hold these values, as a moving average or a target network does at first."""
+    by_shape: dict[Any, list[Entry]] = {}
+    for entry in entries:
+        by_shape.setdefault((entry.tensor.shape, entry.tensor.dtype), []).append(entry)
+    found: dict[Entry, list[torch.Tensor]] = {}
+    for item in gc.get_objects() if entries else ():
+        if type(item) not in (torch.Tensor, torch.nn.Parameter) or item.is_meta or item.layout != torch.strided:
+            continue
+        for entry in () if item.is_nested or is_transformed(item) else by_shape.get((item.shape, item.dtype), ()):
+            if item is not entry.tensor and item.grad_fn is None and torch.equal(item.cpu(), entry.tensor.cpu()):
+                found.setdefault(entry, []).append(item)
+    return found
 
 
 class Playback(Companion):
@@ -31,8 +50,7 @@ class Playback(Companion):
         self.recorder, self.tape = recorder, Tape(recorder.settings["tape"])
         with open(recorder.settings["script"]) as file:
             self.scripts = json.load(file)
-        self.checked: set[int] = set()
-        self.unlike: list[list[Any]] = []
+        self.unlike: dict[int, list[Any]] = {}
         self.random: dict[int, list[str]] = {}
         self.calls_this_turn = 0
         self.evaluation: Record | None = None
@@ -55,7 +73,7 @@ class Playback(Companion):
 
     @property
     def micro(self) -> Record:
-        return next(iter(self.update["micro"][len(self.recorder.micros) :]), {})
+        return next(iter(self.update["micro"][len(self.recorder.window.micros) :]), {})
 
     def _theirs(self, entries: list[Entry], name: str | None) -> list[tuple[Entry, torch.Tensor]]:
         tensors, numbers = self.tape.get(name) or {}, self.script["tensors"]
@@ -64,16 +82,23 @@ class Playback(Companion):
         return [(entry, tensor) for entry, tensor in usable if tensor.shape == entry.tensor.shape]
 
     def starting_values(self, entries: list[Entry]) -> None:
-        stored, numbers = self.tape.get("initial") or {}, self.script["tensors"]
+        stored, numbers, own = self.tape.get("initial") or {}, self.script["tensors"], set(self.script["keeps"])
         files: dict[str | None, list[Entry]] = {}
         for entry in entries:
-            files.setdefault(stored.get(numbers.get(str(entry.number))), []).append(entry)
+            if entry.number not in own:
+                files.setdefault(stored.get(numbers.get(str(entry.number))), []).append(entry)
         for name, group in files.items():
-            for entry, theirs in self._theirs(group, name):
-                if entry.number not in self.checked and not _by_luck(entry, theirs):
-                    self.unlike.append([entry.number, describe(theirs), describe(entry.tensor)])
-                self.checked.add(entry.number)
-                entry.tensor.data.copy_(theirs)
+            pairs = self._theirs(group, name)
+            redrawn = []
+            for entry, theirs in pairs:
+                if not _by_luck(entry, theirs):
+                    self.unlike[entry.number] = [entry.number, describe(theirs), describe(entry.tensor)]
+                if not torch.equal(theirs.to(entry.tensor), entry.tensor) and not is_constant(entry.tensor):
+                    redrawn.append(entry)
+            copies = _copies(redrawn)
+            for entry, theirs in pairs:
+                for tensor in (entry.tensor, *copies.get(entry, ())):
+                    tensor.data.copy_(theirs)
 
     def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
         key = self.script["batches"].get(source.key)
@@ -128,19 +153,19 @@ class Playback(Companion):
 
     def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
         lengths = self.script["window_lengths"][self.recorder.updates :]
-        last = bool(lengths) and len(self.recorder.micros) + 1 == lengths[0] and self.script["raw_gradients"]
+        last = bool(lengths) and len(self.recorder.window.micros) + 1 == lengths[0] and self.script["raw_gradients"]
         if last:
             self._set_gradients(entries, self.update.get("raw"))
         return {"outputs_restored": bool(calls) and all(call.kept for call in calls if call.grad), "raw_restored": last}
 
     def stepping(self, entries: list[Entry]) -> None:
         # LBFGS comes here after each call of its closure, and the tape has only the last one's gradients.
-        if [len(self.recorder.micros)] == self.script["window_lengths"][self.recorder.updates :][:1]:
+        if [len(self.recorder.window.micros)] == self.script["window_lengths"][self.recorder.updates :][:1]:
             self._set_gradients(entries, self.update.get("applied"))
 
     def stepped(self, entries: list[Entry]) -> Record:
         for entry, theirs in self._theirs(self.recorder.census.entries, self.update.get("weights")):
             entry.tensor.data.copy_(theirs)
         self.after_step = self.update.get("after")
-        unlike, self.unlike = self.unlike, []
+        unlike, self.unlike = list(self.unlike.values()), {}
         return {"unlike": unlike}

@@ -13,7 +13,9 @@ from torch.nn.modules.dropout import _DropoutNd
 from ...trace.format import Record, hexed, pack_digests, total
 from ..digest.digests import combine, summarise
 from ..digest.fields import Field, leaves, listed, readable
+from ..digest.values import values
 from .census import Model
+from .layers import first_summary, note_layer
 from .loaders import Batch
 from .randomness import Streams
 
@@ -34,14 +36,14 @@ class Modes:
         self.first_off: torch.nn.Module | None = None
 
     def note(self, module: Any) -> None:
-        role = _role(module.__class__)
+        role, training = _role(module.__class__), getattr(module, "training", False)
         if role == "dropout" and module.p:
             self.rates.add(module.p)
         elif role == "dropout":
             role = None
         if role:
-            self.counts[f"{role} {'on' if module.training else 'off'}"] += 1
-        if not module.training and (role or not self.counts["eval"]):
+            self.counts[f"{role} {'on' if training else 'off'}"] += 1
+        if not training and (role or not self.counts["eval"]):
             self.counts["eval"] = 1
             if role and self.first_off is None:
                 self.first_off = module
@@ -63,7 +65,7 @@ class Call:
         self, model: Model, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], since: Streams
     ) -> None:
         self.model, self.since, self.streams = model, since, Streams()
-        self.grad, self.training = torch.is_grad_enabled(), module.training
+        self.grad, self.training = torch.is_grad_enabled(), getattr(module, "training", False)
         given = [leaf for key, value in (*enumerate(args), *kwargs.items()) for leaf in leaves(value, str(key))]
         derived = {name for name, tensor in given if tensor.grad_fn is not None}
         self.inputs = [Field(name, tensor) for name, tensor in readable(given) if name not in derived]
@@ -74,38 +76,67 @@ class Call:
         self.modes.note(module)
         self.device = next((e.tensor.device.type for e in model.entries if e.kind == "parameter"), "cpu")
         self.autocast = _autocast(self.device)
+        self.evaluates = not (self.grad and self.training)
+        """Whether it looks like an evaluation, and so is worth describing in full."""
+        self.python_inputs = [Field(*item) for item in values((args, kwargs), depth=1)] if self.evaluates else []
         self.last_output: Any = None
         self.outputs: list[Field] = []
+        self.python_outputs: list[Field] = []
         self.last: Field | None = None
         """The output of the last layer with weights, which is the same wherever a script draws its model's boundary."""
+        self.parts: list[tuple[int, Field]] = []
+        """The same for each model that this one calls, which a script may also call by itself, through a method."""
         self.sketches: list[Any] = []
+        self.names: dict[int, str] | None = None
+        """Given if each layer is to be described."""
         self.layers: Record = {}
         self.kept: Any = None
         """For the use of the replay tape."""
         self.reached: list[bool] = []
         """Not empty once a backward pass has come through this call."""
+        self.aside = False
+        self.depth = 0
+        self._with_parts = self.evaluates and not isinstance(module, torch.nn.Sequential)
+        self._part_has_weights = False
 
-    def inner(self, module: torch.nn.Module, output: Any) -> None:
+    def enter(self, args: Any, kwargs: dict[str, Any]) -> str | None:
+        """A module inside is about to be called. Returns its input's digest, if layers are described."""
+        self.depth += 1
+        return None if self.names is None else first_summary((args, kwargs))[0]
+
+    def leave(self, module: torch.nn.Module, given: str | None, output: Any) -> None:
         self.modes.note(module)
         if module._parameters:
             if self.last_output is None:  # Accelerate turns autocast on inside the model's forward.
                 self.autocast = self.autocast or _autocast(self.device)
-            self.last_output = output
+            self.last_output, self._part_has_weights = output, True
+        if not self.depth and self._with_parts and self._part_has_weights:
+            found = readable(list(leaves(self.last_output))[:1], widen=True)
+            self.parts += [(self.model.part_signature(module), Field(*item)) for item in found]
+            self._part_has_weights = False
+        self._note_layer(module, given, output)
 
-    def finish(self, output: Any) -> list[torch.Tensor]:
+    def _note_layer(self, module: torch.nn.Module, given: str | None, output: Any) -> None:
+        if self.names is not None:
+            note_layer(self.layers, module, self.names.get(id(module), type(module).__name__), given, output)
+
+    def finish(self, module: torch.nn.Module, output: Any) -> list[torch.Tensor]:
         """Returns the output's tensors."""
+        self._note_layer(module, None, output)
         given = list(leaves(output))
-        values = readable(given, widen=True)
-        self.outputs = [Field(name, tensor) for name, tensor in values]
+        found = readable(given, widen=True)
+        self.outputs = [Field(name, tensor, self.evaluates) for name, tensor in found]
+        self.python_outputs = [Field(*item, measure=True) for item in values(output)] if self.evaluates else []
         self.sketches = [
-            sketch for _, sketch in summarise([t for _, t in values if t.dim()] or [t for _, t in values], False)
+            sketch for _, sketch in summarise([t for _, t in found if t.dim()] or [t for _, t in found], False)
         ]
         last = next(leaves(output if self.last_output is None else self.last_output), None)
         self.last_output = None
         if last:
             same = next((name for name, tensor in given if tensor is last[1]), None)
             known = [field for field in self.outputs if field.name == same]
-            self.last = next(iter(known or [Field("last", tensor) for _, tensor in readable([last], widen=True)]), None)
+            unknown = (Field("last", tensor, self.evaluates) for _, tensor in readable([last], widen=True))
+            self.last = known[0] if known else next(unknown, None)
         reached = self.reached
         for _, tensor in given:
             if tensor.grad_fn is not None:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ...trace.format import Record, Summary, hexed, pack, rounded, total
-from ..digest.digests import Unreadable, combine, layout, of_text, plain, summarise
+from ..digest.digests import Unreadable, combine, is_transformed, layout, of_text, plain, summarise
+from .draws import Draws
 
 _WRAPPER_NAMES = {"_orig_mod", "_forward_module", "_original_module", "_checkpoint_wrapped_module"}
 
@@ -27,7 +28,7 @@ class Entry:
         self.owner: Any = None
         self.initial: Summary | None = None
         self.layout = ""
-        self.described = False
+        self.described = self.drawn = False
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -35,16 +36,25 @@ class Entry:
         return torch.empty(0) if tensor is None else tensor
 
 
+def _signature(module: torch.nn.Module) -> int:
+    """The same for the same architecture, under any names."""
+    return of_text(sorted(tuple(p.shape) for p in module.parameters() if not torch.nn.parameter.is_lazy(p)))
+
+
 class Model:
     """A module that was called from outside any other."""
 
     def __init__(self, module: torch.nn.Module, entries: list[Entry]) -> None:
         self.module, self.entries = weakref.ref(module), entries
-        shapes = [tuple(p.shape) for p in module.parameters() if not torch.nn.parameter.is_lazy(p)]
-        self.signature = of_text(sorted(shapes))
-        """The same for the same architecture, under any names."""
-        self.weighted = any(entry.kind == "parameter" for entry in entries)
+        self.signature = _signature(module)
+        self._parts: dict[int, int] = {}
+        self.weighted = next(module.parameters(), None) is not None
         self.trained_on = False
+
+    def part_signature(self, part: torch.nn.Module) -> int:
+        if id(part) not in self._parts:
+            self._parts[id(part)] = _signature(part)
+        return self._parts[id(part)]
 
     def holds(self, other: Model) -> bool:
         """Whether `other` is this model, or a part of it that a script calls by itself."""
@@ -58,6 +68,7 @@ class Census:
         self.module_names: dict[int, str] = {}
         self.loaded: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         """Tensors that were filled from a state dict."""
+        self.draws = Draws()
         self.fresh: list[Entry] = []
         """Entries that the trace has not described yet."""
         self.buffers: list[Entry] = []
@@ -76,6 +87,14 @@ class Census:
     def parameter(self, tensor: torch.Tensor) -> Entry:
         return self._by_identity.get(id(tensor)) or self._add(id(tensor), "parameter", {"": tensor}, "")
 
+    def slot(self, name: str, tensor: torch.Tensor) -> Entry:
+        """A weight that may be no parameter, and another tensor after each step. It is then known by its place."""
+        if isinstance(tensor, torch.nn.Parameter) and (name not in self._by_identity or not self.is_new(tensor)):
+            return self.parameter(tensor)
+        entry = self._by_identity.get(name) or self._add(name, "parameter", {}, "")
+        entry.names, entry.holder[""] = [name], plain(tensor) if is_transformed(tensor) else tensor
+        return entry
+
     def _add(self, identity: Any, kind: str, holder: dict[str, Any], key: str) -> Entry:
         entry = self._by_identity[identity] = Entry(len(self.entries), kind, holder, key)
         self.entries.append(entry)
@@ -84,8 +103,11 @@ class Census:
             self.buffers.append(entry)
         return entry
 
-    def adopt(self, module: torch.nn.Module) -> Model:
-        """Number and name a module's tensors. The first module to show a tensor names it."""
+    def adopt(self, module: torch.nn.Module, hollow: bool = False) -> Model:
+        """Number and name a module's tensors. The first module to show a tensor names it.
+
+        A `hollow` module is given its tensors for each call, and may have none of its own.
+        """
         found: dict[Entry, list[str]] = {}
         for path, inner in module.named_modules(remove_duplicate=False):
             path = ".".join(part for part in path.split(".") if part not in _WRAPPER_NAMES)
@@ -93,7 +115,7 @@ class Census:
             if type(inner).__name__ == "FullyShardedDataParallel":
                 self.blind.add(f"sharded parameters (FullyShardedDataParallel round {type(inner.module).__name__})")
             for key, tensor in (*inner._parameters.items(), *inner._buffers.items()):
-                if tensor is None:
+                if tensor is None or (tensor.is_meta and hollow):
                     continue
                 if key in inner._parameters:
                     entry = self.parameter(tensor)
@@ -128,6 +150,9 @@ class Census:
             tensor = entry.tensor.grad if gradients else entry.tensor
             if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
                 tensors[entry.number] = tensor
+        return self.summarise(tensors)
+
+    def summarise(self, tensors: dict[int, torch.Tensor]) -> dict[int, Summary]:
         try:
             return dict(zip(tensors, summarise(list(tensors.values()))))
         except Unreadable:
@@ -145,6 +170,10 @@ class Census:
             self.blind.add(f"sharded or wrapped parameters ({name} is a {kind}, and {len(unreadable) - 1} more)")
         return result
 
+    def note_draws(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            entry.drawn = entry.tensor in self.draws
+
     def note_initial(self, entries: list[Entry]) -> None:
         for entry in entries:
             if hasattr(entry.tensor, "ds_id"):
@@ -158,7 +187,7 @@ class Census:
             digest, sketch = entry.initial or (0, total([]))
             names = entry.names or [f"parameter {entry.number}"]
             description = {"name": names[0], "model": entry.model, "kind": entry.kind, "layout": entry.layout}
-            optional = {"ties": names[1:], "loaded": id(entry.tensor) in self.loaded}
+            optional = {"ties": names[1:], "loaded": id(entry.tensor) in self.loaded, "drawn": entry.drawn}
             described.append(
                 {**description, "digest": hexed(digest), "sketch": rounded(sketch)}
                 | {key: value for key, value in optional.items() if value}

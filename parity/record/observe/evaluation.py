@@ -11,6 +11,7 @@ from ...trace.format import Record, hexed, total
 from ..digest.digests import combine
 from ..digest.fields import Field
 from .calls import Call, Modes, describe_modes
+from .outputs import Output, example_keys
 
 _MAX_FIELDS = 32
 
@@ -27,6 +28,25 @@ class Evaluation:
         self.models: set[str] = set()
         self.batches: list[Record] | None = [] if list_batches else None
         self._first_rows = 0
+        self._outputs: dict[tuple[str, str, bool], Output] = {}
+        self._parts: Counter[str] = Counter()
+        self._keys: tuple[int, list[int]] = 0, []
+
+    def _tie(self, call: Call, model: str) -> None:
+        inputs = call.inputs + [field for field in call.python_inputs if not field.scalar]
+        # A later call for the same batch may be given an earlier one's outputs, which are no sure key.
+        if not call.turn or call.turn != self._keys[0]:
+            self._keys = call.turn if call.batches else 0, example_keys(inputs)
+        last = [call.last] if call.last and call.last not in call.outputs else []
+        for python, fields in ((False, last + call.outputs), (True, call.python_outputs)):
+            for field in fields:
+                key = model, field.name, python
+                if key not in self._outputs and len(self._outputs) < _MAX_FIELDS:
+                    self._outputs[key] = Output(model, field, python)
+                if key in self._outputs:
+                    self._outputs[key].add(field, inputs, self._keys[1])
+        for part, field in call.parts:
+            self._parts[f"{model}:{hexed(part)[:6]}"] += sum(field.rows)
 
     def _add(self, kind: str, key: str, field: Field) -> None:
         sums = self.sums[kind]
@@ -49,6 +69,7 @@ class Evaluation:
             self._add("scalars" if field.scalar else "outputs", f"{model}:{field.name}", field)
         if call.last:
             self._add("last", model, call.last)
+        self._tie(call, model)
         self._first_rows += len(call.inputs[0].rows) if call.inputs else 0
         self.call_sum += combine(*sorted(field.digest for field in call.inputs))
         self.sketch = total([self.sketch, *call.sketches])
@@ -66,6 +87,8 @@ class Evaluation:
             "modes": describe_modes([self.modes], {}),
             "autocast": self.autocast,
             "sketch": self.sketch,
+            "tied": [output.describe() for output in self._outputs.values()],
+            "parts": {key: hexed(value) for key, value in self._parts.items()},
         }
         record.update({kind: {key: hexed(value) for key, value in sums.items()} for kind, sums in self.sums.items()})
         return record if self.batches is None else record | {"detail": {"batches": self.batches}}

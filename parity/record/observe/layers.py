@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from ...trace.format import hexed, rounded
+from ...trace.format import Record, hexed, rounded
 from ..digest.digests import summarise
 from ..digest.fields import leaves, readable
-from .calls import Call
 
 _MAX_LAYERS = 20_000
 
@@ -20,8 +19,8 @@ def first_summary(value: Any) -> list[Any]:
     return next(([hexed(digest), rounded(sketch)] for digest, sketch in summarise(tensors)), [None, None])
 
 
-def note_layer(call: Call, module: torch.nn.Module, name: str, given: str | None, output: Any) -> None:
-    forward, backward = call.layers.setdefault("forward", []), call.layers.setdefault("backward", [])
+def note_layer(layers: Record, module: torch.nn.Module, name: str, given: str | None, output: Any) -> None:
+    forward, backward = layers.setdefault("forward", []), layers.setdefault("backward", [])
     if len(forward) >= _MAX_LAYERS:
         return
     kind = type(module).__name__

@@ -35,10 +35,13 @@ def _numbers(indices: Any) -> list[int] | None:
 
 
 class Batch:
-    def __init__(self, source: Pass, value: Any, indices: list[int] | None, replay: Record) -> None:
+    def __init__(self, source: Pass, value: Any, indices: list[int] | None, replay: Record, labels: bool) -> None:
         self.key, self.size, self.indices, self.replay = source.key, source.size, indices, replay
         self.fields = [Field(name, tensor) for name, tensor in readable(leaves(value))]
         self.examples = example_digests(self.fields, indices)
+        if labels:
+            classes = [field.rows for field in self.fields if not field.floating and field.elements == len(field.rows)]
+            self.replay = {**replay, "labels": list(map(pack_digests, classes[:4]))}
 
     def describe(self) -> Record:
         record: Record = {

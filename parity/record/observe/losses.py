@@ -32,11 +32,13 @@ def _criterion(loss: torch.Tensor) -> Record:
     return {}
 
 
-def describe_loss(tensors: Any) -> Record:
+def describe_loss(tensors: Any, scale: float | None) -> Record:
+    """`scale` is a gradient scaler's. The value is without it, and the digest is of the loss as backward gets it."""
     given = list(leaves(tensors))
     values = readable(given, widen=True)
     return {
-        "value": sum(float(tensor.real.sum()) for _, tensor in values),
+        "value": sum(float(tensor.real.sum()) for _, tensor in values) / (scale or 1),
+        **({"scale": scale} if scale else {}),
         "digest": hexed(combine(*(Field(name, tensor).digest for name, tensor in values))),
         **(_criterion(given[0][1]) if given else {}),
     }

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import weakref
+from collections import deque
 from typing import Any
 
 import torch
 
 from ...trace.format import Record, spans
 from .census import Census, Entry
+
+_MAX_FINAL_STATES = 16
 
 
 def _setting(value: Any) -> Any:
@@ -23,36 +26,41 @@ def _setting(value: Any) -> Any:
     return value if value is None or isinstance(value, (bool, int)) else type(value).__name__
 
 
-class Watched:
-    def __init__(self, number: int, optimizer: Any, where: str | None) -> None:
-        self.number, self.optimizer, self.where = number, weakref.ref(optimizer), where
+class Stepper:
+    """Whatever makes an update: an optimizer, several together, or the script by hand."""
+
+    kind = ""
+
+    def __init__(self, number: int, where: str | None) -> None:
+        self.number, self.where = number, where
         self.schedules: list[tuple[Any, str | None]] = []
         self._written: Record = {}
 
-    def parameters(self) -> list[torch.Tensor]:
-        groups = getattr(self.optimizer(), "param_groups", ())
-        return [parameter for group in groups for parameter in group["params"]]
+    def groups(self) -> list[dict[str, Any]]:
+        raise NotImplementedError
 
-    def holds_gradients(self) -> bool:
-        gradients = (p.grad for p in self.parameters() if p.grad is not None)
-        return any(gradient.is_sparse or bool(gradient.any()) for gradient in gradients)
+    def members(self, census: Census) -> list[list[Entry]]:
+        return [[census.parameter(p) for p in group["params"] if p.requires_grad] for group in self.groups()]
 
     def entries(self, census: Census) -> list[Entry]:
-        return [census.parameter(parameter) for parameter in self.parameters() if parameter.requires_grad]
+        return [entry for group in self.members(census) for entry in group]
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.groups() for parameter in group["params"]]
+
+    def holds_gradients(self) -> bool:
+        gradients = (p.grad for p in self.parameters() if p.is_leaf and p.grad is not None)
+        return any(gradient.is_sparse or bool(gradient.any()) for gradient in gradients)
 
     def describe(self, census: Census, optimizers: int) -> Record:
-        """The learning rates, and whatever else has changed since this optimizer's last update."""
-        optimizer: Any = self.optimizer()
-        groups, skipped = optimizer.param_groups, ("params", "param_names", "lr", "initial_lr")
+        """The learning rates, and whatever else has changed since its last update."""
+        groups, skipped = self.groups(), ("params", "param_names", "lr", "initial_lr")
         now: Record = {
-            "class": type(optimizer).__name__,
+            "class": self.kind,
             "where": self.where,
             "of": optimizers,
             "settings": [{str(k): _setting(v) for k, v in group.items() if k not in skipped} for group in groups],
-            "members": [
-                spans(sorted(census.parameter(p).number for p in group["params"] if p.requires_grad))
-                for group in groups
-            ],
+            "members": [spans(sorted(entry.number for entry in group)) for group in self.members(census)],
         }
         record = {"number": self.number, "lr": [_setting(group.get("lr")) for group in groups]}
         live = [(schedule(), where) for schedule, where in self.schedules if schedule() is not None]
@@ -64,16 +72,70 @@ class Watched:
         return record
 
 
+class Watched(Stepper):
+    def __init__(self, number: int, optimizer: Any, where: str | None) -> None:
+        super().__init__(number, where)
+        self.optimizer, self.kind = weakref.ref(optimizer), type(optimizer).__name__
+        self.state_due = True
+        """Before the first step, and after each save or load."""
+        self.final_state: Record | None = None
+        self._state: Any = None
+
+    def groups(self) -> list[dict[str, Any]]:
+        return getattr(self.optimizer(), "param_groups", [])
+
+    def stepped(self) -> None:
+        self._state = getattr(self.optimizer(), "state", {})
+
+    def _read_state(self, census: Census, state: Any) -> Record:
+        slots: dict[str, dict[int, torch.Tensor]] = {}
+        for parameter, own in list(state.items()):
+            if not torch.is_tensor(parameter) or census.is_new(parameter) or not isinstance(own, dict):
+                continue
+            for name, value in own.items():
+                # A count is a number in some versions of torch, and a tensor in others.
+                if isinstance(value, (int, float)) or (torch.is_tensor(value) and value.dim() == 0):
+                    value = torch.tensor(float(value), dtype=torch.float64, device="cpu")
+                if type(value) is torch.Tensor:
+                    slots.setdefault(str(name), {})[census.parameter(parameter).number] = value
+        found = {name: census.stage(census.summarise(tensors), False) for name, tensors in slots.items()}
+        return {"number": self.number, "slots": found}
+
+    def state_if_due(self, census: Census) -> Record | None:
+        due, self.state_due = self.state_due, False
+        return self._read_state(census, getattr(self.optimizer(), "state", {})) if due else None
+
+    def retire(self, census: Census) -> None:
+        """Read the state for the last time."""
+        if self._state is not None:
+            self.final_state = self._read_state(census, getattr(self.optimizer(), "state", self._state))
+            self._state = None
+
+
+class Together(Stepper):
+    """Optimizers that all step inside one backward pass."""
+
+    def __init__(self, parts: list[Watched]) -> None:
+        super().__init__(parts[0].number, parts[0].where)
+        self.parts, self.kind, self.schedules = parts, parts[0].kind, parts[0].schedules
+
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for part in self.parts for group in part.groups()]
+
+
 class Optimizers:
     def __init__(self) -> None:
         self._watched: dict[int, Watched] = {}
         self._count = 0
+        self._latest: deque[Watched] = deque(maxlen=_MAX_FINAL_STATES)
+        self._together: Together | None = None
 
     def watch(self, optimizer: Any, where: str | None = None) -> Watched:
         watched = self._watched.get(id(optimizer))
         if watched is None or watched.optimizer() is not optimizer:
             watched = self._watched[id(optimizer)] = Watched(self._count, optimizer, where)
             self._count += 1
+            self._latest.append(watched)
         return watched
 
     def scheduled(self, schedule: Any, where: str | None) -> None:
@@ -85,3 +147,14 @@ class Optimizers:
     def live(self) -> list[Watched]:
         self._watched = {key: watched for key, watched in self._watched.items() if watched.optimizer() is not None}
         return list(self._watched.values())
+
+    def together(self, parts: list[Watched]) -> Together:
+        parts = sorted(set(parts), key=lambda part: part.number)
+        if self._together is None or self._together.parts != parts:
+            self._together = Together(parts)
+        return self._together
+
+    def final_states(self, census: Census) -> list[Record]:
+        for watched in self._latest:
+            watched.retire(census)
+        return [watched.final_state for watched in self._latest if watched.final_state]

@@ -5,17 +5,21 @@ from pathlib import Path
 
 from parity.compare import noise
 from parity.compare.evidence import Evidence, Found
-from parity.compare.replay import aligner, epochs
+from parity.compare.replay import aligner, epochs, sampling
 from parity.compare.stages import (
     accumulation,
     data,
     edits,
     evaluation,
+    gradients,
     initial,
     loss,
     optimizer,
+    overflow,
+    predictions,
     randomness,
     schedule,
+    steps,
     trainable,
 )
 
@@ -32,7 +36,7 @@ def _topic(evidence: Evidence) -> str:
             return "initialiser"
         case aligner.LoadsAlone():
             return "missing-keys"
-        case aligner.LoadsOthers():
+        case aligner.LoadsOthers() | aligner.FrozenAndNotDrawn():
             return "same-weights"
         case trainable.MoreOptimizers():
             return "optimizers"
@@ -56,6 +60,20 @@ def _topic(evidence: Evidence) -> str:
             return "schedule-cadence"
         case edits.Edited() | edits.OtherAtExit() | optimizer.OtherStep(setting=None, rebuilt=None):
             return "weights"
+        case gradients.Swapped():
+            return "swapped"
+        case steps.OtherStepSize():
+            return "step"
+        case loss.OtherLossScale():
+            return "scaler"
+        case sampling.OtherOdds():
+            return "sampler-weights"
+        case overflow.LaterUnknown() | overflow.LaterLosses():
+            return "shorter-window"
+        case predictions.Misplaced():
+            return "row-order"
+        case predictions.OtherOutput() | evaluation.OutOfTurn() | overflow.OtherUnusedPasses():
+            return "evaluated-model"
         case evaluation.EvaluatesInTrainMode():
             return "eval-mode"
         case evaluation.OtherAutocast():

@@ -1,0 +1,192 @@
+"""The tensors that the runs save."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from parity.compare.closeness import apart, relative
+from parity.compare.context import Context
+from parity.compare.evidence import Evidence, Row, Who
+from parity.compare.pairing.saved import Matches, match_saved, shape
+from parity.console import plural, some
+from parity.trace.balance import elements, median_element
+from parity.trace.schema import Saved, SavedTensor
+
+_MAX_FILES = 256
+"""So many of each run's latest files are remembered, for the other to be held against at exit."""
+
+
+class OtherSaved(Evidence):
+    cause = "saved-weights"
+    files: tuple[str, str]
+    updates: tuple[int, int]
+    tensor: str
+    count: int
+    of: int
+    layouts: tuple[str, str]
+    gap: float
+
+    def sentence(self, a: Who, b: Who) -> str:
+        file = self.files[0] if self.files[0] == self.files[1] else f"{self.files[0]} and {self.files[1]}"
+        how = f"differs {apart(self.gap)}"
+        if self.layouts[0] != self.layouts[1]:
+            how = f"is {self.layouts[0]} in {a}, and {self.layouts[1]} in {b}"
+        text = (
+            f"The runs save other values in {file}: {self.count} of {plural(self.of, 'tensor')}. {self.tensor} {how}."
+        )
+        if self.updates[0] != self.updates[1]:
+            text += f" {a} last writes it after update {self.updates[0]}, and {b} after update {self.updates[1]}."
+        return text
+
+
+@dataclass(eq=False)
+class _File:
+    saved: Saved
+    rank: int
+    compared: bool = False
+
+
+@dataclass
+class _Files:
+    latest: tuple[dict[str, _File], dict[str, _File]] = field(default_factory=lambda: ({}, {}))
+    """What each run would leave behind, by path."""
+    forgotten: list[int] = field(default_factory=lambda: [0, 0])
+
+    def add(self, side: int, file: _File) -> None:
+        latest = self.latest[side]
+        latest.pop(file.saved.file, None)
+        latest[file.saved.file] = file
+        if len(latest) > _MAX_FILES and not latest.pop(next(iter(latest))).compared:
+            self.forgotten[side] += 1
+
+
+def _name(file: _File) -> str:
+    return PurePosixPath(file.saved.file).name
+
+
+def _kind(tensor: SavedTensor) -> str:
+    """An optimizer's slot, such as exp_avg, or else nothing: the weights."""
+    return tensor.name.rpartition("*.")[2] if "*." in tensor.name else ""
+
+
+def _beyond_tolerance(differing: Matches, context: Context) -> Matches:
+    """A tensor that follows a gradient of mere rounding error wanders, and is judged against those of its kind."""
+    kinds = {_kind(x) for x, _ in differing}
+    floors = {
+        kind: median_element((x.sketch[0], elements(x.layout)) for x, _ in differing if _kind(x) == kind)
+        for kind in kinds
+    }
+
+    def close(x: SavedTensor, y: SavedTensor) -> bool:
+        measurable = x.layout == y.layout and "float" in x.layout
+        return measurable and context.close(x.sketch, y.sketch, elements(x.layout), floors[_kind(x)])
+
+    return [(x, y) for x, y in differing if not close(x, y)]
+
+
+def _compare(mine: _File, theirs: _File, context: Context) -> Evidence | None:
+    a, b = mine.saved, theirs.saved
+    mine.compared = theirs.compared = True
+    matches, *alone = match_saved(a.tensors, b.tensors)
+    context.covered.files.update([a.file] if matches else [])
+    for side, saved, tensors in zip(context.sides, (a, b), alone, strict=True):
+        if tensors:
+            what = f"the tensors that only {side} saves in {saved.file}, such as {tensors[0].name}"
+            context.leave(what, topic=f"only {side} saves {tensors[0].name}", one_sided=True)
+    if a.unread or b.unread:
+        context.leave(f"the sharded or wrapped tensors in {a.file}", topic="unread tensors")
+    differing = _beyond_tolerance([(x, y) for x, y in matches if x.digest != y.digest], context)
+    if not differing:
+        return None
+    differing.sort(key=lambda both: -relative(both[0].sketch, both[1].sketch))
+    x, y = differing[0]
+    distance = relative(x.sketch, y.sketch)
+    rows: list[Row] = [[f"norm of {p.name}", p.sketch[0], q.sketch[0]] for p, q in differing[:3]]
+    return OtherSaved(
+        (a.file, b.file),
+        (a.update, b.update),
+        x.name,
+        len(differing),
+        len(matches),
+        (x.layout, y.layout),
+        distance,
+        subject=f"{b.file}: {y.name}",
+        rows=rows,
+        distance=distance if x.layout == y.layout else None,
+        where=[
+            f"{side} saves it at {saved.where}"
+            for side, saved in zip(context.sides, (a, b), strict=True)
+            if saved.where
+        ],
+        rank=theirs.rank,
+    )
+
+
+def _resemblance(a: _File, b: _File) -> tuple[int, int]:
+    """How many values two files share, and then how many shapes. One must hold most of the other's shapes."""
+    mine, theirs = (Counter(map(shape, file.saved.tensors)) for file in (a, b))
+    shapes = (mine & theirs).total()
+    if 2 * shapes <= min(mine.total(), theirs.total()):
+        return 0, 0
+    return len({t.digest for t in a.saved.tensors} & {t.digest for t in b.saved.tensors}), shapes
+
+
+def _pair_by(key: Callable[[_File], Hashable], mine: list[_File], theirs: list[_File]) -> list[tuple[_File, _File]]:
+    pairs = []
+    for file in list(mine):
+        if other := next((other for other in theirs if key(other) == key(file)), None):
+            pairs.append((file, other))
+            mine.remove(file)
+            theirs.remove(other)
+    return pairs
+
+
+def _first_difference(pairs: list[tuple[_File, _File]], context: Context) -> Evidence | None:
+    return next(filter(None, (_compare(*both, context) for both in pairs)), None)
+
+
+def at_the_same_update(context: Context) -> Evidence | None:
+    """Files are paired by path, then by name, and then by what they hold."""
+    if not any(rank.saves for run in context.runs for rank in run.ranks.values()):
+        return None
+    files = context.memory(_Files)
+    mine, theirs = ([_File(s, n) for n, rank in run.ranks.items() for s in rank.saves] for run in context.runs)
+    for side, found in enumerate((mine, theirs)):
+        for file in found:
+            files.add(side, file)
+    pairs = _pair_by(lambda file: (file.saved.file, file.rank), mine, theirs)
+    pairs += _pair_by(lambda file: (_name(file), file.rank), mine, theirs)
+    pairs += _pair_by(_name, mine, theirs)
+    scored = [(_resemblance(a, b), a, b) for a in mine[:64] for b in theirs[:64] if a.rank == b.rank]
+    for (_, shapes), a, b in sorted(scored, key=lambda entry: entry[0], reverse=True):
+        if shapes and a in mine and b in theirs:
+            pairs.append((a, b))
+            mine.remove(a)
+            theirs.remove(b)
+    return _first_difference(pairs, context)
+
+
+def left_behind(context: Context) -> Evidence | None:
+    """A file of one name that the runs last wrote at other updates, as when they disagree on the best checkpoint."""
+    files = context.memory(_Files)
+    if not context.alignment:  # Before its first update, a replayed run still has its own luck.
+        for latest, run in zip(files.latest, context.runs, strict=True):
+            for saved in reversed(run.early_saves):
+                latest.setdefault(saved.file, _File(saved, 0))
+    mine, theirs = (list(latest.values()) for latest in files.latest)
+    counts = [Counter(map(_name, side)) for side in (mine, theirs)]
+    pairs = _pair_by(lambda file: file.saved.file, mine, theirs)
+    unique = [
+        [file for file in side if counts[0][_name(file)] == counts[1][_name(file)] == 1] for side in (mine, theirs)
+    ]
+    pairs += _pair_by(_name, *unique)
+    if not any(run.stopped for run in context.runs):
+        pairs = [(a, b) for a, b in pairs if not (a.compared and b.compared and a.saved.update == b.saved.update)]
+        if found := _first_difference(pairs, context):
+            found.after_training = True
+            return found
+    for side, latest, forgotten in zip(context.sides, files.latest, files.forgotten, strict=True):
+        if alone := [name for name, file in latest.items() if not file.compared]:
+            context.leave(f"{some(alone, forgotten)}, which only {side} saves", one_sided=True)
+    return None

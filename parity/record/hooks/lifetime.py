@@ -1,0 +1,63 @@
+"""How recording ends: at exit, at a fork, at the update limit, or when the recorder itself fails."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import multiprocessing.util
+import os
+import sys
+import time
+import traceback
+
+from .. import context
+from ..recorder import Recorder
+from ..session import Session
+from .guard import Guard
+
+
+class Lifetime:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.guard = recorder, Guard(self.failed)
+        self.guard.stop = self.stop_if_due
+        os.register_at_fork(after_in_child=self.forked)
+        atexit.register(self.exiting)
+        # multiprocessing's forked children skip atexit, and run its own finalizers instead.
+        multiprocessing.util.register_after_fork(
+            self, lambda own: multiprocessing.util.Finalize(None, own.exiting, exitpriority=0)
+        )
+
+    def failed(self, error: Exception) -> None:
+        recorder = self.recorder
+        if isinstance(error, OSError) and error.strerror:
+            recorder.session.fail(f"update {recorder.updates + 1} onwards (a write failed: {error.strerror})")
+        else:
+            recorder.blind.add(f"update {recorder.updates + 1} onwards (the recorder failed: {type(error).__name__})")
+        traceback.print_exception(type(error), error, error.__traceback__)
+
+    def stop_if_due(self) -> None:
+        recorder = self.recorder
+        if recorder.due_to_stop and not recorder.ended:
+            self.guard.run(recorder.end, "stopped")
+            if recorder.ended:  # Not if this is a hook that our own code set off.
+                self.guard.on = False
+                raise SystemExit(0)
+
+    def forked(self) -> None:
+        # A loader's worker must stay silent. Any other child of a process that has not trained may become a rank.
+        in_a_loader = any(name.startswith("torch.utils.data") for name in context.running_modules())
+        if in_a_loader or self.recorder.session.writer is not None:
+            self.guard.on, self.recorder.ended, self.recorder.due_to_stop = False, True, False
+        else:
+            self.recorder.session = Session(self.recorder.settings)
+
+    def exiting(self) -> None:
+        error = getattr(sys, "last_value", None)
+        self.guard.run(self.recorder.settle)
+        self.guard.on = True  # After a failure too: the end of the trace is where it is reported.
+        with contextlib.suppress(Exception):
+            if self.recorder.session.writer and context.grouped():
+                # Lets gloo's threads finish with their last tensors. Racing the interpreter's exit, they abort it.
+                time.sleep(0.1)
+        self.guard.run(self.recorder.end, type(error).__name__ if error else "finished")
+        self.guard.on = False

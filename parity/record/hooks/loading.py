@@ -1,0 +1,41 @@
+"""DataLoaders: their passes, their samplers' indices and their batches."""
+
+from __future__ import annotations
+
+from threading import get_ident
+from typing import Any
+
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ..recorder import Recorder
+from .guard import Guard, Hook
+
+
+def attach(guard: Guard, recorder: Recorder) -> None:
+    loading = recorder.threads.loading
+
+    def begin_pass(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> Hook:
+        yield
+        iterator._parity_pass = recorder.loaders.begin(iterator, loader)
+
+    def next_index(iterator: Any) -> Hook:
+        indices = yield
+        if source := getattr(iterator, "_parity_pass", None):
+            source.asked.append(indices)
+
+    def next_batch(iterator: Any) -> Hook:
+        source = getattr(iterator, "_parity_pass", None)
+        if source is None or get_ident() in loading:
+            return None
+        recorder.loaders.advance(source)
+        loading.add(get_ident())
+        try:
+            value = yield
+        finally:
+            loading.discard(get_ident())
+        return recorder.fetched(source, iterator, value)
+
+    guard.wrap(_BaseDataLoaderIter, "__init__", begin_pass)
+    guard.wrap(_BaseDataLoaderIter, "_reset", begin_pass)
+    guard.wrap(_BaseDataLoaderIter, "_next_index", next_index)
+    guard.wrap(_BaseDataLoaderIter, "__next__", next_batch)

@@ -1,0 +1,77 @@
+"""How a script sets itself up: seeds, starting weights, DDP and the compiler."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .. import context
+from ..recorder import Recorder
+from .guard import Guard, Hook
+
+_RANDOM_INITIALISERS = ("trunc_normal_", "orthogonal_", "sparse_")
+"""Those of torch.nn.init that do more than call one of the tensor's own methods."""
+
+
+def _watch_draws(guard: Guard, recorder: Recorder) -> None:
+    """For replay, which may excuse a starting value only if the global random stream gave it."""
+    draws = recorder.census.draws
+    mark = torch.get_rng_state()
+
+    def moved() -> bool:
+        nonlocal mark
+        before, mark = mark, torch.get_rng_state()
+        return not torch.equal(before, mark)
+
+    def filled(*args: Any, **kwargs: Any) -> Hook:
+        if kwargs.get("generator") is None and not recorder.threads.calls:
+            draws.add((yield))
+            moved()
+
+    def built(module: Any, /, *args: Any, **kwargs: Any) -> Hook:
+        yield
+        moved()
+
+    def registered(module: Any, name: str, tensor: Any = None, *args: Any, **kwargs: Any) -> Hook:
+        """As in nn.Parameter(torch.randn(...) * 0.02): the stream has moved for no other reason that is known."""
+        if moved() and torch.is_tensor(tensor):
+            draws.add(tensor)
+        yield
+
+    for name in ("normal_", "uniform_"):
+        guard.wrap(torch.Tensor, name, filled)
+    for name in _RANDOM_INITIALISERS:
+        guard.wrap(torch.nn.init, name, filled)
+    guard.wrap(torch.nn.Module, "__init__", built)
+    guard.wrap(torch.nn.Module, "register_parameter", registered)
+    guard.wrap(torch.nn.Module, "register_buffer", registered)
+
+
+def attach(guard: Guard, recorder: Recorder) -> None:
+    def seeded(seed: Any) -> Hook:
+        yield
+        recorder.window.seeds = [*recorder.window.seeds[-3:], {"seed": int(seed), "where": context.where()}]
+
+    def state_loaded(module: Any, /, *args: Any, **kwargs: Any) -> Hook:
+        result = yield
+        missing = set(getattr(result, "missing_keys", ()))
+        recorder.census.loaded.update({id(p): p for name, p in module.named_parameters() if name not in missing})
+
+    def ddp_built(module: Any, /, *args: Any, **kwargs: Any) -> Hook:
+        yield
+        recorder.setup["DDP"] = f"{getattr(module, 'bucket_bytes_cap', 0) >> 20} MB buckets"
+        if getattr(module, "find_unused_parameters", False):
+            recorder.setup["DDP"] += ", find_unused_parameters"
+
+    def compiled(*args: Any, **kwargs: Any) -> Hook:
+        if args and callable(args[0]) and not isinstance(args[0], torch.nn.Module):
+            recorder.compiled.append(getattr(args[0], "__name__", "?"))
+        yield
+
+    guard.wrap(torch, "manual_seed", seeded, torch.random)
+    guard.wrap(torch.nn.Module, "load_state_dict", state_loaded)
+    guard.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", ddp_built)
+    guard.wrap(torch, "compile", compiled)
+    if recorder.settings.get("for_replay"):
+        _watch_draws(guard, recorder)

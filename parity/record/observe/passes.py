@@ -1,0 +1,49 @@
+"""Sorts forward passes into those of a training step and those of an evaluation, which shows only afterwards."""
+
+from __future__ import annotations
+
+from ...trace.format import Record
+from .calls import Call
+from .evaluation import Evaluation
+
+# Passes without gradients wait this long to show whether they were part of a training step, as a teacher's are.
+_LOOKBACK = 16
+
+
+class Passes:
+    def __init__(self, list_batches: bool) -> None:
+        self.pending: list[Call] = []
+        self.aside = Evaluation(False)
+        """The calls on other threads than the one that trains."""
+        self._list_batches, self._evaluation = list_batches, Evaluation(list_batches)
+
+    def add(self, call: Call) -> None:
+        self.pending.append(call)
+        if len(self.pending) > _LOOKBACK and not self.pending[-_LOOKBACK - 1].grad:
+            self._evaluation.add(self.pending.pop(-_LOOKBACK - 1))
+
+    def behind_backward(self) -> list[Call]:
+        """Takes out the calls that a backward pass has come through, with those that fed them."""
+        used = [call for call in self.pending if call.reached]
+        models = {call.model for call in used}
+        calls: list[Call] = []
+        rest: list[Call] = []
+        for call in self.pending:
+            helper = not call.reached and not any(map(call.model.holds, models)) and call.shares_data_with(used)
+            (calls if call.reached or helper else rest).append(call)
+        # A later pass with gradients may still get its own backward pass. The others were evaluation.
+        later = self.pending[self.pending.index(used[-1]) :] if used else self.pending
+        self.pending = [call for call in rest if call.grad and call in later]
+        for call in rest:
+            if call not in self.pending:
+                self._evaluation.add(call)
+        return calls
+
+    def flush(self) -> None:
+        for call in self.pending:
+            self._evaluation.add(call)
+        self.pending = []
+
+    def take_evaluation(self) -> Record | None:
+        evaluation, self._evaluation = self._evaluation, Evaluation(self._list_batches)
+        return evaluation.describe() if evaluation.calls else None
