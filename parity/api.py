@@ -12,9 +12,8 @@ from parity.report import terminal
 from parity.report.files import write_reports
 from parity.report.result import Result
 from parity.seam import WORKLOADS, RecipeOptions
-from parity.storage import new_run_folder
 from parity.verify.baselines import check_target
-from parity.verify.rules import ReplayOptions, Rules
+from parity.verify.rules import ReplayOptions, Rules, StartOptions
 from parity.verify.scripts import diff_commands
 from parity.verify.stored import compare_stored
 from parity.verify.targets import Target
@@ -34,7 +33,7 @@ def _published(result: Result) -> Result:
 
 def diff(
     a: CommandLine,
-    b: CommandLine,
+    b: CommandLine | None = None,
     *,
     max_steps: int | None = None,
     replay: bool = False,
@@ -43,12 +42,18 @@ def diff(
     timeout: float = Rules.timeout,
     cwd: StrPath | None = None,
     out: StrPath | None = None,
+    rev: str | None = None,
+    cwd_a: StrPath | None = None,
+    cwd_b: StrPath | None = None,
+    finish: bool = False,
+    inference: bool = False,
+    shared: Sequence[StrPath] = (),
+    reruns: bool = True,
 ) -> Result:
-    """Run two training commands, and compare them."""
-    rules = Rules(timeout, Tolerance(rtol, atol), max_steps, replay=ReplayOptions(replay))
-    commands = split_command(a, _path(cwd)), split_command(b, _path(cwd))
-    folder = new_run_folder(_path(out), "diff")
-    result = diff_commands(*commands, folder, rules)
+    """Run two training commands, or one at a commit and in the working tree, and compare them."""
+    starts = StartOptions(finish, inference, tuple(map(Path, shared)), no_reruns=not reruns)
+    rules = Rules(timeout, Tolerance(rtol, atol), max_steps, replay=ReplayOptions(replay), starts=starts)
+    result, folder = diff_commands((a, b), (_path(cwd_a or cwd), _path(cwd_b or cwd)), rev, _path(out), rules)
     write_reports(result, folder)
     return _published(result)
 
@@ -64,6 +69,10 @@ def check(
     timeout: float = Rules.timeout,
     cwd: StrPath | None = None,
     out: StrPath | None = None,
+    finish: bool = False,
+    inference: bool = False,
+    shared: Sequence[StrPath] = (),
+    reruns: bool = True,
 ) -> Result:
     """Compare a command, or a workload with its options, with its baseline. With `update`, write the baseline."""
     words = split_words(target)
@@ -72,15 +81,18 @@ def check(
         chosen = Target(words[0], parse(RecipeOptions, words[1:] + limit, words[0]))
     else:
         chosen = Target(command=split_command(target, _path(cwd)))
-    rules = Rules(timeout, Tolerance(rtol, atol), max_steps if chosen.command else None)
+    starts = StartOptions(finish, inference, tuple(map(Path, shared)), no_reruns=not reruns)
+    rules = Rules(timeout, Tolerance(rtol, atol), max_steps if chosen.command else None, starts=starts)
     result, folder = check_target(chosen, Path(baseline), update, _path(out), rules)
     write_reports(result, folder)
     return _published(result)
 
 
-def compare_traces(a: StrPath, b: StrPath, *, rtol: float | None = None, atol: float | None = None) -> Result:
+def compare_traces(
+    a: StrPath, b: StrPath, *, rtol: float | None = None, atol: float | None = None, max_steps: int | None = None
+) -> Result:
     """Compare two stored traces or baselines. Nothing is run or written."""
-    return compare_stored(Path(a), Path(b), Tolerance(rtol, atol))
+    return compare_stored(Path(a), Path(b), Tolerance(rtol, atol), max_steps)
 
 
 def require(result: Result) -> Result:

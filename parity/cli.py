@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
@@ -45,10 +46,15 @@ def guarded(command: Callable[[list[str]], int], words: list[str]) -> int:
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, _terminate)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # Closed by the caller.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return command(words)
+        status = command(words)
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         say("Interrupted.")
         return 130
@@ -61,3 +67,6 @@ def guarded(command: Callable[[list[str]], int], words: list[str]) -> int:
         if "--json" in split_at_dashes(words)[0] and os.environ.get("RANK", "0") == "0":
             print_json({"schema": 1, "verdict": "inconclusive" if failed else None, "error": str(error)})
         return 3 if failed else 2
+    except Exception:  # Python's own status would be 1, which means `diverged`.
+        say(f"{traceback.format_exc()}error: Parity itself failed. Please report this.")
+        return 3

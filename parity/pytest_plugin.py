@@ -22,8 +22,8 @@ class Parity:
     def __init__(self, update: bool, new_folder: Callable[[], Path]) -> None:
         self._update, self._new_folder = update, new_folder
 
-    def assert_same(self, a: "CommandLine", b: "CommandLine", **options: Any) -> "api.Result":
-        """Fail unless the two commands train alike."""
+    def assert_same(self, a: "CommandLine", b: "CommandLine | None" = None, **options: Any) -> "api.Result":
+        """Fail unless the two commands train alike, or the one as it does at the commit `rev`."""
         __tracebackhide__ = True
         return self._require(lambda: api.diff(a, b, **{"out": self._new_folder(), **options}))
 

@@ -12,7 +12,7 @@ from parity.launch.process import Command
 from parity.launch.sides import Side
 from parity.report.result import WorkloadFacts
 from parity.storage import new_run_folder, refuse_used
-from parity.trace.manifest import redacted
+from parity.trace.secrets import redacted
 from parity.training.journal import Journal, Position
 from parity.training.options import SavingOptions
 from parity.training.plan import Plan

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import forked
@@ -68,6 +69,22 @@ def cli(*words, module="parity", expect=0, python=sys.executable):
     return Outcome(done.args, done.returncode, done.stdout, done.stderr)
 
 
+def launch(*words, module="parity"):
+    return psutil.Popen(
+        [sys.executable, "-m", module, *map(str, words)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def wait_for(pattern, process):
+    while not any(path.stat().st_size for path in Path().glob(pattern)):
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.05)
+
+
 def script(name, *changes):
     return [str(SCRIPTS / name), *changes]
 
@@ -85,8 +102,8 @@ def outcome(result):
     return (result.verdict, first.cause, first.update) if first else (result.verdict,)
 
 
-def survivors(processes):
-    _, alive = psutil.wait_procs(processes, timeout=10)
+def survivors(processes, patience=10):
+    _, alive = psutil.wait_procs(processes, timeout=patience)
     return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 

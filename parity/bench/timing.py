@@ -11,8 +11,8 @@ from statistics import fmean
 
 from parity.bench.turns import finish, relay
 from parity.errors import RunFailed
-from parity.launch.recording import Watched
 from parity.launch.sides import Side
+from parity.launch.watched import Places, Watched
 from parity.storage import remove
 
 
@@ -55,7 +55,9 @@ class Timer:
                 made.mkdir(parents=True)
             settings = {"module": "stopwatch", "timings": str(folder), "trace": trace and str(trace), "turns": turns}
             launched[name] = time.time()
-            return Watched(sides[name], work / name, self.out / f"logs/{name}-{self.ranks}.log", settings)
+            return Watched(
+                sides[name], Places.beside(work / name, self.out / f"logs/{name}-{self.ranks}.log"), settings
+            )
 
         work.mkdir()
         if self.take_turns:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from parity.errors import RunFailed
 from parity.launch.process import supervise
-from parity.launch.recording import Watched
+from parity.launch.watched import Watched
 
 Start = Callable[[dict[str, str] | None], Watched]
 """Launches a side, given its place in the relay."""

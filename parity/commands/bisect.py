@@ -9,37 +9,54 @@ from parity.errors import UsageError
 from parity.packages.environments import build_environment
 from parity.packages.releases import published
 from parity.storage import new_run_folder, refuse_used
+from parity.verify.bisection import Commits, History, Releases, Search
+from parity.verify.revisions import Repository
 from parity.verify.rules import ReplayOptions, Rules
 from parity.verify.runner import Runner
-from parity.verify.upgrades import Search
+from parity.verify.targets import Target
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bisect(TargetOptions):
-    """Search a package's releases for the first whose run differs from the good one."""
+    """Search your commits, or a package's releases, for the first whose run differs from the good one, or crashes."""
 
-    package: str
-    """The package's name on the index."""
+    package: str | None = None
+    """The package's name on the index. Without it, --good and --bad are commits."""
     good: str
-    """A release that gives the numbers that you want."""
+    """A commit or release that gives the numbers that you want."""
     bad: str
-    """A later release that does not."""
+    """A later one that does not."""
     replay: Flat[ReplayOptions]
 
 
-def main(words: list[str]) -> int:
-    args, target = parse_target(Bisect, words, "parity bisect")
+def _releases(args: Bisect, package: str, target: Target) -> tuple[History, list[str]]:
     try:
         good, bad = Version(args.good), Version(args.bad)
     except InvalidVersion as error:
         raise UsageError(f"--good and --bad take versions such as 2.1.4. {error}.") from None
     if good >= bad:
         raise UsageError(f"--good {good} must be older than --bad {bad}.")
-    rules = Rules(args.output.timeout, args.tolerance, target.max_steps, replay=args.replay)
-    refuse_used(args.output.out)
     target.prepare()
-    releases = [good, *(version for version in published(args.package) if good < version < bad), bad]
+    releases = [good, *(version for version in published(package) if good < version < bad), bad]
     for end in (good, bad):  # Refuse an end that cannot be installed before anything runs.
-        build_environment([f"{args.package}=={end}"], target.interpreter)
+        build_environment([f"{package}=={end}"], target.interpreter)
+    return Releases(target, package), list(map(str, releases))
+
+
+def _commits(args: Bisect, target: Target) -> tuple[History, list[str]]:
+    if target.command is None:
+        raise UsageError("a workload has no commits of yours: give --package, or -- and then your own command.")
+    repository = Repository(target.command)
+    return Commits(repository, target.command), repository.history(*map(repository.commit, (args.good, args.bad)))
+
+
+def main(words: list[str]) -> int:
+    args, target = parse_target(Bisect, words, "parity bisect")
+    rules = Rules(args.output.timeout, args.tolerance, target.max_steps, replay=args.replay, starts=args.starts)
+    rules.check()
+    refuse_used(args.output.out)
+    history, points = _releases(args, args.package, target) if args.package else _commits(args, target)
     runner = Runner(new_run_folder(args.output.out, "bisect"), rules)
-    return deliver(Search(runner, target, args.package).run(releases), runner.out, args.output)
+    result = Search(runner, history).run(points)
+    result.about.workload = target.facts
+    return deliver(result, runner.out, args.output)

@@ -19,5 +19,5 @@ class Check(TargetOptions):
 
 def main(words: list[str]) -> int:
     args, target = parse_target(Check, words, "parity check")
-    rules = Rules(args.output.timeout, args.tolerance, target.max_steps)
+    rules = Rules(args.output.timeout, args.tolerance, target.max_steps, starts=args.starts)
     return deliver(*check_target(target, args.baseline, args.update, args.output.out, rules), args.output)

@@ -16,10 +16,12 @@ class Compare:
     trace_b: Positional[Path]
     tolerance: Flat[Tolerance]
     output: Flat[ReportOptions]
+    max_steps: int | None = None
+    """Compare only so many updates from the start."""
 
 
 def main(words: list[str]) -> int:
     args = parse(Compare, words, "parity compare")
     refuse_used(args.output.out)
-    result = compare_stored(args.trace_a, args.trace_b, args.tolerance)
+    result = compare_stored(args.trace_a, args.trace_b, args.tolerance, args.max_steps)
     return deliver(result, new_run_folder(args.output.out, "compare"), args.output)

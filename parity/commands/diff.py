@@ -1,34 +1,39 @@
 from dataclasses import dataclass
+from pathlib import Path
 
 from parity.cli import Flat, Positional, parse
 from parity.commands.output import ReportOptions, deliver
 from parity.compare.closeness import Tolerance
-from parity.launch.sides import split_command
-from parity.storage import new_run_folder
-from parity.verify.rules import ReplayOptions, Rules
+from parity.verify.rules import ReplayOptions, Rules, StartOptions
 from parity.verify.scripts import diff_commands
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Diff:
     """Run two training commands, unmodified, and name the first update at which they differ, and why."""
 
     command_a: Positional[str]
     """The reference, in quotes. It is split as a shell splits words, and not given to a shell."""
-    command_b: Positional[str]
-    """The command to hold against it."""
-    replay: Flat[ReplayOptions]
-    tolerance: Flat[Tolerance]
-    output: Flat[ReportOptions]
+    command_b: Positional[str | None] = None
+    """The command to hold against it. With --rev it may be left out."""
+    rev: str | None = None
+    """Run the first command as this commit has it, and hold the working tree against that."""
+    cwd_a: Path | None = None
+    """The first command's working directory."""
+    cwd_b: Path | None = None
+    """The second command's working directory."""
     max_steps: int | None = None
     """End each script cleanly after this many updates."""
     keep_going: bool = False
     """Let the second run finish even after it has diverged."""
+    starts: Flat[StartOptions]
+    replay: Flat[ReplayOptions]
+    tolerance: Flat[Tolerance]
+    output: Flat[ReportOptions]
 
 
 def main(words: list[str]) -> int:
     args = parse(Diff, words, "parity diff")
-    rules = Rules(args.output.timeout, args.tolerance, args.max_steps, args.keep_going, args.replay)
-    a, b = split_command(args.command_a), split_command(args.command_b)
-    out = new_run_folder(args.output.out, "diff")
-    return deliver(diff_commands(a, b, out, rules), out, args.output)
+    rules = Rules(args.output.timeout, args.tolerance, args.max_steps, args.keep_going, args.replay, args.starts)
+    commands, folders = (args.command_a, args.command_b), (args.cwd_a, args.cwd_b)
+    return deliver(*diff_commands(commands, folders, args.rev, args.output.out, rules), args.output)

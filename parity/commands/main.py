@@ -7,12 +7,12 @@ from parity.console import say
 
 VERBS = {
     "run": "train a workload on Lightning and on Accelerate, and compare the two",
-    "diff": "compare any two training commands",
+    "diff": "compare any two training commands, or one at two commits",
     "record": "run one command, and keep its trace",
     "compare": "compare two stored traces",
     "check": "compare a run with its committed baseline",
     "upgrade": "compare a run under two sets of package versions",
-    "bisect": "find the release of a package that changed the numbers",
+    "bisect": "find the commit, or the release of a package, that changed the numbers",
     "bench": "time Lightning, Accelerate and bare DDP on one recipe",
 }
 _HELP = f"""usage: parity VERB [options]

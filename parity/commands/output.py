@@ -27,6 +27,12 @@ class ReportOptions(OutputOptions):
         super().__post_init__()
         if self.junit and (self.junit.is_dir() or any(parent.is_file() for parent in self.junit.parents)):
             raise UsageError(f"--junit {self.junit} cannot be written as a file.")
+        if self.junit and self.junit.is_file() and self.junit.stat().st_size:
+            with self.junit.open("rb") as file:
+                if b"<testsuite" not in file.read(4096):
+                    raise UsageError(
+                        f"--junit {self.junit} exists and is not a JUnit report, so it will not be replaced."
+                    )
 
 
 def deliver(result: Result, out: Path | None, options: ReportOptions) -> int:
@@ -35,7 +41,12 @@ def deliver(result: Result, out: Path | None, options: ReportOptions) -> int:
         write_reports(result, out)
     text = terminal.render(result)
     if options.junit:
-        write_junit(options.junit, " against ".join(result.labels), result.verdict, words.headline(result), text)
+        try:
+            write_junit(options.junit, " against ".join(result.labels), result.verdict, words.headline(result), text)
+        except OSError as error:
+            raise UsageError(
+                f"cannot write --junit {options.junit}: {error.strerror}. {words.headline(result)}"
+            ) from None
     if options.json:
         print_json(result.to_json())
     else:

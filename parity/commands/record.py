@@ -1,28 +1,64 @@
+import os
+import signal
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from parity.cli import Flat, parse, print_json, split_at_dashes
 from parity.commands.output import ReportOptions
-from parity.compare.warnings import inspect
+from parity.compare.warnings import Inspection, inspect
 from parity.console import plural, printable, say, short
 from parity.errors import UsageError
-from parity.launch.bars import Bars
-from parity.launch.process import supervise
-from parity.launch.recording import Recording
-from parity.launch.sides import command_side, split_command
+from parity.launch.sides import Side, command_side, split_command
 from parity.report.conclusion import describe, warning
 from parity.report.junit import write_junit
 from parity.report.terminal import warning_lines
 from parity.storage import new_run_folder
-from parity.verify.rules import Rules
+from parity.verify.recording import record, record_transparently
+from parity.verify.rules import Rules, ScriptOptions, StartOptions
 
 
 @dataclass(frozen=True)
 class Record:
     """Run the command after --, and keep its trace in --out. Its output goes beside that, to TRACE.log."""
 
+    script: Flat[ScriptOptions]
     output: Flat[ReportOptions]
     max_steps: int | None = None
     """End the script cleanly after this many updates."""
+    transparent: bool = False
+    """Pass the script's input, output, signals and exit status through, and wait for it however long it takes."""
+
+
+def _headline(seen: Inspection) -> str:
+    run = seen.run
+    if seen.problem:
+        return "INCONCLUSIVE"
+    if not run.updates:
+        return f"RECORDED {plural(sum(each.calls for each in run.early_evaluations), 'call')} of a model"
+    text = f"RECORDED {plural(run.updates, 'update')} on {plural(len(run.ranks), 'rank')}"
+    trainings = len(run.first.trainings) if run.first else 1
+    return f"{text}, in {trainings} trainings" if trainings > 1 else text
+
+
+def _text(seen: Inspection, log: Path | None) -> str:
+    lines = [f"  {seen.problem}"] if seen.problem else []
+    lines += [*warning_lines(list(map(warning, seen.warnings))), f"  trace: {short(seen.run.trace.path)}"]
+    if log:
+        lines.append(f"  log: {short(log)}")
+    return printable("\n".join([_headline(seen), "", *lines]))
+
+
+def _transparently(side: Side, out: Path, rules: Rules) -> int:
+    trace, status = record_transparently(side, out, rules)
+    with suppress(Exception):  # Nothing of ours may change the status.
+        if trace:
+            say(f"\nparity: {_text(inspect(trace), None)}")
+    if status < 0:  # End as the command did, since a scheduler tells a signal from a status.
+        with suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status if status >= 0 else 128 - status
 
 
 def main(words: list[str]) -> int:
@@ -30,40 +66,26 @@ def main(words: list[str]) -> int:
     args = parse(Record, words, "parity record")
     if not command:
         raise UsageError("give the command after --, as in: parity record --out trace -- python train.py")
-    rules, side = Rules(args.output.timeout, max_steps=args.max_steps), command_side(split_command(command))
+    if args.transparent and args.output != ReportOptions(out=args.output.out):
+        raise UsageError(
+            "--transparent leaves the output to the script, and waits: it takes no --json, --junit or --timeout."
+        )
+    rules = Rules(args.output.timeout, max_steps=args.max_steps, starts=StartOptions(**asdict(args.script)))
+    rules.check()
+    side = command_side(split_command(command))
     out = new_run_folder(args.output.out, "record").resolve()
-    log = out.with_name(f"{out.name}.log")  # Not inside: a trace is safe to publish, and a log may not be.
-    say(f"Running {side.label}")
-    recording = Recording(side, out, out, log, {"max_steps": rules.max_steps})
-    with Bars() as bars:
-
-        def tick() -> None:
-            bars.show(side.label, recording.updates, rules.max_steps)
-            recording.end_if_stopped()
-
-        supervise([recording.job], rules.timeout, tick)
-    seen = inspect(recording.finish(recording.failure()))
-    run, problem, warnings = seen.run, seen.problem, list(map(warning, seen.warnings))
-    first = (
-        "INCONCLUSIVE" if problem else f"RECORDED {plural(run.updates, 'update')} on {plural(len(run.ranks), 'rank')}"
-    )
-    if not problem and run.first and len(run.first.trainings) > 1:
-        first += f", in {plural(len(run.first.trainings), 'training')}"
-    lines = [
-        *([f"  {problem}"] if problem else []),
-        *warning_lines(warnings),
-        f"  trace: {short(out)}",
-        f"  log: {short(log)}",
-    ]
-    text = printable("\n".join([first, "", *lines]))
+    if args.transparent:
+        return _transparently(side, out, rules)
+    trace, log = record(side, out, rules)
+    seen = inspect(trace)
+    run, problem, text = seen.run, seen.problem, _text(seen, log)
     if args.output.junit:
-        write_junit(args.output.junit, side.label, "inconclusive" if problem else "recorded", problem or first, text)
+        verdict = "inconclusive" if problem else "recorded"
+        write_junit(args.output.junit, side.label, verdict, problem or _headline(seen), text)
     if args.output.json:
         outcome = {"schema": 1, "verdict": "inconclusive" if problem else None, "reason": problem, **describe(run)}
-        print_json(
-            outcome
-            | {"metrics": run.last_metrics(), "warnings": list(map(asdict, warnings)), "out": str(out), "log": str(log)}
-        )
+        warnings = [asdict(warning(found)) for found in seen.warnings]
+        print_json(outcome | {"metrics": run.last_metrics(), "warnings": warnings, "out": str(out), "log": str(log)})
     else:
         print(f"\n{text}")
     return 3 if problem else 0

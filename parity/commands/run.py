@@ -8,7 +8,7 @@ from parity.errors import UsageError
 from parity.launch.nodes import NodeOptions, Peers
 from parity.seam import RecipeOptions, SavingOptions, Training, Workload
 from parity.verify.backends import compare_backends
-from parity.verify.rules import Rules
+from parity.verify.rules import Rules, StartOptions
 from parity.verify.runner import Runner
 
 
@@ -22,6 +22,8 @@ class Run:
     nodes: Flat[NodeOptions]
     tolerance: Flat[Tolerance]
     output: Flat[ReportOptions]
+    no_reruns: bool = False
+    """Start each backend only once, even where a second start would tell noise from a real difference."""
     keep_going: bool = False
     """Finish both runs even after they have diverged."""
 
@@ -34,7 +36,12 @@ def main(words: list[str]) -> int:
     with Peers.meet(args.nodes, args.output.timeout) as peers:
         training, out = Training.agree(peers, args.workload, args.recipe, args.saving, args.output.out)
         say(training.headline)
-        rules = Rules(args.output.timeout, args.tolerance, keep_going=args.keep_going)
+        rules = Rules(
+            args.output.timeout,
+            args.tolerance,
+            keep_going=args.keep_going,
+            starts=StartOptions(no_reruns=args.no_reruns),
+        )
         result = compare_backends(Runner(out, rules, peers, training.updates), training)
         if fallback := training.facts.fallback:
             result.notes.append(f"This is the offline preset, since Parity {fallback}. --data takes a local copy.")

@@ -50,8 +50,14 @@ def main(words: list[str]) -> int:
         raise UsageError("give --old, --new or both, as in: --old lightning==2.5.6")
     # A workload's grid compares each run twice, so none may be ended early.
     rules = Rules(
-        args.output.timeout, args.tolerance, target.max_steps, args.keep_going or not target.command, args.replay
+        args.output.timeout,
+        args.tolerance,
+        target.max_steps,
+        args.keep_going or not target.command,
+        args.replay,
+        args.starts,
     )
+    rules.check()
     refuse_used(args.output.out)
     target.prepare()
     old, new = (build_environment(specs, target.interpreter) for specs in (args.old, args.new))

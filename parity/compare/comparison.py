@@ -1,5 +1,6 @@
 """What the engine has learned of two runs, and the one function that makes a verdict of it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -31,6 +32,8 @@ class Comparison:
     def findings(self) -> list[Found]:
         """None from a run that was seen only in part, since what differs may be the part."""
         runs = self.context.runs
+        if any(run.trace.manifest.leftovers for run in runs):
+            return [found for found in self.context.findings if found.cause == "leftover-files"]
         lacks_a_rank = self.problems and any(len(run.ranks) < run.world for run in runs)
         return [] if lacks_a_rank or any(run.blind_spots() for run in runs) else self.context.findings
 
@@ -43,6 +46,19 @@ class Comparison:
         return self.verdict in ("identical", "close")
 
 
+def _judge_inference(context: Context) -> tuple[Verdict, str | None]:
+    if not context.inference:
+        return "inconclusive", "Neither run trained: no step of a torch.optim optimizer was seen."
+    if context.findings:
+        return "diverged", None
+    evaluations = [each for run in context.runs for each in run.early_evaluations]
+    if not evaluations:
+        return "inconclusive", "Neither run called a model."
+    if any(math.isnan(output.signed[0]) for each in evaluations for output in each.tied if output.signed):
+        return "inconclusive", "Both runs' outputs hold NaN."
+    return "close" if context.inexact else "identical", None
+
+
 def judge(comparison: Comparison) -> tuple[Verdict, str | None]:
     """The verdict, and why it is inconclusive."""
     context = comparison.context
@@ -51,7 +67,7 @@ def judge(comparison: Comparison) -> tuple[Verdict, str | None]:
     if reasons := comparison.doubts or comparison.problems:
         return "inconclusive", "\n".join(reasons)
     if not a.updates and not b.updates:
-        return "inconclusive", "Neither run trained: no step of a torch.optim optimizer was seen."
+        return _judge_inference(context)
     if a.not_finite and b.not_finite and (first is None or first >= max(a.not_finite, b.not_finite)):
         return "inconclusive", f"Both runs reached NaN or infinity, by update {max(a.not_finite, b.not_finite)}."
     if first:

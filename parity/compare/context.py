@@ -58,6 +58,11 @@ class Context:
         return found
 
     @property
+    def inference(self) -> bool:
+        """Whether both were recorded as scripts that only predict."""
+        return all(run.trace.manifest.inference for run in self.runs)
+
+    @property
     def both_current(self) -> bool:
         """Whether neither trace is of format 1."""
         return all(run.trace.manifest.version > 1 for run in self.runs)

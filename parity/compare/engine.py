@@ -117,7 +117,8 @@ def compare(
     labels = labels or (a.manifest.label, b.manifest.label)
     if labels[0] == labels[1]:
         labels = f"{labels[0]} (A)", f"{labels[1]} (B)"
-    runs, pairing = (Run(a, labels[0]), Run(b, labels[1])), pairing or RankWithRank()
+    pairing = pairing or RankWithRank()
+    runs = Run(a, labels[0], pairing.limit), Run(b, labels[1], pairing.limit)
     context = Context(runs, closeness or Tolerance(), pairing.alignment)
     judge, curves, health = _Judge(context, depth or FirstCause()), Curves(), [Health(run) for run in runs]
     pairs = pairing.pairs(context)
@@ -141,10 +142,14 @@ def compare(
     if not problems and not judge.broken:
         if context.parted and not min(runs, key=lambda run: run.updates).halted:
             judge.judge(When.PARTED, pairs, context.update)
-        elif context.update and not any(run.halted for run in runs):
-            if not any(run.stopped for run in runs):
+        elif (context.update or context.inference) and not any(run.halted or run.cut for run in runs):
+            if not context.update:
+                judge.judge(When.INFERENCE, pairs, 0)
+            elif not any(run.stopped for run in runs):
                 judge.judge(When.BETWEEN, pairs, context.update)
             judge.judge(When.EXIT, pairs, context.update)
+    for pair in pairs.values():
+        pair.count_tensors()
     if judge.broken:
         problems.append(judge.broken)
     warnings = [found for each in health for found in each.warnings()]

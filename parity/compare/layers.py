@@ -3,7 +3,7 @@
 from parity.compare.closeness import apart, relative
 from parity.compare.evidence import Evidence, Found, Row, Who
 from parity.trace.reader import Trace
-from parity.trace.schema import Layer, Update
+from parity.trace.schema import Evaluation, EvaluationDetail, Layer, Update
 
 
 class ForwardLayer(Evidence):
@@ -30,7 +30,20 @@ class BackwardLayer(Evidence):
         return f"Going backward, the gradient {agrees}first differs at the output of {self.subject} ({self.kind})."
 
 
+def _predictions(trace: Trace) -> list[EvaluationDetail]:
+    records = next(iter(trace.ranks.values()), ())
+    return [record.detail for record in records if isinstance(record, Evaluation) and record.detail]
+
+
+def first_other_call(a: Trace, b: Trace) -> int:
+    """From 1, among the calls of scripts that only predict."""
+    mine, theirs = ([digest for detail in _predictions(trace) for digest in detail.call_digests()] for trace in (a, b))
+    return next((number for number, (x, y) in enumerate(zip(mine, theirs, strict=False), 1) if x != y), 1)
+
+
 def _layers(trace: Trace, found: Found) -> list[Layer]:
+    if not found.update:
+        return [row for detail in _predictions(trace) for row in detail.layers.forward if row.made]
     updates = (record for record in trace.ranks.get(found.rank, ()) if isinstance(record, Update))
     micros = next((update.micro for update in updates if update.update == found.update), [])
     kept = [micro.detail.layers for micro in micros if micro.detail]

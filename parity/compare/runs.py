@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec import UNSET, structs
 
 from parity.compare.evidence import Who
-from parity.console import plural
+from parity.console import plural, some
 from parity.trace.format import unspan
 from parity.trace.reader import Part, Trace, damaged
 from parity.trace.schema import (
@@ -65,7 +65,8 @@ class Optimizer:
 
 
 class Rank:
-    def __init__(self, number: int, part: Part[RankRecord], label: str) -> None:
+    def __init__(self, number: int, part: Part[RankRecord], label: str, limit: int | None) -> None:
+        self._limit, self.cut = limit, False
         self.number, self._part, self._records = number, part, iter(part)
         start = next(self._records, _NO_START)
         if not isinstance(start, Start):
@@ -84,6 +85,7 @@ class Rank:
         self.optimizer = Optimizer()
         """The one that made the current update."""
         self.trained: set[int] = set()
+        self._models: set[str] = set()
         self.seeds: list[Seed] = []
         self.optimizers: dict[int, Optimizer] = {}
 
@@ -94,6 +96,10 @@ class Rank:
 
     def advance(self) -> None:
         self.current, self.evaluation, self.saves = None, None, []
+        if self.updates == self._limit:
+            self.cut = True
+            self.end = next((record for record in self._records if isinstance(record, End)), self.end)
+            return
         for record in self._records:
             if isinstance(record, Start) or self.end or (isinstance(record, Evaluation) and self.evaluation):
                 raise damaged(self._part.path, self._part.first_line + record.n, "a record is out of its place")
@@ -105,6 +111,7 @@ class Rank:
                 continue
             known = len(self.tensors)
             self.tensors += [Known(**structs.asdict(tensor), seen=self.updates) for tensor in record.tensors]
+            self._models.update(tensor.model for tensor in record.tensors)
             if isinstance(record, End):
                 self.end = record
                 continue
@@ -128,7 +135,7 @@ class Rank:
 
     def name(self, number: int) -> str:
         tensor = self.tensors[number]
-        several = any(other.model != tensor.model for other in self.tensors)
+        several = len(self._models) > 1
         return f"{tensor.model}.{tensor.name}" if several and tensor.model else tensor.name
 
     def at(self, what: str, line: str | None) -> list[str]:
@@ -141,9 +148,10 @@ class Rank:
 
 
 class Run:
-    def __init__(self, trace: Trace, label: str | None = None) -> None:
+    def __init__(self, trace: Trace, label: str | None = None, limit: int | None = None) -> None:
+        """With `limit`, whatever follows that many updates is passed over."""
         self.trace, self.label = trace, label or trace.manifest.label
-        self.ranks = {number: Rank(number, part, self.label) for number, part in trace.ranks.items()}
+        self.ranks = {number: Rank(number, part, self.label, limit) for number, part in trace.ranks.items()}
         self.first = next(iter(self.ranks.values()), None)
         self.who = self.first.who if self.first else Who(self.label)
         self.setup = self.first.start.setup if self.first else {}
@@ -192,12 +200,17 @@ class Run:
     @property
     def stopped(self) -> bool:
         """Whether `--max-steps` ended the script."""
-        return any(end.ending == "stopped" for end in self.ends)
+        return self.cut or any(end.ending == "stopped" for end in self.ends)
+
+    @property
+    def cut(self) -> bool:
+        """Whether every rank has reached the limit of this reading."""
+        return len(self.ranks) >= max(self.world, 1) and all(rank.cut for rank in self.ranks.values())
 
     @property
     def halted(self) -> bool:
         """Whether the launcher ended the script because it had already diverged."""
-        return self.trace.manifest.status == "halted"
+        return self.trace.manifest.status == "halted" and not self.cut
 
     @property
     def versions(self) -> dict[str, str]:
@@ -214,11 +227,13 @@ class Run:
     def problem(self) -> str | None:
         """Why this trace cannot vouch for its run. Ask once it has been read to the end."""
         manifest = self.trace.manifest
-        if manifest.status not in ("finished", "halted"):
+        if manifest.leftovers:
+            return f"read {some(manifest.leftovers)}, which an earlier start wrote, so it did not begin afresh"
+        if manifest.status not in ("finished", "halted") and not self.cut:
             return manifest.failure or "was still running, or its launcher was killed"
         if spots := self.blind_spots():
             return f"could not be observed in full: {'; '.join(spots)}"
-        if self.halted:
+        if self.halted or self.cut:
             return None
         if not self.ranks and not self.trace.idle:
             return (

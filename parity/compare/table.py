@@ -15,7 +15,9 @@ from parity.compare.stages import (
     evaluation,
     forward,
     gradients,
+    inference,
     initial,
+    leftovers,
     length,
     loss,
     metrics,
@@ -38,6 +40,7 @@ class When(Enum):
     START = "before training"
     UPDATE = "in each update"
     BETWEEN = "after each update"
+    INFERENCE = "with --inference"
     PARTED = "when one run ends"
     EXIT = "at exit"
 
@@ -105,6 +108,7 @@ _FORWARD = (*_INPUTS, "random state", "model inputs", "forward")
 _STEP_CAUSES = ("trainable", "accumulation", "learning-rate", "optimizer")
 
 STAGES = (
+    Stage("fresh start", (leftovers.leftovers,), "leftovers", ("leftover-files",), When.START, On.RUNS),
     Stage("ranks", (topology.world,), "rank world setup", ("topology",), When.START, On.RUNS),
     Stage("group", (topology.independent_processes,), "setup", replay=Replay.ALONE),
     Stage(
@@ -226,6 +230,7 @@ STAGES = (
         On.RUNS,
         follows=(ANY_CAUSE,),
     ),
+    Stage("predictions", (inference.inference,), "evaluation", when=When.INFERENCE),
     Stage("length", (length.run_length,), "update", ("run-length",), When.PARTED, On.RUNS),
     Stage(
         "final state",

@@ -21,6 +21,12 @@ def _ending(status: int) -> str:
     return f"was killed by {name}" + (", perhaps for want of memory" if -status == signal.SIGKILL else "")
 
 
+def error_class(log: str) -> str | None:
+    errors = [match[2] for match in _ERROR.finditer(log) if not _ECHOES.search(match[2])]
+    found = re.match(r"[\w.]+", errors[-1]) if errors else None
+    return found[0] if found else None
+
+
 def explain(log: str, status: int, folder: Path) -> str:
     errors = [match for match in _ERROR.finditer(log) if not _ECHOES.search(match[2])]
     who = ""

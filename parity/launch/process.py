@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import subprocess
@@ -13,15 +14,16 @@ from pathlib import Path
 
 import psutil
 
-from parity.console import short
+from parity.console import say, short
 from parity.errors import UsageError
 from parity.launch import reaper
-from parity.launch.failure import explain
+from parity.launch.failure import error_class, explain
 
 _PRCTL = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_EXIT = 2
 _SECONDS_FOR_STRAGGLERS = 20
+_SECONDS_FOR_A_SAVE = 300
 
 
 def die_with_parent(number: int) -> None:
@@ -46,13 +48,18 @@ class Command:
 
 class Job:
     def __init__(
-        self, command: Command, log: Path, progress: Callable[[], object], lingers: Callable[[], bool] = lambda: False
+        self,
+        command: Command,
+        log: Path | None,
+        progress: Callable[[], object],
+        lingers: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`progress` returns a value that changes while the job is getting on.
+        """`progress` returns a value that changes while the job is getting on. With no `log`, it has our terminal.
 
         `lingers` says whether its children still have work to finish once the command itself has exited.
         """
         self.log, self.progress, self.lingers, self._grace = log, progress, lingers, command.grace
+        self._tidies = bool(command.afterwards)
         self.stalled: float | None = None
         self.stopped = False
         self.seconds = 0.0
@@ -60,17 +67,21 @@ class Job:
         self._mark: object = None
         self._exited: float | None = None
         self._started = self._moved = self._counted = time.monotonic()
-        log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("ab") as file:
-            self._log_start = file.tell()
+        self.on_family: Callable[[list[psutil.Process]], None] = lambda family: None
+        self.seconds_since_a_save: Callable[[], float] = lambda: math.inf
+        if log:
+            log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") if log else contextlib.nullcontext() as file:
+            self._log_start = file.tell() if file else 0
             try:
                 self._process = subprocess.Popen(
                     command.words,
-                    env=os.environ | {"PYTHONUNBUFFERED": "1"} | command.env,
+                    env=os.environ | ({"PYTHONUNBUFFERED": "1"} if log else {}) | command.env,
                     cwd=command.cwd,
-                    stdin=subprocess.DEVNULL,
+                    stdin=subprocess.DEVNULL if log else None,
                     stdout=file,
                     stderr=file,
+                    close_fds=log is not None,
                     start_new_session=True,
                 )
             except OSError as error:
@@ -126,22 +137,59 @@ class Job:
         elapsed = time.monotonic() - self._started
         self._count_family()
         try:
+            self._let_a_save_finish()
             self._signal(signal.SIGTERM)
             deadline = time.monotonic() + self._grace
             while self._alive() and time.monotonic() < deadline:
+                self._let_a_save_finish()
                 time.sleep(0.02)
         finally:
             self._signal(signal.SIGKILL)
             self._process.wait()
+            self.seconds = elapsed
+            if not self._tidies:
+                self.dismiss_reaper()
+
+    def dismiss_reaper(self) -> None:
+        """Call once there is nothing left to tidy up."""
+        if self._reaper.returncode is None:
             self._reaper.kill()
             self._reaper.communicate()
-            self.seconds = elapsed
+
+    def _let_a_save_finish(self) -> None:
+        """A checkpoint may be several files, so a quiet second is best. A script that never has one gets less."""
+        begun, told = time.monotonic(), False
+        while self._alive() and not self.stalled and (waited := time.monotonic() - begun) < _SECONDS_FOR_A_SAVE:
+            quiet = self.seconds_since_a_save()
+            if quiet > 1 or (quiet and waited > 5):
+                return
+            if waited > 2 and not told:
+                say("Waiting for the script to finish saving. Ctrl-C ends it at once.")
+                told = True
+            time.sleep(0.02)
+
+    def forward(self, number: int, to_all: bool) -> None:
+        """Pass a signal on to the command, or to all that is left of it."""
+        if to_all or self._process.poll() is not None:
+            self._count_family()
+            self._signal(number)
+        else:
+            self._process.send_signal(number)
+
+    def wait_unhurried(self) -> None:
+        """Until the command and its ranks have ended by themselves. Anything else that it leaves is let be."""
+        while self._process.poll() is None or (self._alive() and self.progress() is not None and self.lingers()):
+            if time.monotonic() - self._counted > 0.5:
+                self._count_family()
+            time.sleep(0.1)
+        self.seconds = time.monotonic() - self._started
 
     def _count_family(self) -> None:
         # torchrun gives each rank a session of its own, so the process group is not the whole family.
         self._counted = time.monotonic()
         with contextlib.suppress(psutil.Error):
             self._family.update([self._root, *self._root.children(recursive=True)])
+        self.on_family(list(self._family))
         with contextlib.suppress(OSError):
             assert self._reaper.stdin
             self._reaper.stdin.write(f"{self._process.pid} {' '.join(map(str, self._pids()))}\n".encode())
@@ -161,13 +209,20 @@ class Job:
     def _signal(self, number: int) -> None:
         reaper.signal_once(self._process.pid, self._pids(), number)
 
+    def error(self) -> str | None:
+        return error_class(self.log_tail())
+
     def log_tail(self) -> str:
+        if self.log is None:
+            return ""
         with self.log.open("rb") as file:
             file.seek(max(self._log_start, self.log.stat().st_size - (1 << 18)))
             return file.read().decode(errors="replace")
 
     def failure(self) -> str | None:
         """What went wrong, with the log's path; None if nothing did."""
+        if self.log is None:
+            return f"exited with status {self.status}" if self.status else None
         if self.stalled:
             return f"made no progress for {self.stalled:g} s (--timeout), and was ended. Log: {short(self.log)}"
         if self.stopped or not self.status:

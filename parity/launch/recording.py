@@ -1,91 +1,80 @@
 """Runs one side with the recorder inside it, and completes its trace."""
 
 import contextlib
-import json
 import os
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from uv import find_uv_bin
-
-from parity.launch.process import Job
+from parity.console import some
+from parity.launch.files.footprint import Care, Footprint
+from parity.launch.git import state_of
 from parity.launch.sides import Side
-from parity.launch.staging import search_path, stage_libraries, stage_recorder
-from parity.storage import atomically, remove
+from parity.launch.watched import Places, Watched
+from parity.record.files.journal import FETCHED
+from parity.record.files.origins import OWN
+from parity.storage import remove
 from parity.trace.manifest import take_metrics, write_manifest
 from parity.trace.reader import Trace
 from parity.trace.schema import End, Manifest, Start
 
-_SECONDS_TO_UNWIND = 10
-_ABORT_NOTE = "a rank aborted in gloo's teardown, after its work was done. Call destroy_process_group before exit."
 _ABORT_AT_EXIT = "terminate called without an active exception"
-
-
-class Watched:
-    """A side's job, with one of the recorder's modules loaded into each of its processes."""
-
-    def __init__(self, side: Side, work: Path, log: Path, settings: dict[str, Any]) -> None:
-        self.side, self.scratch = side, work / ".recorder"
-        (self.scratch / "pulse").mkdir(parents=True, exist_ok=True)
-        settings = {
-            "pulse": str(self.scratch / "pulse"),
-            "libraries": str(stage_libraries()),
-            "installer": [find_uv_bin(), "pip", "install"],
-            **settings,
-        }
-        with atomically(self.scratch / "settings.json") as file:
-            file.write_text(json.dumps(settings))
-        command = side.command(work)
-        env = {
-            "PYTHONPATH": search_path(stage_recorder(), then=(os.environ | command.env).get("PYTHONPATH")),
-            "PARITY_RECORD": str(self.scratch / "settings.json"),
-            "PARITY_METRICS": str(self.scratch / "metrics.jsonl"),
-        }
-        self.pulses: dict[str, dict[str, Any]] = {}
-        self._unwinding: float | None = None
-        self.job = Job(replace(command, env=command.env | env), log, self._read_pulses, self._training)
-
-    def _read_pulses(self) -> object:
-        with contextlib.suppress(OSError):
-            for entry in os.scandir(self.scratch / "pulse"):
-                with contextlib.suppress(OSError, ValueError), open(entry) as file:
-                    self.pulses[entry.name] = json.load(file)
-        return [pulse["time"] for pulse in self.pulses.values()]
-
-    def _ranks(self) -> list[dict[str, Any]]:
-        return [pulse for pulse in self.pulses.values() if pulse["world"]]
-
-    def _training(self) -> bool:
-        return any(not pulse["ending"] for pulse in self._ranks())
-
-    def all_ended(self, *endings: str) -> bool:
-        ranks = self._ranks()
-        return bool(ranks) and len(ranks) >= ranks[0]["world"] and all(pulse["ending"] in endings for pulse in ranks)
-
-    @property
-    def updates(self) -> int:
-        """Updates that every rank has made."""
-        return min((pulse["updates"] for pulse in self._ranks()), default=0)
-
-    def end_if_stopped(self) -> None:
-        """Once `max_steps` has ended the ranks, a parent that waits for their results must not hold us up."""
-        if self.all_ended("stopped"):
-            self._unwinding = self._unwinding or time.monotonic()
-            if time.monotonic() - self._unwinding > _SECONDS_TO_UNWIND:
-                self.job.stop()
+_ABORT_NOTE = "a rank aborted in gloo's teardown, after its work was done. Call destroy_process_group before exit."
 
 
 class Recording(Watched):
+    """Call `close` however it ends, and then `finish` for the trace."""
+
+    tidies_up = True
+
     def __init__(
-        self, side: Side, trace: Path, work: Path, log: Path, settings: dict[str, Any], leads: bool = True
+        self,
+        side: Side,
+        trace: Path,
+        places: Places,
+        settings: dict[str, Any],
+        care: Care | None = None,
+        leads: bool = True,
     ) -> None:
-        self.trace = trace
+        self.trace, self.footprint, self._leads = trace, Footprint(), leads
+        self.manifest = manifest = Manifest(side.label, side.words, "running", ranks=[], metrics=0)
+        manifest.max_steps = settings.get("max_steps")
+        manifest.finish, manifest.inference = bool(settings.get("finish")), bool(settings.get("inference"))
+        if side.checkout and side.checkout.commit:
+            manifest.commit = side.checkout.commit
+        elif side.users:
+            manifest.commit, manifest.dirty = state_of(side.command(places.work).cwd or Path.cwd())
         trace.mkdir(parents=True, exist_ok=True)
         if leads:
-            write_manifest(trace, Manifest(side.label, side.words, "running", ranks=[], metrics=0))
-        super().__init__(side, work, log, {"module": "hooks", "trace": str(trace), **settings})
+            write_manifest(trace, manifest)
+        ours = (trace, *map(Path, filter(None, (places.log, settings.get("tape")))))
+        try:
+            super().__init__(side, places, {"module": "hooks", "trace": str(trace), **settings}, care, ours)
+        except BaseException:
+            remove(places.scratch)
+            raise
+        self._bad_metrics: int | None = None
+
+    def close(self) -> None:
+        """Ends the job, undoes it if it was ours, and removes the scratch folder, which may hold the user's text."""
+        self.job.end()
+        if not self.scratch.exists():
+            return
+        self._read_pulses()
+        if self.files:
+            self.footprint = self.files.finish(
+                displaced=self.places.work.with_name(f"{self.places.work.name}-displaced")
+            )
+        try:
+            if self._leads:
+                self.manifest.metrics, self._bad_metrics = take_metrics(self.scratch / "metrics.jsonl", self.trace)
+        finally:
+            remove(self.scratch)
+            self.job.dismiss_reaper()
+            with contextlib.suppress(OSError):
+                self.places.work.rmdir()
+                if self.places.work.parent == self.trace.parent / "work":
+                    self.places.work.parent.rmdir()
 
     def failure(self) -> str | None:
         self._read_pulses()
@@ -94,29 +83,57 @@ class Recording(Watched):
 
     def finish(self, failure: str | None) -> Trace:
         """`failure` may quote the log, which can hold anything, so the trace keeps only how the run ended."""
-        job, trace = self.job, Trace.open(self.trace)
-        count, bad_line = take_metrics(self.scratch / "metrics.jsonl", self.trace)
-        manifest = Manifest(self.side.label, self.side.words, "finished", list(trace.ranks), count)
+        job, manifest, trace = self.job, self.manifest, Trace.open(self.trace)
+        manifest.status, manifest.ranks = "finished", list(trace.ranks)
+        self._note_files()
         if failure:
-            manifest.status = "failed"
+            manifest.status, manifest.error = "failed", job.error()
             manifest.failure = (
                 f"made no progress for {job.stalled:g} s" if job.stalled else f"failed with status {job.status}"
             )
         elif job.stopped and not self.all_ended("stopped"):
             manifest.status = "halted"
         else:
-            manifest.blind = self._wrong_versions(trace)
-            manifest.blind += sorted({pulse["failure"] for pulse in self.pulses.values() if "failure" in pulse})
-            if bad_line:
-                manifest.blind.append(f"its metrics, as line {bad_line} of PARITY_METRICS is not a JSON object")
+            manifest.blind += self._wrong_versions(trace)
+            if self._bad_metrics:
+                manifest.blind.append(
+                    f"its metrics, as line {self._bad_metrics} of PARITY_METRICS is not a JSON object"
+                )
             if job.status and self.all_ended("finished") and not job.stopped:
                 manifest.notes = [_ABORT_NOTE]
+        manifest.blind += sorted({pulse["failure"] for pulse in self.pulses.values() if "failure" in pulse})
+        if self.side.checkout and trace.ranks and not failure and not job.stopped:
+            wrong, unseen = self.side.checkout.judge(self.footprint.modules)
+            manifest.blind, manifest.unseen = manifest.blind + wrong, manifest.unseen + unseen
         write_manifest(self.trace, manifest)
-        remove(self.scratch)
-        with contextlib.suppress(OSError):
-            os.removedirs(self.scratch.parent)
         trace = Trace.open(self.trace)
         return replace(trace.amended(failure=failure), log=job.log) if failure else trace
+
+    def _shown(self, path: str) -> str:
+        """Without the folders above the working directory."""
+        roots = [self.cwd.resolve(), *([self.side.checkout.root] if self.side.checkout else [])]
+        return next(
+            (str(Path(path).relative_to(root)) for root in roots if Path(path).is_relative_to(root)), Path(path).name
+        )
+
+    def _note_files(self) -> None:
+        """A file that an earlier start wrote can reach the numbers if it is read before a model's last call."""
+        footprint, manifest = self.footprint, self.manifest
+        last_call = max((pulse["called"] for pulse in self.pulses.values()), default=0) or float("inf")
+        unsure: list[str] = []
+        for path, (kind, when) in footprint.reads.items():
+            feeds = kind != FETCHED and (when < last_call or kind != OWN)
+            (manifest.leftovers if feeds else unsure).append(self._shown(path))
+        del manifest.leftovers[64:]
+        if unsure:
+            manifest.unseen.append(f"how {some(unsure)} came about: it was read as an earlier start left it")
+        others = [self._shown(path) for path, kind in footprint.written.items() if kind == OWN and os.path.isfile(path)]
+        if others:
+            manifest.unseen.append(f"the other files written: {some(sorted(others))}")
+        if footprint.failure:
+            manifest.blind.append(f"its use of files (the recorder failed: {footprint.failure})")
+        if self.side.users and not self.files:
+            manifest.unseen.append("any use of a stale cache, which --transparent does not watch")
 
     def _wrong_versions(self, trace: Trace) -> list[str]:
         expected, problems = self.side.expects, []

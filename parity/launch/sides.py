@@ -10,9 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from parity.errors import UsageError
+from parity.launch.checkout import Checkout
 from parity.launch.process import Command
-from parity.trace.manifest import redacted
+from parity.trace.secrets import redacted
 
+CommandLine = str | Sequence[str | os.PathLike[str]]
+OUT = "{out}"
+_SECONDS_TO_SAVE = 30
 _SHELL_OPERATORS = {"&&", "||", "|", ";", ">", ">>", "<", "2>", "2>&1", "&"}
 
 
@@ -27,17 +31,22 @@ class Side:
     """Package versions that its ranks must be using, if they import them."""
     must_import: bool = False
     """Whether importing none of those makes the run meaningless."""
+    users: bool = False
+    """Whether it is the user's own command, which may write anywhere."""
+    checkout: Checkout | None = None
 
 
-def split_words(command: str | Sequence[str | os.PathLike[str]]) -> list[str]:
+def split_words(command: CommandLine) -> list[str]:
     try:
         return shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
     except ValueError as error:
         raise UsageError(f"cannot split the command {command!r}: {str(error).lower()}.") from None
 
 
-def split_command(command: str | Sequence[str | os.PathLike[str]], cwd: Path | None = None) -> Command:
+def split_command(command: CommandLine, cwd: Path | None = None) -> Command:
     """Split as a shell splits words. Leading NAME=value words set the environment; nothing else of a shell applies."""
+    if cwd and not cwd.is_dir():
+        raise UsageError(f"cannot run in {cwd}: there is no such folder.")
     words = split_words(command)
     env = {}
     while words and (setting := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0], re.S)):
@@ -72,7 +81,14 @@ def _label(words: list[str], with_arguments: bool) -> str:
 
 def command_side(command: Command) -> Side:
     words = redacted([*(f"{name.upper()}=" for name in command.env), Path(command.words[0]).name, *command.words[1:]])
-    return Side(_label(words[len(command.env) :], with_arguments=False), words, lambda work: command)
+
+    def in_folder(work: Path) -> Command:
+        env = {name: value.replace(OUT, str(work)) for name, value in command.env.items()}
+        return replace(
+            command, words=[word.replace(OUT, str(work)) for word in command.words], env=env, grace=_SECONDS_TO_SAVE
+        )
+
+    return Side(_label(words[len(command.env) :], with_arguments=False), words, in_folder, users=True)
 
 
 def told_apart(a: Side, b: Side) -> tuple[Side, Side]:

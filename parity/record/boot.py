@@ -1,4 +1,4 @@
-"""Staged as `sitecustomize.py`: installs the recorder in any process that imports torch, and costs others nothing."""
+"""Staged as `sitecustomize.py`: installs the recorder in any process that imports torch."""
 
 from __future__ import annotations
 
@@ -42,17 +42,28 @@ def _import_from(folder: str) -> None:
         sys.path.remove(folder)
 
 
-def _install(torch: Any) -> None:
-    import json
-
-    with open(os.environ["PARITY_RECORD"]) as file:
-        settings = json.load(file)
+def _install(settings: dict[str, Any]) -> None:
     try:
         _import_xxhash(settings)
         importlib.import_module(f"_parity.record.{settings['module']}").install(settings)
     except Exception as error:
-        # Training on unrecorded would look like a script that never trains.
-        raise SystemExit(f"error: Parity's recorder cannot start in {sys.executable}: {error!r}") from error
+        message = f"error: Parity's recorder cannot start in {sys.executable}: {error!r}"
+        if not settings.get("transparent"):  # Training on unrecorded would only waste the user's time.
+            raise SystemExit(message) from error
+        print(message, file=sys.stderr)
+
+
+def _begin() -> None:
+    import json
+
+    try:
+        with open(os.environ["PARITY_RECORD"]) as file:
+            settings = json.load(file)
+    except FileNotFoundError:  # A process that has outlived the recording.
+        return
+    if settings.get("files"):
+        importlib.import_module("_parity.record.files").install(settings["files"])
+    importlib.import_module("_parity.record.imports").when_imported("torch", lambda torch: _install(settings))
 
 
 def _run_the_shadowed_sitecustomize() -> None:
@@ -66,5 +77,5 @@ def _run_the_shadowed_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     if os.environ.get("PARITY_RECORD"):
-        importlib.import_module("_parity.record.imports").when_imported("torch", _install)
+        _begin()
     _run_the_shadowed_sitecustomize()

@@ -39,14 +39,22 @@ def frames() -> Any:
         frame = frame.f_back
 
 
+def is_ours(frame: Any) -> bool:
+    return bool(frame.f_code.co_filename.startswith(_OURS))
+
+
+def is_the_users(frame: Any) -> bool:
+    path = frame.f_code.co_filename
+    return not path.startswith((_OURS, _STANDARD, "<")) and "-packages" not in path and "/environments/" not in path
+
+
 def where() -> str | None:
     """The innermost line of the user's own code, without the folders above their working directory."""
-    for frame in frames():
-        path = frame.f_code.co_filename
-        if not path.startswith((_OURS, _STANDARD, "<")) and "-packages" not in path and "/environments/" not in path:
-            inside = os.path.relpath(path)
-            return f"{os.path.basename(path) if inside.startswith('..') else inside}:{frame.f_lineno}"
-    return None
+    frame = next(filter(is_the_users, frames()), None)
+    if frame is None:
+        return None
+    inside = os.path.relpath(frame.f_code.co_filename)
+    return f"{os.path.basename(inside) if inside.startswith('..') else inside}:{frame.f_lineno}"
 
 
 def callers() -> list[torch.nn.Module]:
@@ -65,7 +73,7 @@ def path_of(target: Any) -> str | None:
     name = target if isinstance(target, (str, os.PathLike)) else getattr(target, "name", None)
     if isinstance(name, (str, os.PathLike)):
         return os.fspath(name)
-    caller = next(frame for frame in frames() if not frame.f_code.co_filename.startswith(_OURS))
+    caller = next(frame for frame in frames() if not is_ours(frame))
     for argument in caller.f_code.co_varnames[: caller.f_code.co_argcount]:
         value = caller.f_locals.get(argument)
         if isinstance(value, (str, os.PathLike)) and re.search("path|file", argument):

@@ -11,6 +11,7 @@ from ..trace.format import Record, Summary, hexed
 from . import context
 from .companion import Companion
 from .digest.digests import Unreadable, digests, probe
+from .finish import Finish
 from .observe.by_hand import ByHand, leaves_of_graph
 from .observe.calls import Call, Modes, describe_forward
 from .observe.census import Census, Entry, Model
@@ -42,11 +43,13 @@ class Recorder:
         self.settings, self.session = settings, Session(settings)
         self.like_format_1 = settings.get("like_format") == 1
         """For a format 1 baseline: count updates and evaluations as its recorder did."""
+        self._only_predicts = bool(settings.get("inference"))
         self.blind: set[str] = set()
         self.census, self.loaders, self.optimizers = Census(self.blind), Loaders(), Optimizers()
-        self.window, self.passes = Window(), Passes(bool(settings.get("for_replay")))
+        self.window, self.passes = Window(), Passes(bool(settings.get("for_replay")), self._only_predicts)
         self.threads, self.companion = Threads(all_train=self.like_format_1), Companion()
-        self.updates = self.functional_calls = 0
+        self.finish = Finish()
+        self.updates = self.functional_calls = self._predictions = 0
         self.loss_scale: float | None = None
         self.compiled: list[str] = []
         self.setup: Record = {}
@@ -110,7 +113,7 @@ class Recorder:
         call.batches = self.loaders.take({field.digest for field in call.inputs})
         self._turn += bool(call.batches)
         call.turn = self._turn
-        if self.settings.get("layers_at") == self.updates + 1:
+        if self.settings.get("layers_at") == 1 + (self._predictions if self._only_predicts else self.updates):
             call.names = self.census.module_names
         return call
 
@@ -134,7 +137,11 @@ class Recorder:
             return
         self.companion.called(call, outputs)
         self.passes.add(call)
-        self.session.pulse(self.updates)
+        self.session.called(self.updates)
+        if self._only_predicts:
+            self.session.open(True, self.setup)
+            self._predictions += 1
+            self.due_to_stop = self._predictions == self.settings.get("max_steps")
 
     # Backward passes
 
@@ -180,6 +187,7 @@ class Recorder:
     ) -> None:
         window, live = self.window, self.optimizers.live()
         if calls := self.passes.behind_backward():
+            self.finish.sources = [batch.source for call in calls for batch in call.batches]
             micro = describe_forward(calls, self._loose, self.census.module_names, streams) | micro
         elif self.compiled and not self.updates:
             self.blind.add(f"the compiled function {self.compiled[-1]}")
@@ -234,6 +242,9 @@ class Recorder:
         self.companion.stepping(entries)
 
     def stepped(self, optimizer: Any, skipped: bool) -> None:
+        if self.finish.begun:
+            self._end_training()
+            return
         watched = self.optimizers.watch(optimizer)
         watched.stepped()
         self._write_update(watched, skipped)
@@ -283,7 +294,15 @@ class Recorder:
         self.updates, self.window = self.updates + 1, Window()
         self._last_weights = entries, _probe([entry.tensor for entry in entries])
         self.between_batches()
-        self.due_to_stop = self.updates == self.settings.get("max_steps") or self.companion.stops()
+        last = self.updates == self.settings.get("max_steps")
+        if last and self.settings.get("finish") and not record.get("unusual"):
+            self._end_training()
+        else:
+            self.due_to_stop = last or self.companion.stops()
+
+    def _end_training(self) -> None:
+        self.finish.end_training()
+        self.due_to_stop = self.finish.gave_up
 
     # What a run leaves behind
 
@@ -312,7 +331,7 @@ class Recorder:
             return
         self.ended = True
         writer = self.session.open(False, self.setup)
-        if ending != "stopped":
+        if ending != "stopped" or self._only_predicts:
             self.passes.flush()
         self._write_between()
         if self.compiled and not self.updates:
@@ -320,6 +339,7 @@ class Recorder:
         record = {
             "updates": self.updates,
             "ending": ending,
+            "cut": self.finish.begun,
             "backward_passes_left": len(self.window.micros),
             "unused": self.window.unused(),
             "aside": {"update": self.updates, **self.passes.aside.describe()} if self.passes.aside.calls else None,

@@ -20,7 +20,7 @@ class Session:
         self.writer: RankWriter | None = None
         self.start: Record = {}
         self._pulse = os.path.join(settings["pulse"], os.urandom(6).hex())
-        self._state: Record = {"updates": 0, "ending": None, "saving": False, "time": 0.0, "pid": os.getpid()}
+        self._state: Record = {"updates": 0, "ending": None, "called": 0.0, "time": 0.0, "pid": os.getpid()}
 
     def open(self, trains: bool, extra: Record) -> RankWriter:
         """Not before training begins: launchers import torch too, and a rank is known only once its group is formed."""
@@ -32,12 +32,12 @@ class Session:
         return self.writer
 
     def pulse(self, updates: int, ending: str | None = None) -> None:
-        if ending or self._state["saving"] or time.monotonic() - self._state["time"] > _SECONDS_BETWEEN_PULSES:
-            self._tell(updates=updates, ending=ending, saving=False)
+        if ending or time.monotonic() - self._state["time"] > _SECONDS_BETWEEN_PULSES:
+            self._tell(updates=updates, ending=ending)
 
-    def saving(self, updates: int) -> None:
-        """Asks the launcher not to end the script before it is back at work. A checkpoint may be several files."""
-        self._tell(updates=updates, saving=True)
+    def called(self, updates: int) -> None:
+        self._state["called"] = time.monotonic()
+        self.pulse(updates)
 
     def fail(self, reason: str) -> None:
         """For what the trace cannot say, since it is the trace that cannot be written."""

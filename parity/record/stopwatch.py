@@ -19,7 +19,8 @@ from torch.utils.data import dataloader
 from ..trace.format import Record, hexed
 from . import context, hooks
 from .digest.digests import combine, digests
-from .hooks.guard import Guard, Hook
+from .guard import Hook
+from .hooks.guard import TorchGuard
 from .session import Session
 
 _UPDATES_IN_A_TURN = 3
@@ -108,7 +109,7 @@ def install(settings: Record) -> None:
     if settings.get("trace"):  # To measure what recording costs.
         recording: Any = hooks.install(settings)
         recording.run = functools.partial(watch.recorder_acts, recording.run)
-    guard = Guard(lambda error: traceback.print_exception(type(error), error, error.__traceback__))
+    guard = TorchGuard(lambda error: traceback.print_exception(type(error), error, error.__traceback__))
     guard.wrap(dataloader._BaseDataLoaderIter, "__next__", watch.next_batch)
     guard.wrap(torch.nn.Module, "__call__", watch.module_call)
     register_optimizer_step_post_hook(lambda *step: guard.run(watch.after_step, *step))

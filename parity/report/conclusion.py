@@ -20,6 +20,8 @@ Keys = tuple[str, str]
 def _agreed(found: Found, first_cause: bool) -> str:
     """What is known to be the same before a finding. With several causes, that is known of none."""
     cause, before = found.evidence.cause, found.update - 1
+    if not found.update or cause == "leftover-files":
+        return ""
     if found.evidence.after_training and cause != "nondeterminism":
         return "Every update agrees."
     if not first_cause or cause == "nondeterminism" or not found.evidence.vouches:
@@ -62,6 +64,8 @@ def describe(run: Run) -> dict[str, Any]:
     return {
         "label": run.label,
         "command": shlex.join(run.trace.manifest.command),
+        "commit": run.trace.manifest.commit,
+        "dirty": run.trace.manifest.dirty,
         "trace": str(run.trace.path),
         "updates": run.updates,
         "ranks": len(run.ranks),
@@ -86,10 +90,29 @@ def _notes(comparison: Comparison, verdict: Verdict) -> list[str]:
             notes.append(coverage.idle_note(run))
     if passed and any(run.stopped for run in context.runs) and not context.alignment:
         notes.append(coverage.stop_note(context))
+    if (
+        not context.update
+        and not context.inference
+        and all(run.trace.idle for run in context.runs)
+        and context.both_current
+    ):
+        notes.append("If the scripts only predict, compare them with --inference.")
     if passed and (setup := " and ".join(context.setup_differences())):
         harmless = ", which changed no bit" if verdict == "identical" else ""
         notes.append(f"The runs differ in {setup}{harmless}.")
     return notes + comparison.remarks
+
+
+def _updates_agreed(comparison: Comparison) -> int | None:
+    runs = comparison.context.runs
+    if any(run.blind_spots() or run.trace.manifest.leftovers or len(run.ranks) < run.world for run in runs):
+        return None
+    made = (
+        min((rank.updates for run in runs for rank in run.ranks.values()), default=0)
+        if all(r.ranks for r in runs)
+        else 0
+    )
+    return min([made, *(found.update - 1 for found in comparison.findings)])
 
 
 def conclude(comparison: Comparison, keys: Keys = ("a", "b")) -> Result:
@@ -99,6 +122,7 @@ def conclude(comparison: Comparison, keys: Keys = ("a", "b")) -> Result:
     sides = {key: describe(run) for key, run in runs.items()}
     for key, seconds in zip(keys, comparison.seconds or (), strict=False):
         sides[key]["seconds"] = round(seconds, 1) or None
+    crashed = [run.label for run in context.runs if run.trace.manifest.status == "failed" and not run.cut]
     return Result(
         verdict,
         updates=context.update,
@@ -115,6 +139,8 @@ def conclude(comparison: Comparison, keys: Keys = ("a", "b")) -> Result:
         },
         tensors=list(map(asdict, comparison.furthest)),
         curves=comparison.curves,
+        crashed=crashed,
+        updates_agreed=_updates_agreed(comparison) if crashed else None,
         coverage=coverage.of(context) if comparison.passed else None,
         restated=coverage.restated(context) if comparison.passed else [],
     )

@@ -22,9 +22,16 @@ def restated(context: Context) -> list[str]:
 def of(context: Context) -> Coverage:
     unseen = []
     if any(run.stopped for run in context.runs) and not context.alignment:
-        unseen.append(f"everything after update {context.update}")
+        unseen.append(f"everything after update {context.update}" if context.update else "every later call")
+        if any(run.trace.manifest.finish and run.stopped and not run.cut for run in context.runs):
+            unseen[-1] += ", since --finish found no loop over a DataLoader to end"
+    elif any(end.cut for run in context.runs for end in run.ends):
+        unseen.append(f"training after update {context.update}")
     unseen += [each.what for each in context.unseen.values()]
-    for run in context.runs:
+    mine, theirs = (run.trace.manifest.unseen for run in context.runs)
+    unseen += [what for what in mine if what in theirs]
+    for run, own, other in ((context.runs[0], mine, theirs), (context.runs[1], theirs, mine)):
+        unseen += [f"for {run.label}, {what}" for what in own if what not in other]
         if run.trace.idle:
             unseen.append(f"{plural(len(run.trace.idle), 'process')} of {run.label} that ran a model without training")
     if not context.both_current:

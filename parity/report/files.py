@@ -1,17 +1,26 @@
 """The reports that go into a run folder."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from parity.as_json import to_json
 from parity.report import html
 from parity.report.result import Result
+from parity.storage import atomically
+
+
+def _written(path: Path, render: Callable[[], str], result: Result) -> bool:
+    try:
+        with atomically(path) as scratch:
+            scratch.write_text(render(), encoding="utf-8")
+    except Exception as error:  # A broken report must never hide the verdict.
+        result.notes.append(f"{path.name} could not be written: {getattr(error, 'strerror', None) or repr(error)}.")
+        return False
+    return True
 
 
 def write_reports(result: Result, out: Path) -> None:
     result.about.out = str(out)
-    try:
-        (out / "report.html").write_text(html.render(result), encoding="utf-8")
+    if _written(out / "report.html", lambda: html.render(result), result):
         result.about.report = str(out / "report.html")
-        (out / "result.json").write_text(to_json(result.to_json()))
-    except Exception as error:  # A broken report must never hide the verdict.
-        result.notes.append(f"The report could not be written: {error!r}")
+    _written(out / "result.json", lambda: to_json(result.to_json()), result)

@@ -88,9 +88,11 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Bisection:
-    package: str
+    package: str | None
+    """None for commits."""
     last_good: str | None
     first_bad: str | None
+    first_bad_title: str | None
     range: list[str] | None
     runs: int
     tested: list[Tested]
@@ -157,6 +159,10 @@ class Result:
     about: About = field(default_factory=About, repr=False)
     coverage: Coverage | None = None
     """Given for a pass."""
+    crashed: list[str] = field(default_factory=list)
+    """The labels of the sides that crashed or stalled."""
+    updates_agreed: int | None = None
+    """Before that, where it is known."""
     restated: list[str] = field(default_factory=list, repr=False)
     """The notes that say what `coverage` says."""
 

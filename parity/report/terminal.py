@@ -7,6 +7,7 @@ from parity.report import words
 from parity.report.result import Finding, Result
 
 _WIDTH = 116
+_NO_VERDICT = ("nondeterminism", "leftover-files")
 
 
 def _paragraphs(texts: list[str], indent: str = "  ") -> list[str]:
@@ -40,18 +41,20 @@ def render(result: Result) -> str:
     about, labels = result.about, result.labels
     blocks = [[printable(words.headline(result))], _paragraphs(words.bisection(result)), table(words.grid_rows(result))]
     # Not wrapped, so that an error and its log's path can be copied and searched for whole.
-    blocks.append([f"  {line}" for line in printable(result.reason or "").splitlines()])
+    if not any(finding.cause == "leftover-files" for finding in result.findings):
+        blocks.append([f"  {line}" for line in printable(result.reason or "").splitlines()])
     for number, finding in enumerate(result.findings, 1):
-        if len(result.findings) > 1 or (result.verdict == "inconclusive" and finding.cause != "nondeterminism"):
+        if len(result.findings) > 1 or (result.verdict == "inconclusive" and finding.cause not in _NO_VERDICT):
             blocks.append([f"{number}. {finding.cause}, {words.place(finding, result)}"])
         blocks.append(finding_lines(finding, labels))
-    if (result.passed or about.workload) and about.updated is None and not about.grid:
+    if ((result.passed and result.updates) or about.workload) and about.updated is None and not about.grid:
         blocks.append(table([["", *labels], *words.summary_rows(result)]))
     if changed := result.differences.get("versions"):
         blocks.append(table([["packages that differ", *labels], *([name, *pair] for name, pair in changed.items())]))
     blocks.append(_paragraphs(words.coverage_lines(result) + words.replay_lines(result)))
     blocks += [warning_lines(result.warnings), _paragraphs([f"Note: {note}" for note in words.notes(result)])]
     footer = [f"data: {about.workload.data} ({about.workload.preset} preset)"] if about.workload else []
+    footer += words.commit_lines(result)
     footer += [
         f"{name}: {short(path)}" for name, path in (("baseline", about.baseline), ("report", about.report)) if path
     ]

@@ -14,6 +14,8 @@ def shown(value: Any) -> str:
 
 
 def place(finding: Finding, result: Result) -> str:
+    if not finding.update:
+        return "in the predictions"
     where = f"at update {finding.update} of {max(result.updates, finding.update)}"
     starts = [first for first in next(iter(result.sides.values()), {}).get("trainings", []) if first <= finding.update]
     if len(starts) > 1:
@@ -25,12 +27,35 @@ def place(finding: Finding, result: Result) -> str:
     return f"{where}, on {'ranks' if len(finding.ranks) > 1 else 'rank'} {', '.join(map(str, finding.ranks[:8]))}"
 
 
+def _inconclusive(result: Result) -> str:
+    for finding in result.findings:
+        if finding.cause == "nondeterminism":
+            return f"INCONCLUSIVE {place(finding, result)}: nondeterminism"
+        if finding.cause == "leftover-files":
+            return "INCONCLUSIVE: leftover-files"
+    if not result.crashed:
+        return "INCONCLUSIVE"
+    text = f"INCONCLUSIVE: {' and '.join(result.crashed)} crashed"
+    if result.updates_agreed is None:
+        return text
+    return f"{text}, after {plural(result.updates_agreed, 'update')} that agreed"
+
+
+def commit_lines(result: Result) -> list[str]:
+    sides = [side for side in result.sides.values() if side.get("commit")]
+    states = [f"{side['commit'][:10]}, with changes" if side["dirty"] else side["commit"][:10] for side in sides]
+    if len(sides) == 2 and states[0] == states[1]:
+        return [f"commit: {states[0]}"]
+    return [f"commit of {side['label']}: {state}" for side, state in zip(sides, states, strict=True)]
+
+
 def headline(result: Result) -> str:
     extent = f"{plural(result.updates, 'update')} on {plural(result.ranks, 'rank')}"
     given = ", given the same starting weights, batches and random state" if result.about.replayed else ""
     if result.verdict == "inconclusive":
-        noise = [finding for finding in result.findings if finding.cause == "nondeterminism"]
-        return f"INCONCLUSIVE {place(noise[0], result)}: nondeterminism" if noise else "INCONCLUSIVE"
+        return _inconclusive(result)
+    if not result.updates and result.coverage:
+        extent = f"the outputs for {plural(result.coverage.examples, 'example')}"
     if result.about.updated is not None:
         return f"BASELINE {'WRITTEN' if result.about.updated else 'UNCHANGED'}: {extent}"
     if result.verdict == "identical":
@@ -58,7 +83,7 @@ def replay_lines(result: Result) -> list[str]:
 def coverage_lines(result: Result) -> list[str]:
     if not (covered := result.coverage):
         return []
-    parts = [f"{plural(covered.updates, 'update')} of {plural(covered.tensors, 'tensor')}"]
+    parts = [f"{plural(covered.updates, 'update')} of {plural(covered.tensors, 'tensor')}"] if covered.updates else []
     parts += [plural(covered.examples, "evaluated example"), plural(covered.files, "saved file")]
     if covered.metrics:
         parts.append(plural(covered.metrics, "reported metric"))
@@ -77,14 +102,19 @@ def bisection(result: Result) -> list[str]:
     search = result.about.bisection
     if not (search and search.first_bad):
         return []
-    name, good = search.package, search.last_good
-    if search.range:
-        lines = [f"The change is in one of {name} {', '.join(search.range)}; only the last ran. Last good: {good}."]
+    what = "The crash begins" if result.crashed else "The change is"
+    if search.package:
+        bad, good, suspects = f"{search.package} {search.first_bad}", search.last_good, search.range
+        kind, prefix = "release", f"{search.package} "
     else:
-        lines = [
-            f"First bad release: {name} {search.first_bad}. Last good: {good}. Found in {plural(search.runs, 'run')}."
-        ]
-    return lines + [f"Skipped {entry.version}: {entry.reason}" for entry in search.skipped]
+        bad, good = f"{search.first_bad[:10]} ({search.first_bad_title})", (search.last_good or "")[:10]
+        kind, prefix, suspects = "commit", "", [commit[:10] for commit in search.range or ()]
+    if suspects:
+        line = f"{what} in one of {prefix}{', '.join(suspects)}; only the last ran. Last good: {good}."
+    else:
+        first = f"First {kind} that crashes" if result.crashed else f"First bad {kind}"
+        line = f"{first}: {bad}. Last good: {good}. Found in {plural(search.runs, 'run')}."
+    return [line, *(f"Skipped {entry.version}: {entry.reason}" for entry in search.skipped)]
 
 
 def grid_rows(result: Result) -> list[list[str]]:

@@ -57,7 +57,7 @@ def write_baseline(traces: list[Trace], path: Path) -> None:
             counts = {str(rank): sum(1 for _ in part.raw()) for rank, part in trace.ranks.items()}
             if trace.metrics:
                 counts["metrics"] = sum(1 for _ in trace.metrics.raw())
-            file.write(encode_manifest(trace.amended(notes=[], parts=counts).manifest))
+            file.write(encode_manifest(trace.amended(notes=[], leftovers=[], parts=counts).manifest))
             for part in trace.ranks.values():
                 file.writelines(map(encode, _rank_lines(part)))
             file.writelines(encode(_summary(record)) for record in (trace.metrics.raw() if trace.metrics else ()))

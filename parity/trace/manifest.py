@@ -1,4 +1,4 @@
-"""What the launcher adds to a trace: the command, how it ended, and the metrics that the script reported."""
+"""What the launcher adds to a trace: how the command ended, and the metrics that the script reported."""
 
 import json
 import re
@@ -15,25 +15,12 @@ from parity.trace.format import FORMAT, Record, encode
 from parity.trace.reader import MANIFEST, MAX_LINE_BYTES, METRICS
 from parity.trace.schema import Manifest
 
-_SECRET = r"[\w.-]*(?:token|secret|passw(?:or)?d|credentials?|api[-_]?key|access[-_]?key|[-_]key|auth)"
-_OPTIONAL = ("failure", "notes", "blind", "parts")
+_REQUIRED = ("n", "ranks", "metrics", "command", "label")
 _TIMING = re.compile(r"(.*[_./ ])?(seconds|secs|time|timestamp|runtime|elapsed|duration|per_second|throughput)")
 
 
-def redacted(words: list[str]) -> list[str]:
-    """A command that is safe to publish: no environment values, secret options, URL passwords or home folders."""
-    result: list[str] = []
-    for previous, word in zip(["", *words], words, strict=False):
-        if re.fullmatch(f"-{_SECRET}", previous, re.I):
-            word = "***"
-        word = re.sub(r"(?<!\S)([A-Z_][A-Z0-9_]*)=\S*", r"\1=***", word)
-        word = re.sub(rf"({_SECRET}=|(?<!\S)-{_SECRET} )\S+", r"\1***", word, flags=re.I)
-        result.append(re.sub(r"://[^/@\s]+@", "://***@", word).replace(f"{Path.home()}/", "~/"))
-    return result
-
-
 def encode_manifest(manifest: Manifest) -> bytes:
-    facts = {name: value for name, value in msgspec.to_builtins(manifest).items() if value or name not in _OPTIONAL}
+    facts = {name: value for name, value in msgspec.to_builtins(manifest).items() if value or name in _REQUIRED}
     del facts["format"]
     # The version comes first, where a reader finds it even if it cannot read the rest.
     return encode({"n": 0, "kind": "run", "format": FORMAT, "version": manifest.version, **facts})

@@ -24,7 +24,17 @@ def damaged(path: Path, number: int, problem: object) -> UsageError:
     return UsageError(f"{short(path)} is damaged at line {number}: {problem}.")
 
 
+def _refuse_what_git_left(line: bytes, path: Path, number: int) -> None:
+    if line.startswith((b"<<<<<<<", b"=======", b">>>>>>>", b"|||||||")):
+        raise UsageError(
+            f"{short(path)} has a merge conflict at line {number}. Take either side whole, or write it with --update."
+        )
+    if line.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{short(path)} is a Git LFS pointer at line {number}, not the file itself. Run: git lfs pull")
+
+
 def _decode(line: bytes, path: Path, number: int) -> Record:
+    _refuse_what_git_left(line, path, number)
     version = _VERSION.search(line[:200])
     if version and int(version[1]) > VERSION:
         raise UsageError(
@@ -35,6 +45,8 @@ def _decode(line: bytes, path: Path, number: int) -> Record:
         return decode(line)
     except ValueError as error:
         raise damaged(path, number, error) from None
+    except RecursionError:
+        raise damaged(path, number, "it is nested too deeply") from None
 
 
 def _typed(record: Record, kind: Any, path: Path, number: int) -> Any:
@@ -141,6 +153,7 @@ def open_baseline(path: Path) -> list[Trace]:
         while (line := file.readline(MAX_LINE_BYTES).removeprefix(b"\xef\xbb\xbf")) or not traces:
             if traces and not line.strip():
                 continue
+            _refuse_what_git_left(line, path, number)
             if not traces and not line.startswith(b'{"crc":'):
                 raise UsageError(f"{short(path)} is not a trace or a baseline, or is damaged at line 1.")
             manifest = _manifest(line, path, number)
@@ -150,7 +163,8 @@ def open_baseline(path: Path) -> list[Trace]:
             parts: dict[str, Part[Any]] = {}
             for name, lines in manifest.parts.items():
                 parts[name] = Part(Metrics if name == "metrics" else RankRecord, path, file.tell(), number, lines)
-                while number < parts[name].first_line + lines and file.readline(MAX_LINE_BYTES):
+                while number < parts[name].first_line + lines and (line := file.readline(MAX_LINE_BYTES)):
+                    _refuse_what_git_left(line, path, number)
                     number += 1
             metrics = parts.pop("metrics", None)
             traces.append(Trace(path, manifest, {int(name): part for name, part in parts.items()}, metrics))

@@ -49,6 +49,17 @@ class Manifest(Opening, tag="run"):
     failure: str | None = None
     notes: list[str] = []
     blind: list[str] = []
+    unseen: list[str] = []
+    """What a pass would not cover."""
+    leftovers: list[str] = []
+    """Files that it read, and that an earlier start wrote."""
+    error: str | None = None
+    """The class of the exception that ended it."""
+    commit: str | None = None
+    dirty: bool = False
+    max_steps: int | None = None
+    finish: bool = False
+    inference: bool = False
     parts: dict[Annotated[str, Meta(pattern=r"^(\d+|metrics)$")], Annotated[int, Meta(ge=0)]] | None = None
     """In a baseline: how many lines each part has."""
 
@@ -304,7 +315,14 @@ class Update(Line, tag="update"):
 
 
 class EvaluationDetail(Strict):
-    batches: list[Batch]
+    batches: list[Batch] = []
+    """Under replay."""
+    calls: bytes = b""
+    """For a script that only predicts: a digest of each call's outputs, and the layers of one call."""
+    layers: Layers = field(default_factory=Layers)
+
+    def call_digests(self) -> list[int]:
+        return _digests(self.calls)
 
 
 class Output(Strict):
@@ -382,6 +400,8 @@ class End(Line, tag="end"):
     weights: Values
     versions: dict[str, str]
     blind: list[str]
+    cut: bool = False
+    """Whether --finish ended its training."""
     states: list[State] = []
     unused: Unused | None = None
     aside: Evaluation | None = None

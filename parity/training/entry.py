@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -49,6 +49,11 @@ def main(package: str) -> None:
     sys.exit(guarded(lambda words: start(package, parse(Train, words, f"python -m {package}")), sys.argv[1:]))
 
 
+def _refuse_anothers(kept: Path | str | None, start: str | None) -> None:
+    if kept and store.list_checkpoints(Path(kept)) and not (start and Path(start).parent.samefile(kept)):
+        raise UsageError(f"{short(kept)} holds another run's checkpoints. Continue it with --resume, or name another.")
+
+
 def _settle(package: str, args: Train, nodes: int) -> Plan:
     """The plan, with its folders claimed. A resumed run goes on in its own folder, unless --out names another."""
     out, saving = args.output.out, args.saving
@@ -61,25 +66,32 @@ def _settle(package: str, args: Train, nodes: int) -> Plan:
     kept = Path("models", saving.save_prefix).absolute() if saving.save_prefix else None
     if not kept and plan.start and (continued or in_place == Path(plan.start).parent):
         kept = Path(plan.start).parent
-    if kept and store.list_checkpoints(kept) and not (plan.start and kept.samefile(Path(plan.start).parent)):
-        raise UsageError(f"{short(kept)} holds another run's checkpoints. Continue it with --resume, or name another.")
+    _refuse_anothers(kept, plan.start)
     out = continued or new_run_folder(out, package.removesuffix("_impl").rpartition(".")[2])
     return replace(plan, out=str(out), checkpoints=str(kept or out / "checkpoints"), export=True)
 
 
 @contextmanager
 def _begun(plan: Plan, leads: bool) -> Iterator[None]:
-    """Hold the run folder, so that a run that is still going cannot be resumed beside itself."""
+    """Hold the run folder and the checkpoints, so that no other run can resume beside this one, or prune them."""
     if not leads:
         yield
         return
     from filelock import FileLock, Timeout
 
-    try:
-        lock = FileLock(Path(plan.out, ".lock")).acquire(timeout=2)
-    except Timeout:
-        raise UsageError(f"{short(plan.out)} is in use by a run that is still going.") from None
-    with lock:
+    locks = {plan.out: Path(plan.out, ".lock")}
+    if plan.checkpoints and not Path(plan.checkpoints).is_relative_to(plan.out):
+        kept = Path(plan.checkpoints)
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        locks[plan.checkpoints] = kept.with_name(f".{kept.name}.lock")
+    with ExitStack() as stack:
+        for folder, lock in locks.items():
+            try:
+                stack.enter_context(FileLock(lock).acquire(timeout=2))
+            except Timeout:
+                raise UsageError(f"{short(folder)} is in use by a run that is still going.") from None
+        if len(locks) > 1:  # Another run may have saved and ended since this one was planned.
+            _refuse_anothers(plan.checkpoints, plan.start)
         for name in ("result.json", "progress.jsonl"):
             Path(plan.out, name).unlink(missing_ok=True)
         plan.save()

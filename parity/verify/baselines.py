@@ -1,5 +1,8 @@
 """A target against its own stored past."""
 
+import re
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from parity.compare.comparison import Comparison
@@ -22,6 +25,7 @@ from parity.verify.rules import Rules
 from parity.verify.runner import Recorded, Runner
 from parity.verify.targets import Target
 
+_BASELINE = re.compile(rb'\A(\xef\xbb\xbf)?(<<<<<<<.*\n)?\{"crc":.*"format":"%s".*"parts":\{' % FORMAT.encode())
 _KEYS = ("baseline", "current")
 
 
@@ -30,11 +34,15 @@ def _stored(path: Path, target: Target, update: bool) -> list[Trace]:
     if update:
         if path.is_dir():
             raise UsageError(f"--baseline {short(path)} is a folder. A baseline is one file, such as baseline.jsonl.")
-        if path.exists() and path.stat().st_size:
-            with path.open("rb") as file:
-                if FORMAT.encode() not in file.read(4096):
-                    raise UsageError(f"{short(path)} is not a baseline, so --update will not replace it.")
-        return []
+        if not (path.exists() and path.stat().st_size):
+            return []
+        with path.open("rb") as file:
+            if not _BASELINE.search(file.read(1 << 20)):
+                raise UsageError(f"{short(path)} is not a baseline, so --update will not replace it.")
+        try:
+            return open_baseline(path)
+        except UsageError:  # A damaged one may be replaced.
+            return []
     if not path.exists():
         raise UsageError(f"there is no baseline at {short(path)}. Make it with --update (in pytest, --parity-update).")
     traces = open_baseline(path) if path.is_file() else [Trace.open(path)]
@@ -47,6 +55,28 @@ def _stored(path: Path, target: Target, update: bool) -> list[Trace]:
     return traces
 
 
+def _limit(trace: Trace) -> int | None:
+    """The --max-steps that a baseline was made with. Format 1 does not say, but shows it."""
+    if trace.manifest.version > 1:
+        return trace.manifest.max_steps
+    run = inspect(trace).run
+    return run.updates if run.stopped else None
+
+
+def _as_it_was_made(stored: Trace, target: Target, rules: Rules) -> Rules:
+    """What the caller has left unsaid of how far to run comes from the baseline."""
+    manifest = stored.manifest
+    if target.workload:
+        given = re.search(r"--max-steps[= ](\d+)", " ".join(manifest.command))
+        if given and target.recipe.max_steps is None:
+            target.recipe = replace(target.recipe, max_steps=int(given[1]))
+        return rules
+    limit = rules.max_steps or _limit(stored)
+    finish = rules.starts.finish or (manifest.finish and limit == manifest.max_steps)
+    starts = replace(rules.starts, finish=finish, inference=rules.starts.inference or manifest.inference)
+    return replace(rules, max_steps=limit, starts=starts)
+
+
 def _record(runner: Runner, target: Target, version: int = VERSION) -> list[Recorded]:
     if target.command:
         return [runner.record("current", command_side(target.command), like_format=version)]
@@ -56,9 +86,17 @@ def _record(runner: Runner, target: Target, version: int = VERSION) -> list[Reco
 
 def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
     results = {}
+    runner.commands.append(stored[0].manifest.command)
+    shorter = runner.rules.max_steps not in (None, _limit(stored[0])) and not runner.rules.starts.finish
     for past, now in zip(stored, _record(runner, target, stored[0].manifest.version), strict=True):
         label = "baseline" if target.command else f"{now.name} baseline"
-        answer = judge(runner, Recorded(label, past.amended(label=label)), now, same_script=True)
+        answer = judge(
+            runner,
+            Recorded(label, past.amended(label=label)),
+            now,
+            same_script=True,
+            limit=runner.rules.max_steps if shorter else None,
+        )
         results[f"{now.name} against its baseline"] = answer.result(_KEYS)
     result = worst_of(results)
     if result.verdict == "diverged":
@@ -76,7 +114,9 @@ def _says_the_same(comparison: Comparison) -> bool:
     context = comparison.context
     other_context = context.setup_differences() or differences(*(run.versions for run in context.runs))
     left_out = any(unseen.one_sided for unseen in context.unseen.values())
-    return comparison.verdict == "identical" and not other_context and not left_out
+    old, new = (run.trace.manifest for run in context.runs)
+    same_reach = (old.finish, old.inference) == (new.finish, new.inference)
+    return comparison.verdict == "identical" and same_reach and not other_context and not left_out
 
 
 def _unchanged(path: Path, traces: list[Trace]) -> bool:
@@ -107,6 +147,9 @@ def check_target(target: Target, path: Path, update: bool, out: Path | None, rul
     """The result, and the run folder."""
     refuse_used(out)
     stored = _stored(path, target, update)
+    with suppress(UsageError):  # Only a baseline that is about to be replaced can be damaged here.
+        rules = _as_it_was_made(stored[0], target, rules) if stored else rules
+    rules.check()
     target.prepare()
     runner = Runner(new_run_folder(out, "check"), rules)
     result = _update(runner, target, path) if update else _check(runner, target, stored)

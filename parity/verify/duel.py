@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from parity.compare.engine import compare
+from parity.compare.pairing.ranks import RankWithRank
 from parity.launch.sides import Side
 from parity.verify.answer import Answer
 from parity.verify.control import follow_up
@@ -11,8 +12,10 @@ from parity.verify.replay import Taped, taped
 from parity.verify.runner import Recorded, Runner
 
 
-def judge(runner: Runner, a: Recorded, b: Recorded, same_script: bool = False, control: bool = True) -> Answer:
-    comparison = compare(a.trace, b.trace, runner.rules.tolerance)
+def judge(
+    runner: Runner, a: Recorded, b: Recorded, same_script: bool = False, control: bool = True, limit: int | None = None
+) -> Answer:
+    comparison = compare(a.trace, b.trace, runner.rules.tolerance, RankWithRank(limit=limit))
     comparison.seconds = a.seconds, b.seconds
     if control:
         follow_up(comparison, a, b, runner, same_script)
@@ -27,16 +30,24 @@ class Reference:
         self.latest: Recorded | None = None
         """The last side that was held against it, as it ran by itself."""
 
-    def against(self, name: str, side: Side, same_script: bool = False, control: bool = True) -> Answer:
+    def against(
+        self,
+        name: str,
+        side: Side,
+        same_script: bool = False,
+        control: bool = True,
+        halt: bool = True,
+        undone: bool = False,
+    ) -> Answer:
         if self.tape:
-            self.latest = self.tape.watch(name, side)
+            self.latest = self.tape.watch(name, side, undone)
             return self.tape.against(name, self.latest)
-        self.latest = self.runner.record(name, side, against=self.first)
+        self.latest = self.runner.record(name, side, against=self.first if halt else None, undone=undone)
         return judge(self.runner, self.first, self.latest, same_script, control)
 
 
 @contextmanager
-def reference(runner: Runner, name: str, side: Side) -> Iterator[Reference]:
+def reference(runner: Runner, name: str, side: Side, undone: bool = False) -> Iterator[Reference]:
     with ExitStack() as stack:
-        tape = stack.enter_context(taped(runner, name, side)) if runner.rules.replay.replay else None
-        yield Reference(runner, tape.first if tape else runner.record(name, side), tape)
+        tape = stack.enter_context(taped(runner, name, side, undone)) if runner.rules.replay.replay else None
+        yield Reference(runner, tape.first if tape else runner.record(name, side, undone=undone), tape)

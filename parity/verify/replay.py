@@ -17,7 +17,7 @@ from parity.compare.noise import noise_under_replay
 from parity.compare.pairing.ranks import RankWithRank
 from parity.compare.replay.aligner import Aligner
 from parity.compare.warnings import inspect
-from parity.console import plural, short
+from parity.console import plural, short, some
 from parity.launch.sides import Side
 from parity.report.result import About, Replayed
 from parity.storage import remove
@@ -31,7 +31,7 @@ _FULL_DETAIL = {"for_replay": True}
 class Taped:
     """A first run, with the tape that others are replayed from."""
 
-    def __init__(self, runner: Runner, name: str, side: Side, tape: Path) -> None:
+    def __init__(self, runner: Runner, name: str, side: Side, tape: Path, undone: bool) -> None:
         options, self.runner, self.tape = runner.rules.replay, runner, tape
         self.limit = min(filter(None, (options.replay_updates, runner.rules.max_steps)), default=DEFAULT_UPDATES)
         size = int((options.replay_size or DEFAULT_GIGABYTES) * 1e9)
@@ -43,16 +43,16 @@ class Taped:
             "layers_at": 1,
             **_FULL_DETAIL,
         }
-        self.first = runner.record(name, side, purpose=", onto the tape", **settings)
+        self.first = runner.record(name, side, purpose=", onto the tape", undone=undone, **settings)
         run = inspect(self.first.trace).run
         self.stopped = run.stopped
         # One update more than a finished first run made, to see whether the second would go on.
         self.steps = run.updates if run.stopped else run.updates + 1
 
-    def watch(self, name: str, side: Side) -> Recorded:
+    def watch(self, name: str, side: Side, undone: bool) -> Recorded:
         """What the second run would have used, had it been left alone."""
         settings: dict[str, Any] = {"max_steps": self.steps, **_FULL_DETAIL}
-        return self.runner.record(f"{name}-alone", side, purpose=" on its own", **settings)
+        return self.runner.record(f"{name}-alone", side, purpose=" on its own", undone=undone, **settings)
 
     def against(self, name: str, alone: Recorded) -> Answer:
         runner, first, side, aligner = self.runner, self.first, alone.side, Aligner()
@@ -74,11 +74,17 @@ class Taped:
             "max_steps": self.steps,
             "tape": str(self.tape),
             "script": str(script),
+            "rerun": True,
             **_FULL_DETAIL,
         }
         purpose = f" on {plain.context.sides[0]}'s weights, batches and random state"
         replayed = runner.record(name, side, purpose=purpose, **settings)
         comparison = compare(first.trace, replayed.trace, runner.rules.tolerance, RankWithRank(alignment), EveryCause())
+        if replayed.strays:
+            comparison.remarks.append(
+                f"{some(replayed.strays)} changed during the replay, by unknown means. If an earlier version was "
+                f"put back, the later one is in {short(runner.out / 'work')}."
+            )
         comparison.warnings = plain.warnings  # These are about each script as it runs by itself.
         self._look_closer(comparison, replayed, settings)
         return self._finish(comparison, alignment, replayed=True)
@@ -92,6 +98,8 @@ class Taped:
         settings = settings | {"max_steps": found.update, "layers_at": found.update}
         again = self.runner.record(f"{replayed.name}-again", replayed.side, purpose=" on the tape again", **settings)
         control = compare(replayed.trace, again.trace, self.runner.rules.tolerance)
+        if control.problems or control.context.runs[1].updates < found.update:
+            return
         if any(each.evidence.distance is not None for each in control.findings):
             unsteady = findings[findings.index(found)] = noise_under_replay(found, Who(replayed.side.label))
             comparison.doubts.append(unsteady.text())
@@ -117,11 +125,11 @@ class Taped:
 
 
 @contextmanager
-def taped(runner: Runner, name: str, side: Side) -> Iterator[Taped]:
+def taped(runner: Runner, name: str, side: Side, undone: bool) -> Iterator[Taped]:
     tape = runner.out / f"tape-{name}"
     tape.mkdir(0o700)
     try:
-        yield Taped(runner, name, side, tape)
+        yield Taped(runner, name, side, tape, undone)
     finally:
         if not runner.rules.replay.keep_tape:
             remove(tape)

@@ -1,6 +1,10 @@
 """How two runs are to be compared."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
 
 from parity.compare.closeness import Tolerance
 from parity.errors import UsageError
@@ -29,6 +33,26 @@ class ReplayOptions:
 
 
 @dataclass(frozen=True)
+class ScriptOptions:
+    """For your own commands."""
+
+    finish: bool = False
+    """With --max-steps: end only the training, and let the script go on to evaluate, save and load."""
+    inference: bool = False
+    """The script only predicts: compare its outputs. --max-steps then counts calls of a model."""
+    shared: Annotated[tuple[Path, ...], tyro.conf.UseAppendAction] = ()
+    """A file or folder that one start may leave for the next, such as a cache that you trust. Repeatable."""
+
+
+@dataclass(frozen=True)
+class StartOptions(ScriptOptions):
+    """For your own commands."""
+
+    no_reruns: bool = False
+    """Start each command only once, even where a second start would tell noise from a real difference."""
+
+
+@dataclass(frozen=True)
 class Rules:
     timeout: float = OutputOptions.timeout
     tolerance: Tolerance = field(default_factory=Tolerance)
@@ -36,7 +60,23 @@ class Rules:
     """End each script from outside after this many updates."""
     keep_going: bool = False
     replay: ReplayOptions = field(default_factory=ReplayOptions)
+    starts: StartOptions = field(default_factory=StartOptions)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """For the recorder."""
+        return {"max_steps": self.max_steps, "finish": self.starts.finish, "inference": self.starts.inference}
 
     def __post_init__(self) -> None:
         if self.max_steps is not None and self.max_steps < 1:
             raise UsageError(f"--max-steps must be at least 1, not {self.max_steps}.")
+        starts = self.starts
+        if self.replay.replay and (starts.no_reruns or starts.finish or starts.inference):
+            raise UsageError(
+                "--replay is a rerun on a tape of updates: it takes no --no-reruns, --finish or --inference."
+            )
+
+    def check(self) -> None:
+        """Once nothing more can come from a baseline."""
+        if self.starts.finish and (self.max_steps is None or self.starts.inference):
+            raise UsageError("--finish ends training after --max-steps updates: give that too, and no --inference.")

@@ -1,17 +1,20 @@
 """Records sides into one run folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from parity.console import say
+from parity.console import say, short
 from parity.launch.bars import Bars
 from parity.launch.divergence import Divergence
+from parity.launch.files.footprint import Care, Footprint
 from parity.launch.nodes import Peers
 from parity.launch.process import supervise
 from parity.launch.recording import Recording
 from parity.launch.sides import Side
+from parity.launch.watched import Places
 from parity.trace.reader import Trace
 from parity.verify.rules import Rules
 
@@ -23,18 +26,19 @@ class Recorded:
     side: Side | None = None
     """How to run it again; None for a stored trace."""
     seconds: float = 0.0
-
-    @property
-    def failed(self) -> bool:
-        return self.trace.manifest.status == "failed"
+    strays: list[str] = field(default_factory=list)
+    """Files that changed while it ran, and that a rerun might change again unseen."""
 
 
 class Runner:
-    """Traces go to `out/NAME`, logs to `out/logs/NAME.log`, and a backend's own output to `out/work/NAME`."""
+    """Traces go to `out/NAME`, logs to `out/logs/NAME.log`, and a side's own output to `out/work/NAME`."""
 
     def __init__(self, out: Path, rules: Rules, peers: Peers | None = None, total: int | None = None) -> None:
         self.out, self.rules, self.peers, self.total = out, rules, peers or Peers(), total or rules.max_steps
         self.runs = 0
+        self.commands: list[list[str]] = []
+        """Those whose files must not feed a start."""
+        self._footprints: list[Footprint] = []
 
     def record(self, name: str, side: Side, against: Recorded | None = None, **settings: Any) -> Recorded:
         return self.record_together({name: side}, against, **settings)[0]
@@ -45,10 +49,14 @@ class Runner:
         against: Recorded | None = None,
         halt: bool = True,
         purpose: str = "",
+        undone: bool = False,
         **settings: Any,
     ) -> list[Recorded]:
-        """Run the sides at the same time. With `halt`, end them once they diverge from each other or from `against`."""
-        rules, leads = self.rules, self.peers.leads
+        """Run the sides at the same time. With `halt`, end them once they diverge from each other or from `against`.
+
+        A start that is `undone`, as a `rerun` always is, leaves no mark on the user's files or trackers.
+        """
+        rules = self.rules
         folders = [*([against.trace.path] if against else []), *(self.out / name for name in sides)]
         may_halt = halt and not (rules.keep_going or rules.tolerance or self.peers.count > 1)
         divergence = Divergence(*folders) if may_halt and len(folders) == 2 and folders[0].parent == self.out else None
@@ -66,23 +74,31 @@ class Runner:
                         if not recording.job.seconds and not recording.all_ended("finished"):
                             recording.job.stop()
 
-            try:
+            with ExitStack() as stack:
                 for name, side in sides.items():
-                    log = self.out / "logs" / (f"{name}.log" if leads else f"{name}-node{self.peers.rank}.log")
-                    own = {"max_steps": rules.max_steps, **settings}
-                    recordings.append(Recording(side, self.out / name, self.out / "work" / name, log, own, leads))
-                    self.runs += 1
+                    recordings.append(self._start(name, side, undone, settings))
+                    stack.callback(recordings[-1].close)
                 supervise([recording.job for recording in recordings], rules.timeout, tick)
-            finally:
-                for recording in recordings:
-                    recording.job.end()
         return [self._finish(name, recording) for name, recording in zip(sides, recordings, strict=True)]
+
+    def _start(self, name: str, side: Side, undone: bool, settings: dict[str, Any]) -> Recording:
+        log = self.out / "logs" / (f"{name}.log" if self.peers.leads else f"{name}-node{self.peers.rank}.log")
+        care = None
+        if side.users:
+            self.commands.append(side.words)
+            undone = undone or bool(settings.get("rerun"))
+            care = Care(self.commands, self.rules.starts.shared, undone, tuple(self._footprints))
+            settings = {"layers_at": 1, **settings}
+        self.runs += 1
+        places = Places.beside(self.out / "work" / name, log)
+        return Recording(side, self.out / name, places, self.rules.settings | settings, care, self.peers.leads)
 
     def _finish(self, name: str, recording: Recording) -> Recorded:
         failures: Sequence[str] = self.peers.gather(f"the end of {name}", recording.failure() or "")
         if self.peers.leads:
             trace = recording.finish(next(filter(None, failures), None))
         self.peers.gather(f"the trace of {name}", "")
-        return Recorded(
-            name, trace if self.peers.leads else Trace.open(recording.trace), recording.side, recording.job.seconds
-        )
+        if recording.files and not recording.files.care.undone:
+            self._footprints.append(recording.footprint)
+        trace, strays = trace if self.peers.leads else Trace.open(recording.trace), recording.footprint.strays
+        return Recorded(name, trace, recording.side, recording.job.seconds, sorted(map(short, strays)))

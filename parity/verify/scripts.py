@@ -2,17 +2,44 @@
 
 from pathlib import Path
 
-from parity.launch.process import Command
-from parity.launch.sides import command_side, told_apart
+from parity.errors import UsageError
+from parity.launch.sides import CommandLine, Side, command_side, split_command, told_apart
 from parity.report.result import Result
+from parity.storage import new_run_folder, refuse_used
 from parity.verify.answer import suggest_replay
 from parity.verify.duel import reference
+from parity.verify.revisions import Repository
 from parity.verify.rules import Rules
 from parity.verify.runner import Runner
 
 
-def diff_commands(a: Command, b: Command, out: Path, rules: Rules) -> Result:
+def _diff(first: Side, second: Side, runner: Runner, same_script: bool, undone: bool = False) -> Result:
     """One after the other: users' scripts may want the same port, files or GPU."""
-    first, second = told_apart(command_side(a), command_side(b))
-    with reference(Runner(out, rules), "a", first) as recorded:
-        return suggest_replay(recorded.against("b", second, same_script=a == b).result())
+    runner.commands.append(second.words)
+    with reference(runner, "a", first, undone) as recorded:
+        return suggest_replay(recorded.against("b", second, same_script).result())
+
+
+def diff_commands(
+    lines: tuple[CommandLine, CommandLine | None],
+    folders: tuple[Path | None, Path | None],
+    rev: str | None,
+    out: Path | None,
+    rules: Rules,
+) -> tuple[Result, Path]:
+    """The result, and the run folder. With `rev`, the first runs at that commit, and the second in the working tree."""
+    if rev is None and lines[1] is None:
+        raise UsageError("give two commands, or one with --rev COMMIT.")
+    cwd_a, cwd_b = (folder and folder.absolute() for folder in folders)
+    a = split_command(lines[0], cwd_a)
+    b = split_command(lines[0], cwd_b or cwd_a) if lines[1] is None else split_command(lines[1], cwd_b)
+    rules.check()
+    refuse_used(out)
+    if rev is None:
+        runner = Runner(new_run_folder(out, "diff"), rules)
+        return _diff(*told_apart(command_side(a), command_side(b)), runner, a == b), runner.out
+    repository = Repository(a)
+    commit, second = repository.commit(rev), Repository(b).working_tree(b)
+    runner = Runner(new_run_folder(out, "diff"), rules)
+    with repository.at(commit, rev[:40], a, runner.out) as first:
+        return _diff(first, second, runner, a == b, undone=True), runner.out

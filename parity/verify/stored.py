@@ -4,7 +4,9 @@ from pathlib import Path
 
 from parity.compare.closeness import Tolerance
 from parity.compare.engine import compare
+from parity.compare.pairing.ranks import RankWithRank
 from parity.console import short
+from parity.errors import UsageError
 from parity.report.conclusion import conclude
 from parity.report.result import Result
 from parity.seam import BACKENDS
@@ -22,8 +24,10 @@ def _lacks_a_backend(traces: list[Trace]) -> bool:
     return first.parts is not None and of_a_workload and len(traces) < len(BACKENDS)
 
 
-def compare_stored(path_a: Path, path_b: Path, tolerance: Tolerance) -> Result:
+def compare_stored(path_a: Path, path_b: Path, tolerance: Tolerance, max_steps: int | None = None) -> Result:
     """Two baselines of a workload are compared backend by backend. One trace is held against its own backend's."""
+    if max_steps is not None and max_steps < 1:
+        raise UsageError(f"--max-steps must be at least 1, not {max_steps}.")
     mine, theirs = _traces(path_a), _traces(path_b)
     pairs = list(zip(mine, theirs, strict=False))
     if len(mine) != len(theirs):
@@ -32,7 +36,13 @@ def compare_stored(path_a: Path, path_b: Path, tolerance: Tolerance) -> Result:
     results: dict[str, Result] = {}
     for a, b in pairs:
         same_label = a.manifest.label == b.manifest.label
-        comparison = compare(a, b, tolerance, labels=(short(path_a), short(path_b)) if same_label else None)
+        comparison = compare(
+            a,
+            b,
+            tolerance,
+            RankWithRank(limit=max_steps),
+            labels=(short(path_a), short(path_b)) if same_label else None,
+        )
         for path, traces in ((path_a, mine), (path_b, theirs)):
             if _lacks_a_backend(traces):
                 comparison.doubts.append(f"{short(path)} is cut short: it lacks the trace of {BACKENDS[1]}.")

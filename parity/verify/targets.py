@@ -63,4 +63,4 @@ def _within(side: Side, environment: Environment, label: str, must_import: bool 
         path = search_path(environment.folder, then=(os.environ | plain.env).get("PYTHONPATH"))
         return replace(plain, env=plain.env | {"PYTHONPATH": path, "PARITY_ENVIRONMENT": environment.folder.name})
 
-    return Side(label, side.words, command, environment.asked, must_import)
+    return replace(side, label=label, command=command, expects=environment.asked, must_import=must_import)

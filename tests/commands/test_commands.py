@@ -9,33 +9,19 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 import venv
 from importlib.metadata import distribution
 from pathlib import Path
 from xml.etree import ElementTree
 
-import psutil
 import pytest
 import torch
-from conftest import ROOT, SCRIPTS, cli, command, script, survivors
+from conftest import ROOT, SCRIPTS, cli, command, launch, script, survivors, wait_for
 
 from parity.commands.main import main
 
 TORCH = "images_torch.py"
 OFFLINE = ("mrpc", "--preset", "offline")
-
-
-def launch(*words, module="parity"):
-    return psutil.Popen(
-        [sys.executable, "-m", module, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-
-
-def wait_for(pattern, process):
-    while not any(path.stat().st_size for path in Path().glob(pattern)):
-        assert process.poll() is None, process.communicate()
-        time.sleep(0.05)
 
 
 def test_the_main_command_with_no_hub():

@@ -120,7 +120,7 @@ def test_two_models_and_no_loader(traces, change, expected):
         (("lbfgs",), ("lbfgs", "again"), ("identical",)),
         ((), ("squashed",), ("diverged", "forward", 1)),
         ((), ("other-constant",), ("diverged", "initial-weights", 1)),
-        ((), ("faster-average",), ("diverged", "optimizer", 6)),
+        ((), ("faster-average",), ("diverged", "saved-weights", 6)),
     ],
 )
 def test_less_usual_loops(traces, a, b, expected):

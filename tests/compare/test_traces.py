@@ -20,9 +20,10 @@ from parity.report import html, terminal
 from parity.report.junit import write_junit
 from parity.trace import format as trace_format
 from parity.trace.baseline import write_baseline
-from parity.trace.manifest import redacted, take_metrics, write_manifest
+from parity.trace.manifest import take_metrics, write_manifest
 from parity.trace.reader import Trace
 from parity.trace.schema import NO_SKETCH, Packed, Tensor
+from parity.trace.secrets import redacted
 
 TRACE = FIXTURES / "trace-1"
 

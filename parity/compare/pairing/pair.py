@@ -4,6 +4,7 @@ from parity.compare.context import Context
 from parity.compare.pairing.gaps import Gap, find_gaps
 from parity.compare.pairing.tensors import Matching
 from parity.compare.runs import Rank
+from parity.console import some
 from parity.trace.schema import Values
 
 
@@ -56,6 +57,15 @@ class Pair:
     @property
     def same_gradients(self) -> bool:
         return self.a.update.gradients.digest == self.b.update.gradients.digest
+
+    def count_tensors(self) -> None:
+        self.context.covered.tensors = max(self.context.covered.tensors, len(self.tensors))
+        for side, paired in ((self.a, set(self.tensors)), (self.b, set(self.tensors.values()))):
+            alone = [
+                side.name(n) for n, tensor in enumerate(side.tensors) if n not in paired and tensor.kind != "cache"
+            ]
+            if alone:
+                self.context.leave(f"{some(alone)}, which only {side.who} has", one_sided=True)
 
     def gaps(self, a: Values, b: Values, one_sided: bool = False, weights: bool = False) -> list[Gap]:
         """The tensors that differ beyond the tolerance, furthest apart first.

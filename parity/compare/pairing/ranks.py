@@ -13,6 +13,7 @@ Pairs = dict[int, Pair]
 
 class Pairing(Protocol):
     alignment: Alignment | None
+    limit: int | None
 
     def pairs(self, context: Context) -> Pairs: ...
 
@@ -24,6 +25,8 @@ class Pairing(Protocol):
 class RankWithRank:
     alignment: Alignment | None = None
     """Given if the second run was replayed on the first."""
+    limit: int | None = None
+    """Only so many updates, from the start."""
 
     def pairs(self, context: Context) -> Pairs:
         a, b = context.runs

@@ -5,7 +5,6 @@ from parity.compare.evidence import Evidence, Who
 from parity.compare.pairing.gaps import Gap, gap_rows
 from parity.compare.pairing.micro import MicroPair
 from parity.compare.pairing.pair import Pair
-from parity.console import some
 from parity.trace.balance import elements
 
 
@@ -62,17 +61,10 @@ def _seen_late(pair: Pair) -> list[Gap]:
     return gaps
 
 
-def _count_tensors(pair: Pair) -> None:
-    pair.context.covered.tensors = max(pair.context.covered.tensors, len(pair.tensors))
-    for side, paired in ((pair.a, set(pair.tensors)), (pair.b, set(pair.tensors.values()))):
-        alone = [side.name(n) for n, tensor in enumerate(side.tensors) if n not in paired and tensor.kind != "cache"]
-        if alone:
-            pair.context.leave(f"{some(alone)}, which only {side.who} has", one_sided=True)
-
-
 def at_exit(pair: Pair) -> Evidence | None:
     assert pair.a.end and pair.b.end
-    _count_tensors(pair)
+    if not pair.context.update:
+        return None
     if not (gaps := pair.gaps(pair.a.end.weights, pair.b.end.weights, weights=True) or _seen_late(pair)):
         return None
     rows = gap_rows(gaps, "norm")

@@ -144,7 +144,7 @@ def _on_the_same_examples(a: Totals, b: Totals, context: Context) -> Evidence | 
     return predictions(a, b, context)[0] if context.both_current else None
 
 
-def _difference(context: Context) -> Evidence | None:
+def difference(context: Context) -> Evidence | None:
     first, second = context.runs
     if not first.evaluations and not second.evaluations:
         return None
@@ -160,7 +160,7 @@ def _difference(context: Context) -> Evidence | None:
 def evaluation(context: Context) -> Evidence | None:
     alignment = context.alignment
     if alignment is None:
-        return _difference(context)
+        return difference(context)
     if context.epochs_parted:
         alignment.leave("evaluation and the run's length, since the epochs have other lengths")
         return None
@@ -168,7 +168,7 @@ def evaluation(context: Context) -> Evidence | None:
     unlike = first_unlike(listed_batches(records))
     if unlike and records[0].update not in alignment.same_examples and "data-content" not in context.causes:
         return EvaluationPrepared(unlike[0], rows=[unlike[1]])
-    found = _difference(context)
+    found = difference(context)
     if isinstance(found, OtherPredictions) and not found.same_batches and (found.distance or 0) < LAST_BITS:
         alignment.leave("the last bits of the evaluation's outputs, since the runs batch it differently")
         return None
@@ -192,6 +192,8 @@ def _if_alike(mine: list[Evaluation], theirs: list[Evaluation], what: str, conte
 def before_training(context: Context) -> Evidence | None:
     """Lightning's sanity check is such an evaluation, and no difference."""
     a, b = context.runs
+    if not context.update:
+        return None
     return _if_alike(a.early_evaluations, b.early_evaluations, "the evaluation before the first update", context)
 
 

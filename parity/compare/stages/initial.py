@@ -113,16 +113,18 @@ def not_another_draw(pair: Pair) -> Evidence | None:
 
 
 def starting_values(pair: Pair) -> Evidence | None:
+    return other_start(pair, pair.a.updates - 1) if pair.a.update.tensors or pair.b.update.tensors else None
+
+
+def other_start(pair: Pair, seen: int) -> Evidence | None:
+    """Among the tensors that both sides first showed after `seen` updates: a later sight may be of a changed one."""
     a, b = pair.sides
-    if not (a.update.tensors or b.update.tensors):
-        return None
     differing = []
     for number, other in pair.tensors.items():
         mine, theirs = a.tensors[number], b.tensors[other]
         if mine.digest == theirs.digest or "cache" in (mine.kind, theirs.kind):
             continue
-        # Only tensors that both sides first showed at this update: a later sight may be of a changed one.
-        if not mine.seen == theirs.seen == a.updates - 1:
+        if not mine.seen == theirs.seen == seen:
             continue
         if mine.layout != theirs.layout:
             layouts = mine.layout, theirs.layout

@@ -54,7 +54,8 @@ def inspect(trace: Trace) -> Inspection:
     while run.advance():
         health.watch()
     problem = run.problem()
-    if not problem and not run.trained:
+    predicts = trace.manifest.inference and run.early_evaluations
+    if not problem and not run.trained and not predicts:
         problem = f"did not train: no weight changed in {plural(run.updates, 'update')}"
     if not problem and run.not_finite:
         problem = f"reached NaN or infinity at update {run.not_finite}"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ...trace.format import Record
+from ..guard import Guard
 from ..recorder import Recorder
 from . import backward, forward, loading, saving, setup, steps
-from .guard import Guard
 from .lifetime import Lifetime
 
 

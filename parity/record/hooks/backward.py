@@ -11,9 +11,9 @@ import torch
 from torch._functorch import eager_transforms
 
 from ..digest.fields import leaves
+from ..guard import Arguments, Guard, Hook
 from ..recorder import Recorder
 from .forward import in_backward
-from .guard import Arguments, Guard, Hook
 
 
 def attach(guard: Guard, recorder: Recorder) -> None:

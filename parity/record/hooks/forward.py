@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from ..guard import Guard, Hook
 from ..observe.models import has_no_data, is_redirected, is_wrapper
 from ..recorder import Recorder
-from .guard import Guard, Hook
 
 
 def in_backward() -> bool:

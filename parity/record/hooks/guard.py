@@ -1,131 +1,34 @@
-"""The one guard that every hook runs under. No exception of ours gets past it, and only one thread is inside it.
-
-A hook is a generator. What comes before its `yield` runs before the wrapped function, and the `yield` gives that
-function's result. The function itself runs outside the guard, so its own exceptions reach the script as they are.
-"""
+"""The guard, for hooks that run among torch's transforms, modes and compilers."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
-import signal
-import threading
-import traceback
-from collections.abc import Generator
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 import torch
 from torch.jit import _builtins
 
-Hook = Generator[Any, Any, Any]
+from ..guard import Guard, Hook
+
 compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 _transform = torch._C._functorch.peek_interpreter_stack
 _dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
 
 
-class Arguments(NamedTuple):
-    """Yielded to call the wrapped function with these instead."""
+class TorchGuard(Guard):
+    def perform(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Our own arithmetic must not be batched by vmap, counted by a FLOP counter, or moved to a default device."""
+        if _transform() is None and not _dispatch_modes() and not _function_modes():
+            return action(*args)
+        with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            return action(*args)
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-def _apart(action: Callable[..., Any], *args: Any) -> Any:
-    """Our own arithmetic must not be batched by vmap, counted by a FLOP counter, or moved to a default device."""
-    if _transform() is None and not _dispatch_modes() and not _function_modes():
-        return action(*args)
-    with torch._C._DisableFuncTorch(), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return action(*args)
-
-
-def _from_a_signal_handler(error: Exception) -> bool:
-    """A handler runs wherever the main thread happens to be, and what it raises is the script's."""
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.Signals}
-    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-def _begin(hook: Callable[..., Hook], args: Any, kwargs: Any) -> tuple[Hook, Any] | None:
-    steps = hook(*args, **kwargs)
-    for instead in steps:
-        return steps, instead
-    return None
-
-
-def _resume(steps: Hook, result: Any) -> Any:
-    try:
-        steps.send(result)
-    except StopIteration as done:
-        return done.value
-    return None
-
-
-class Guard:
-    def __init__(self, failed: Callable[[Exception], None]) -> None:
-        self.on = True
-        self.stop: Callable[[], None] = lambda: None
-        """Called outside the guard after each hook. It may end the script."""
-        self._failed = failed
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
-
-    def _reset(self) -> None:
-        self._lock = threading.RLock()
-        self._inside: int | None = None
-
-    def run(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Does nothing once the recorder has failed, or when our own code is what set the hook off."""
-        if not self.on or self._inside == threading.get_ident():
-            return None
-        with self._lock:
-            try:
-                self._inside = threading.get_ident()
-                return _apart(action, *args) if self.on else None
-            except Exception as error:
-                if _from_a_signal_handler(error):
-                    raise
-                self.on = False
-                with contextlib.suppress(Exception):
-                    self._failed(error)
-                return None
-            finally:
-                self._inside = None
-
-    def _call(self, hook: Callable[..., Hook], original: Any, args: Any, kwargs: Any) -> Any:
-        begun = self.run(_begin, hook, args, kwargs)
-        self.stop()
-        if begun is None:
-            return original(*args, **kwargs)
-        steps, instead = begun
-        try:
-            if isinstance(instead, BaseException):
-                raise instead
-            if instead is not None:
-                args, kwargs = instead
-            result = original(*args, **kwargs)
-        except BaseException:
-            self.run(steps.close)
-            raise
-        replaced = self.run(_resume, steps, result)
-        self.stop()
-        return result if replaced is None else replaced
-
-    def wrap(self, owner: Any, name: str, hook: Callable[..., Hook], *aliases: Any) -> None:
-        """Put `hook` round `owner.name`, there and in each of `aliases` that has the same function.
-
-        It may yield `Arguments`, or an exception to raise in place of the call, and may return another result.
-        """
-        original = getattr(owner, name, None)
-        if original is None:
-            return
-
+    def wrapper(self, original: Any, hook: Callable[..., Hook]) -> Callable[..., Any]:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return original(*args, **kwargs) if compiling() else self._call(hook, original, args, kwargs)
+            return original(*args, **kwargs) if compiling() else self.call(hook, original, args, kwargs)
 
         # TorchScript knows its operators by identity, and would otherwise try to compile the wrapper.
         if operator := _builtins._find_builtin(original):
             _builtins._register_builtin(wrapper, operator)
-        for place in (owner, *aliases):
-            if getattr(place, name, None) is original:
-                setattr(place, name, wrapper)
+        return wrapper

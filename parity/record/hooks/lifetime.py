@@ -13,12 +13,12 @@ import traceback
 from .. import context
 from ..recorder import Recorder
 from ..session import Session
-from .guard import Guard
+from .guard import TorchGuard
 
 
 class Lifetime:
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.guard = recorder, Guard(self.failed)
+        self.recorder, self.guard = recorder, TorchGuard(self.failed)
         self.guard.stop = self.stop_if_due
         os.register_at_fork(after_in_child=self.forked)
         atexit.register(self.exiting)

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ..guard import Guard, Hook
 from ..recorder import Recorder
-from .guard import Guard, Hook
 
 
 def attach(guard: Guard, recorder: Recorder) -> None:
@@ -26,6 +26,11 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     def next_batch(iterator: Any) -> Hook:
         source = getattr(iterator, "_parity_pass", None)
         if source is None or get_ident() in loading:
+            return None
+        if source.cut:
+            end = recorder.finish.next_batch(source)
+            recorder.due_to_stop = recorder.finish.gave_up
+            yield end
             return None
         recorder.loaders.advance(source)
         loading.add(get_ident())

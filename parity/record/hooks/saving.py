@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from .. import context
+from ..guard import Guard, Hook
 from ..imports import when_imported
 from ..recorder import Recorder
-from .guard import Guard, Hook
 
 
 def attach(guard: Guard, recorder: Recorder) -> None:
@@ -21,7 +21,6 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     def saving(value: Any, target: Any) -> Hook:
         if isinstance(value, (torch.TypedStorage, torch.UntypedStorage)):  # This is how pickle stores a tensor.
             return
-        recorder.session.saving(recorder.updates)
         yield
         recorder.saved(value, context.path_of(target))
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from .. import context
+from ..guard import Guard, Hook
 from ..recorder import Recorder
-from .guard import Guard, Hook
 
 _RANDOM_INITIALISERS = ("trunc_normal_", "orthogonal_", "sparse_")
 """Those of torch.nn.init that do more than call one of the tensor's own methods."""

@@ -11,9 +11,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import context
+from ..guard import Guard, Hook
 from ..recorder import Recorder
 from .forward import in_backward
-from .guard import Guard, Hook, compiling
+from .guard import compiling
 
 
 def attach(guard: Guard, recorder: Recorder) -> None:
@@ -22,7 +23,9 @@ def attach(guard: Guard, recorder: Recorder) -> None:
         return sum(frame.f_code is step for frame in context.frames()) == 1
 
     def gradients_ready(optimizer: Any) -> None:
-        if in_backward() and not recorder.like_format_1:
+        if recorder.finish.begun:
+            recorder.finish.refuse_step(optimizer)
+        elif in_backward() and not recorder.like_format_1:
             recorder.stepping_inside_backward(optimizer)
         else:
             recorder.stepping(optimizer)
@@ -63,7 +66,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     def scaler_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Hook:
         updates = recorder.updates
         yield
-        if recorder.updates == updates and recorder.window.micros and scaler.is_enabled():
+        if recorder.updates == updates and not recorder.finish.begun and recorder.window.micros and scaler.is_enabled():
             # Overflow: the scaler did not call the optimizer, but the window is over all the same.
             recorder.stepping(optimizer)
             recorder.stepped(optimizer, skipped=True)

@@ -6,18 +6,19 @@ Digests are added over examples, so the totals do not depend on how examples fal
 from __future__ import annotations
 
 from collections import Counter
+from typing import Any
 
-from ...trace.format import Record, hexed, total
+from ...trace.format import Record, hexed, pack_digests, total
 from ..digest.digests import combine
 from ..digest.fields import Field
 from .calls import Call, Modes, describe_modes
 from .outputs import Output, example_keys
 
-_MAX_FIELDS = 32
+_MAX_FIELDS, _MAX_LISTED_CALLS = 32, 1 << 20
 
 
 class Evaluation:
-    def __init__(self, list_batches: bool) -> None:
+    def __init__(self, list_batches: bool = False, list_calls: bool = False) -> None:
         self.calls = self.examples = self.example_sum = self.call_sum = 0
         self.sums: dict[str, Counter[str]] = {
             kind: Counter() for kind in ("data", "inputs", "outputs", "scalars", "last")
@@ -27,6 +28,8 @@ class Evaluation:
         self.autocast: str | None = None
         self.models: set[str] = set()
         self.batches: list[Record] | None = [] if list_batches else None
+        self._calls: list[int] | None = [] if list_calls else None
+        self._layers: list[Any] = []
         self._first_rows = 0
         self._outputs: dict[tuple[str, str, bool], Output] = {}
         self._parts: Counter[str] = Counter()
@@ -70,6 +73,9 @@ class Evaluation:
         if call.last:
             self._add("last", model, call.last)
         self._tie(call, model)
+        if self._calls is not None and len(self._calls) < _MAX_LISTED_CALLS:
+            self._calls.append(combine(*(field.digest for field in call.outputs + call.python_outputs)))
+            self._layers += call.layers.get("forward", [])
         self._first_rows += len(call.inputs[0].rows) if call.inputs else 0
         self.call_sum += combine(*sorted(field.digest for field in call.inputs))
         self.sketch = total([self.sketch, *call.sketches])
@@ -91,4 +97,8 @@ class Evaluation:
             "parts": {key: hexed(value) for key, value in self._parts.items()},
         }
         record.update({kind: {key: hexed(value) for key, value in sums.items()} for kind, sums in self.sums.items()})
-        return record if self.batches is None else record | {"detail": {"batches": self.batches}}
+        if self._calls is not None:
+            record["detail"] = {"calls": pack_digests(self._calls), "layers": {"forward": self._layers}}
+        elif self.batches is not None:
+            record["detail"] = {"batches": self.batches}
+        return record

@@ -37,6 +37,7 @@ def _numbers(indices: Any) -> list[int] | None:
 class Batch:
     def __init__(self, source: Pass, value: Any, indices: list[int] | None, replay: Record, labels: bool) -> None:
         self.key, self.size, self.indices, self.replay = source.key, source.size, indices, replay
+        self.source = source
         self.fields = [Field(name, tensor) for name, tensor in readable(leaves(value))]
         self.examples = example_digests(self.fields, indices)
         if labels:
@@ -66,7 +67,7 @@ class Pass:
         self.asked: deque[Any] = deque()
         """Indices that the sampler has given and the loader has yet to deliver."""
         self.waiting: deque[Batch] = deque(maxlen=_MAX_WAITING)
-        self.advanced = False
+        self.advanced = self.cut = False
 
     @property
     def key(self) -> str:

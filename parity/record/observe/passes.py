@@ -11,11 +11,12 @@ _LOOKBACK = 16
 
 
 class Passes:
-    def __init__(self, list_batches: bool) -> None:
+    def __init__(self, list_batches: bool, list_calls: bool) -> None:
         self.pending: list[Call] = []
-        self.aside = Evaluation(False)
+        self.aside = Evaluation()
         """The calls on other threads than the one that trains."""
-        self._list_batches, self._evaluation = list_batches, Evaluation(list_batches)
+        self._lists = list_batches, list_calls
+        self._evaluation = Evaluation(*self._lists)
 
     def add(self, call: Call) -> None:
         self.pending.append(call)
@@ -45,5 +46,5 @@ class Passes:
         self.pending = []
 
     def take_evaluation(self) -> Record | None:
-        evaluation, self._evaluation = self._evaluation, Evaluation(self._list_batches)
+        evaluation, self._evaluation = self._evaluation, Evaluation(*self._lists)
         return evaluation.describe() if evaluation.calls else None

@@ -1,0 +1,203 @@
+"""Follows one start's use of files, through its processes' journals and a survey of its working directory."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from parity.launch.files import ledger
+from parity.launch.files.survey import open_for_writing, stamp, survey
+from parity.launch.files.undo import ORIGINALS, undo
+from parity.launch.process import Command
+from parity.record.files import originals
+from parity.record.files.journal import FETCHED
+from parity.record.files.origins import DOWNLOAD, LOG, OWN
+from parity.storage import cache_folder
+
+_BYTES_TO_COPY, _LARGE_FILE = 1 << 30, 64 << 20
+
+
+@dataclass
+class Footprint:
+    written: dict[str, str] = field(default_factory=dict)
+    """By Python, each with its kind."""
+    by_other_programs: set[str] = field(default_factory=set)
+    strays: set[str] = field(default_factory=set)
+    """Changed meanwhile, by the command or by anyone else."""
+    reads: dict[str, tuple[str, float]] = field(default_factory=dict)
+    """Of files that an earlier start wrote: the kind, and when."""
+    modules: list[dict[str, str]] = field(default_factory=list)
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Care:
+    """What a start must be kept from, and what it may share."""
+
+    commands: list[list[str]]
+    """Those whose earlier starts must not feed this one."""
+    shared: tuple[Path, ...] = ()
+    undone: bool = False
+    earlier: tuple[Footprint, ...] = ()
+    """Of the first starts so far, whose files an undone start must leave as they are."""
+
+
+def _within(path: str, folders: list[str]) -> bool:
+    return any(f"{path}{os.sep}".startswith(f"{folder}{os.sep}") for folder in folders)
+
+
+def _text_of(command: Command) -> str:
+    """Its words, and the wrapper scripts that they name."""
+    texts = list(command.words)
+    for word in command.words:
+        with contextlib.suppress(OSError, ValueError):
+            path = Path(command.cwd or "", word)
+            if path.suffix != ".py" and path.is_file() and path.stat().st_size < 1 << 16:
+                texts.append(path.read_text())
+    return "\n".join(texts)
+
+
+class FileWatch:
+    def __init__(self, words: list[str], command: Command, scratch: Path, ours: list[Path], care: Care) -> None:
+        """`words` are the command as it is remembered, and `ours` the folders that are not the user's."""
+        self.words, self.command, self.scratch, self.care = words, command, scratch, care
+        self.root = Path(command.cwd or Path.cwd())
+        self.ignored = [os.path.realpath(folder) for folder in (*ours, scratch, cache_folder(""))]
+        self.shared = list(map(os.path.realpath, care.shared))
+        remembered = ledger.still_there([words, *care.commands])
+        self.earlier = {path: kind for path, kind in remembered.items() if not _within(path, self.shared)}
+        self.held_open: set[str] = set()
+        self._journal, self._originals = scratch / "journal", scratch / ORIGINALS
+        self._journal.mkdir()
+        self._before = survey(self.root, self.ignored)
+        if care.undone:
+            self._keep_earlier_files()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {
+            "journal": str(self._journal),
+            "scratch": str(self.scratch),
+            "originals": str(self._originals) if self.care.undone else None,
+            "ignored": self.ignored,
+            "shared": self.shared,
+            "earlier": list(self.earlier),
+        }
+
+    def _keep_earlier_files(self) -> None:
+        """Python's writes are caught as they come. This is for those of a shell, or of a library's own C code."""
+        self._originals.mkdir()
+        budget = _BYTES_TO_COPY
+        for footprint in self.care.earlier:
+            for path in (*footprint.by_other_programs, *footprint.strays):
+                originals.keep(str(self._originals), path)
+            for path in (path for path, kind in footprint.written.items() if kind != DOWNLOAD and stamp(path)):
+                size = os.path.getsize(path)
+                originals.keep(str(self._originals), path, link=size > min(budget, _LARGE_FILE))
+                budget -= min(size, _LARGE_FILE)
+
+    def look_at(self, family: list[psutil.Process]) -> None:
+        self.held_open |= open_for_writing(family)
+
+    def _entries(self) -> Iterator[dict[str, Any]]:
+        for file in self._journal.iterdir():
+            for line in file.read_bytes().splitlines():
+                with contextlib.suppress(ValueError):  # Cut short by a kill.
+                    yield json.loads(line)
+
+    def seconds_since_a_save(self) -> float:
+        """0 while a living process is in the middle of one."""
+        latest = 0.0
+        for file in self._journal.iterdir():
+            if marks := re.findall(rb'"saving": (\w+)', file.read_bytes()[-4096:]):
+                if marks[-1] == b"true" and psutil.pid_exists(int(file.stem)):
+                    return 0
+                latest = max(latest, file.stat().st_mtime)
+        return time.time() - latest
+
+    def _read_journals(self) -> Footprint:
+        found = Footprint()
+        for entry in self._entries():
+            if "wrote" in entry:
+                found.written[entry["wrote"]] = entry["kind"]
+            elif "read" in entry:
+                found.reads.setdefault(entry["read"], (self.earlier[entry["read"]], entry["time"]))
+            elif "modules" in entry:
+                found.modules.append(entry["modules"])
+            found.failure = entry.get("failed", found.failure)
+        # One process of this start may have written a file afresh before another read it.
+        for path, (_, when) in list(found.reads.items()):
+            if (
+                path in found.written
+                and (now := stamp(path))
+                and now[0] / 1e9 < time.time() - (time.monotonic() - when)
+            ):
+                del found.reads[path]
+        return found
+
+    def _attribute(self, found: Footprint) -> None:
+        """A changed file is the command's if it held it open, names it, or made the folder that it is in."""
+        after = survey(self.root, self.ignored)
+        changed = {path for path, now in after.items() if now != self._before.get(path, ())} - found.written.keys()
+        found.by_other_programs = {path for path in self.held_open if not _within(path, self.ignored)}
+        found.by_other_programs -= found.written.keys()
+        if not changed:
+            return
+        text, others = _text_of(self.command), open_for_writing(psutil.process_iter())
+        footprints = (found, *self.care.earlier)
+        made = [path for each in footprints for path in (*each.written, *each.by_other_programs) if os.path.isdir(path)]
+        for path in sorted(changed - others):
+            named = re.search(rf"(?<![\w.-]){re.escape(os.path.basename(path))}(?![\w.-])", text)
+            source = path.endswith((".py", ".sh")) and path in self._before  # The user's own edit.
+            if path in self.held_open or _within(path, made) or (named and not source):
+                found.by_other_programs.add(path)
+                if os.path.isdir(path):
+                    made.append(path)
+            elif not source and not os.path.isdir(path):
+                found.strays.add(path)
+
+    def _set_aside(self, paths: set[str], folder: Path) -> None:
+        for path in filter(os.path.isfile, paths):
+            target = folder / Path(path).relative_to(Path(path).anchor)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(path, target)
+
+    def finish(self, displaced: Path) -> Footprint:
+        """Undoes the start, if it is to be. What goes then, and was not surely the script's, is kept in `displaced`."""
+        found = self._read_journals()
+        try:
+            self._attribute(found)
+            if self.care.undone:
+                self._remove_new(found, displaced)
+        finally:
+            if self.care.undone:
+                undo(self._originals)
+        if not self.care.undone:
+            fed = {
+                path: kind
+                for path, kind in found.written.items()
+                if kind not in (DOWNLOAD, LOG) and os.path.isfile(path)
+            }
+            others = dict.fromkeys(found.by_other_programs, OWN) | dict.fromkeys(found.strays, FETCHED)
+            ledger.remember(self.words, others | fed)
+        return found
+
+    def _remove_new(self, found: Footprint, displaced: Path) -> None:
+        kept = {path for each in self.care.earlier for path in each.strays}
+        new = {
+            path
+            for path in found.by_other_programs
+            if path not in self._before and _within(path, [os.path.realpath(self.root)])
+        }
+        self._set_aside((found.strays & kept) | (new - self.held_open), displaced)
+        for path in sorted(new, reverse=True):
+            with contextlib.suppress(OSError):
+                (os.rmdir if os.path.isdir(path) else os.remove)(path)

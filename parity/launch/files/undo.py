@@ -1,0 +1,64 @@
+"""Puts back what a start of ours has changed. `python -m` runs it on a scratch folder, if Parity has been killed."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from parity.errors import RunFailed
+from parity.storage import remove
+
+ORIGINALS = "originals"
+
+
+def _unchanged(path: Path, entry: dict[str, Any]) -> bool:
+    if entry["was"] == "absent":
+        return not os.path.lexists(path)
+    if entry["was"] == "link":
+        return path.is_symlink() and os.readlink(path) == entry["target"]
+    if entry["was"] != "file":
+        return entry["was"] == "special" or path.is_dir()
+    found = path.lstat() if os.path.lexists(path) else None
+    return found is not None and [found.st_mtime_ns, found.st_size, found.st_ino] == entry["stamp"]
+
+
+def _put_back(path: Path, entry: dict[str, Any], kept: Path) -> None:
+    if entry["was"] == "file" and path.is_file() and not path.is_symlink() and path.stat().st_ino == entry["stamp"][2]:
+        if not path.samefile(kept):
+            shutil.copy2(kept, path)  # In place, so that its owner and its other names stay.
+        return
+    remove(path)
+    if entry["was"] != "absent":
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if entry["was"] == "folder":
+        path.mkdir()
+    elif entry["was"] == "link":
+        path.symlink_to(entry["target"])
+    elif entry["was"] == "file":
+        shutil.move(kept, path)
+
+
+def undo(folder: Path) -> list[str]:
+    """Returns the paths that it has put back. If one cannot be, the folder stays, with the originals in it."""
+    entries = sorted(
+        ((json.loads(file.read_text()), file) for file in folder.glob("*.json")), key=lambda e: e[0]["path"]
+    )
+    done, failures = [], []
+    for entry, file in entries:
+        try:
+            if not _unchanged(Path(entry["path"]), entry):
+                _put_back(Path(entry["path"]), entry, file.with_suffix(""))
+                done.append(entry["path"])
+            file.unlink()
+        except OSError as error:
+            failures.append(f"{entry['path']} ({error.strerror}; its original is {file.with_suffix('')})")
+    if failures:
+        raise RunFailed(f"a rerun changed files that could not be put back: {', '.join(failures)}.")
+    return done
+
+
+if __name__ == "__main__":
+    undo(Path(sys.argv[1], ORIGINALS))
+    remove(Path(sys.argv[1]))

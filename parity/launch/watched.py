@@ -1,0 +1,126 @@
+"""A side's job, with one of the recorder's modules loaded into each of its processes."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+from uv import find_uv_bin
+
+from parity.launch.files import undo
+from parity.launch.files.footprint import Care, FileWatch
+from parity.launch.process import Job
+from parity.launch.sides import Side
+from parity.launch.staging import search_path, stage_libraries, stage_recorder
+from parity.storage import atomically
+
+_SECONDS_FOR_A_PARENT, _SECONDS_TO_UNWIND = 10, 120
+
+
+def _lives(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+@dataclass(frozen=True)
+class Places:
+    work: Path
+    """For the side's own output."""
+    log: Path | None
+    """None to let its output through."""
+    scratch: Path
+    """Ours, until the side has ended."""
+
+    @classmethod
+    def beside(cls, work: Path, log: Path) -> "Places":
+        return cls(work, log, work.with_name(f".{log.stem}"))
+
+
+class Watched:
+    tidies_up = False
+
+    def __init__(
+        self,
+        side: Side,
+        places: Places,
+        settings: dict[str, Any],
+        care: Care | None = None,
+        ours: tuple[Path, ...] = (),
+    ) -> None:
+        """With `care`, its use of files is watched, apart from the folders that are `ours`."""
+        self.side, self.places, self.scratch = side, places, places.scratch
+        path = search_path(stage_recorder(), then=None)
+        (self.scratch / "pulse").mkdir(parents=True, exist_ok=True)
+        places.work.mkdir(parents=True, exist_ok=True)
+        command = side.command(places.work)
+        self.cwd, rerun = command.cwd or Path.cwd(), bool(settings.get("rerun"))
+        self.files = FileWatch(side.words, command, self.scratch, [*ours, places.work], care) if care else None
+        settings = {
+            "pulse": str(self.scratch / "pulse"),
+            "libraries": str(stage_libraries()),
+            "installer": [find_uv_bin(), "pip", "install"],
+            **settings,
+        }
+        if self.files:
+            checkout = side.checkout and {"root": str(side.checkout.root), "copy": str(side.checkout.tree)}
+            settings["files"] = self.files.settings | {"checkout": checkout}
+        with atomically(self.scratch / "settings.json") as file:
+            file.write_text(json.dumps(settings))
+        env = {
+            "PYTHONPATH": search_path(path, then=(os.environ | command.env).get("PYTHONPATH")),
+            "PARITY_RECORD": str(self.scratch / "settings.json"),
+            "PARITY_METRICS": str(self.scratch / "metrics.jsonl"),
+            "PARITY_OUT": str(places.work),
+        }
+        if rerun:  # Whatever it saves as it ends is undone, so there is no need to wait for that.
+            command = replace(command, env=command.env | {"PARITY_RERUN": "1"}, grace=min(command.grace, 2))
+        self.pulses: dict[str, dict[str, Any]] = {}
+        self._stopped_at = self._ranks_gone_at = 0.0
+        tidy = (sys.executable, "-Pm", undo.__name__, str(self.scratch)) if self.tidies_up else ()
+        self.job = Job(
+            replace(command, env=command.env | env, afterwards=tidy), places.log, self._read_pulses, self._training
+        )
+        if self.files:
+            self.job.on_family = self.files.look_at
+        if self.files and not self.files.care.undone:
+            self.job.seconds_since_a_save = self.files.seconds_since_a_save
+
+    def _read_pulses(self) -> object:
+        with contextlib.suppress(OSError):
+            for entry in os.scandir(self.scratch / "pulse"):
+                with contextlib.suppress(OSError, ValueError), open(entry) as file:
+                    self.pulses[entry.name] = json.load(file)
+        return [pulse["time"] for pulse in self.pulses.values()]
+
+    def _ranks(self) -> list[dict[str, Any]]:
+        return [pulse for pulse in self.pulses.values() if pulse["world"]]
+
+    def _training(self) -> bool:
+        return any(not pulse["ending"] and _lives(pulse["pid"]) for pulse in self._ranks())
+
+    def all_ended(self, *endings: str) -> bool:
+        ranks = self._ranks()
+        return bool(ranks) and len(ranks) >= ranks[0]["world"] and all(pulse["ending"] in endings for pulse in ranks)
+
+    @property
+    def updates(self) -> int:
+        """Updates that every rank has made."""
+        return min((pulse["updates"] for pulse in self._ranks()), default=0)
+
+    def end_if_stopped(self) -> None:
+        """`max_steps` has ended the ranks. They get time to unwind and save, and a waiting parent little."""
+        if not self.all_ended("stopped"):
+            return
+        now = time.monotonic()
+        self._stopped_at = self._stopped_at or now
+        if not any(_lives(pulse["pid"]) for pulse in self._ranks()):
+            self._ranks_gone_at = self._ranks_gone_at or now
+        if now - self._stopped_at > _SECONDS_TO_UNWIND or now - (self._ranks_gone_at or now) > _SECONDS_FOR_A_PARENT:
+            self.job.stop()

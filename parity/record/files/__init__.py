@@ -1,0 +1,34 @@
+"""Watches the files that a script writes and reads, and in a rerun keeps what it would overwrite.
+
+It is installed in every Python process of the command, with or without torch.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from typing import Any
+
+from ..guard import Guard
+from . import caches, checkout, trackers
+from .journal import Journal
+
+
+def install(settings: dict[str, Any]) -> None:
+    def failed(error: Exception) -> None:
+        traceback.print_exception(type(error), error, error.__traceback__)
+        try:
+            journal.log(failed=getattr(error, "strerror", None) or type(error).__name__)
+        finally:
+            if settings.get("originals"):  # This start is ours, and its next write could not be undone.
+                os._exit(1)
+
+    guard, journal = Guard(failed), Journal(settings)
+    journal.attach(guard)
+    caches.attach(guard, settings)
+    if settings.get("originals"):
+        trackers.attach(guard, settings["scratch"])
+    if settings.get("checkout"):
+        checkout.attach(guard, journal, settings["checkout"])
+    sys.addaudithook(journal.audit_hook(guard))

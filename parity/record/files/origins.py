@@ -1,0 +1,44 @@
+"""Who is writing a file, told from the stack."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+CACHE, DOWNLOAD, LOG, OWN = "cache", "download", "log", "own"
+# These caches are keyed by all that they depend on, so they are never stale, and nobody's work.
+_CACHES = (
+    "_frozen_importlib_external", "importlib._bootstrap_external", "torch._inductor", "torch._dynamo",
+    "torch.utils.cpp_extension", "triton", "numba", "matplotlib.font_manager", "filelock",
+    "multiprocessing.shared_memory", "transformers.dynamic_module_utils",
+)  # fmt: skip
+_DOWNLOADS = (
+    "huggingface_hub.file_download", "huggingface_hub._snapshot_download", "datasets.builder", "datasets.download",
+    "datasets.utils.file_utils", "torch.hub", "torchvision.datasets", "torchaudio.datasets", "sklearn.datasets",
+    "urllib.request", "pooch", "gdown", "kagglehub", "nltk.downloader", "tiktoken.load", "s3transfer",
+)  # fmt: skip
+_TRACKERS = ("wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml", "clearml", "neptune", "aim", "logging")
+_KINDS = {CACHE: _CACHES, DOWNLOAD: _DOWNLOADS, LOG: _TRACKERS}
+
+
+def _kind(module: str, function: str) -> str | None:
+    if module in ("tarfile", "zipfile") and "extract" in function:
+        return DOWNLOAD
+    for kind, names in _KINDS.items():
+        if any(module == name or module.startswith(f"{name}.") for name in names):
+            return kind
+    return None
+
+
+def writer() -> str:
+    """The search ends at the user's own code: what that does is its own, whichever library has called it."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        if kind := _kind(module, frame.f_code.co_name):
+            return kind
+        ours = module.startswith(("_parity.", "parity.record."))
+        if not (ours or "-packages" in file or "/lib/python" in file or "/environments/" in file or file[:1] == "<"):
+            break
+        frame = frame.f_back
+    return OWN

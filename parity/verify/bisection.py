@@ -1,0 +1,147 @@
+"""The search for the release or the commit that changed a run, or that first made it crash."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from parity.console import say
+from parity.launch.process import Command
+from parity.launch.sides import Side
+from parity.packages.environments import Uninstallable, build_environment
+from parity.report.result import Bisection, Result, Skipped, Tested
+from parity.verify.answer import Answer, suggest_replay
+from parity.verify.control import follow_up
+from parity.verify.duel import Reference, reference
+from parity.verify.revisions import Repository
+from parity.verify.runner import Recorded, Runner
+from parity.verify.targets import Target
+
+
+class History(Protocol):
+    """What is searched. A point of it is a version or a commit."""
+
+    package: str | None
+
+    def name(self, point: str) -> str: ...
+
+    def title(self, point: str) -> str | None: ...
+
+    def sides(self, point: str, runner: Runner, stack: ExitStack) -> dict[str, Side]: ...
+
+
+@dataclass
+class Releases:
+    target: Target
+    package: str | None
+
+    def name(self, point: str) -> str:
+        return f"{self.package} {point}"
+
+    def title(self, point: str) -> None:
+        return None
+
+    def sides(self, point: str, runner: Runner, stack: ExitStack) -> dict[str, Side]:
+        environment = build_environment([f"{self.package}=={point}"], self.target.interpreter)
+        return self.target.sides_in(environment, self.name(point))
+
+
+@dataclass
+class Commits:
+    repository: Repository
+    command: Command
+    package: str | None = None
+
+    def name(self, point: str) -> str:
+        return point[:10]
+
+    def title(self, point: str) -> str:
+        return self.repository.title(point)
+
+    def sides(self, point: str, runner: Runner, stack: ExitStack) -> dict[str, Side]:
+        return {"command": stack.enter_context(self.repository.at(point, self.name(point), self.command, runner.out))}
+
+
+def _crash(answer: Answer) -> str | None:
+    """How the second run ended, if it alone failed."""
+    first, second = (run.trace.manifest for run in answer.comparison.context.runs)
+    return (second.error or "no error") if second.status == "failed" and first.status == "finished" else None
+
+
+@dataclass
+class Search:
+    """Each point is judged against the good one, on every side of the target. No start leaves a mark."""
+
+    runner: Runner
+    history: History
+    references: dict[str, Reference] = field(default_factory=dict)
+    tested: dict[str, Answer] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    crash: str | None = None
+    """The error whose beginning is sought, if the bad end crashes."""
+    _latest: tuple[Recorded, Recorded | None] | None = None
+
+    def _judge(self, point: str, stack: ExitStack) -> Answer:
+        for name, side in self.history.sides(point, self.runner, stack).items():
+            first = self.references[name]
+            answer = first.against(f"{name}-{point[:20]}", side, control=False, halt=not self.crash, undone=True)
+            self._latest = first.first, first.latest
+            if _crash(answer) or not (self.crash or answer.comparison.passed):
+                break
+        say(f"{self.history.name(point)}: {'crashed' if _crash(answer) else answer.comparison.verdict}")
+        return answer
+
+    def _is_bad(self, point: str) -> bool | None:
+        """None for a point that cannot tell, as one that fails in another way."""
+        try:
+            with ExitStack() as stack:
+                answer = self._judge(point, stack)
+        except Uninstallable as error:
+            self.skipped[point] = str(error)
+            say(f"{self.history.name(point)}: skipped, as it cannot be installed")
+            return None
+        crashes = self.crash is not None and _crash(answer) == self.crash
+        if answer.comparison.verdict == "inconclusive" and not crashes:
+            self.skipped[point] = answer.result().reason or ""
+            return None
+        self.tested[point] = answer
+        return crashes if self.crash else not answer.comparison.passed
+
+    def run(self, points: list[str]) -> Result:
+        """`points` go from the good one to the bad one."""
+        good, bad = 0, len(points) - 1
+        with ExitStack() as stack:
+            for name, side in self.history.sides(points[good], self.runner, stack).items():
+                first = reference(self.runner, f"{name}-{points[good][:20]}", side, undone=True)
+                self.references[name] = stack.enter_context(first)
+            answer = self.tested[points[bad]] = self._judge(points[bad], stack)
+            # A script that does not repeat itself would blame whichever point came first.
+            if self._latest and self._latest[1] and not self.runner.rules.replay.replay:
+                follow_up(answer.comparison, self._latest[0], self._latest[1], self.runner, same_script=True)
+            if answer.comparison.passed:
+                ends = " and ".join(
+                    point if self.history.package else point[:10] for point in (points[good], points[bad])
+                )
+                answer.comparison.remarks.append(f"{ends} agree, so there is nothing to search for.")
+                return self._conclude(answer, points, points[bad], [])
+            self.crash = _crash(answer)
+            if answer.comparison.verdict != "diverged" and not self.crash:
+                return self._conclude(answer, points, None, [])
+            while between := [place for place in range(good + 1, bad) if points[place] not in self.skipped]:
+                place = between[len(between) // 2]
+                is_bad = self._is_bad(points[place])
+                if is_bad is not None:
+                    good, bad = (good, place) if is_bad else (place, bad)
+        return self._conclude(self.tested[points[bad]], points, points[good], points[good + 1 : bad + 1])
+
+    def _conclude(self, answer: Answer, points: list[str], good: str | None, suspects: list[str]) -> Result:
+        answer.about.bisection = Bisection(
+            self.history.package,
+            last_good=good,
+            first_bad=suspects[-1] if suspects else None,
+            first_bad_title=self.history.title(suspects[-1]) if suspects else None,
+            range=suspects if len(suspects) > 1 else None,
+            runs=self.runner.runs,
+            tested=[Tested(point, self.tested[point].comparison.verdict) for point in points if point in self.tested],
+            skipped=[Skipped(point, self.skipped[point]) for point in points if point in self.skipped],
+        )
+        return suggest_replay(answer.result(("good", "bad")))

@@ -1,0 +1,76 @@
+"""python quick.py [CHANGE...]. It steps by hand, since building an optimizer takes longer than all the rest."""
+
+import os
+import pickle
+import shutil
+import sqlite3
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import torch
+from torch import nn
+
+CHANGES = set(sys.argv[1:])
+NAME = "tanh" if "tanh" in CHANGES else "none"
+RERUN = "PARITY_RERUN" in os.environ
+
+
+def prepared():
+    return torch.linspace(-1, 2 if "rescaled" in CHANGES else 1, 32).view(8, 4)
+
+
+def data():
+    if "caches" in CHANGES:
+        if not Path("cache.pkl").exists():
+            Path("cache.pkl").write_bytes(pickle.dumps(prepared().tolist()))
+        return torch.tensor(pickle.loads(Path("cache.pkl").read_bytes()))  # noqa: S301
+    if "downloads" in CHANGES:
+        if not Path("data.txt").exists():
+            with urllib.request.urlopen(Path(__file__).as_uri()) as answer, open("data.txt", "wb") as file:
+                shutil.copyfileobj(answer, file)
+        return prepared() * len(Path("data.txt").read_text()) / 1000
+    return prepared()
+
+
+def leave_marks(done):
+    """Every way of changing files, with results that depend on how far the run got."""
+    shutil.rmtree(f"{NAME}-results", ignore_errors=True)
+    Path(f"{NAME}-part/deep").mkdir(parents=True)
+    torch.save(torch.ones(done), f"{NAME}-part/deep/step-{done}.pt")
+    os.rename(f"{NAME}-part", f"{NAME}-results")
+    Path(f"{NAME}.tmp").write_text(str(done))
+    os.replace(f"{NAME}.tmp", f"{NAME}.txt")
+    Path("latest").unlink(missing_ok=True)
+    Path("latest").symlink_to(f"{NAME}-results/deep/step-{done}.pt")
+    with open("all.log", "a") as file:
+        print(NAME, done, file=file)
+    with sqlite3.connect("results.db") as database:
+        database.execute("create table if not exists runs (steps)")
+        database.execute("insert into runs values (?)", (done,))
+    if RERUN:
+        os.truncate("notes.txt", 1)
+
+
+if "skips-finished" in CHANGES and RERUN:
+    sys.exit()
+torch.manual_seed(0)
+x, model, done = data(), nn.Sequential(nn.Linear(4, 4), nn.GELU(NAME)), 0
+try:
+    while done < 6:
+        model(x).square().mean().backward()
+        for parameter in model.parameters():
+            parameter.data -= 0.1 * parameter.grad
+        model.zero_grad()
+        done += 1
+        if "crashes" in CHANGES and done == 4:
+            raise KeyError("loss")
+finally:
+    if "marks" in CHANGES:
+        leave_marks(done)
+    if "reports" in CHANGES:
+        Path(os.environ["PARITY_METRICS"]).write_text('{"answer": "a private sentence"}\n')
+    if "hangs" in CHANGES or ("hangs-again" in CHANGES and RERUN):
+        Path(os.environ["PARITY_OUT"], "hanging").write_text(str(os.getpid()))
+        time.sleep(300)

@@ -1,0 +1,127 @@
+"""Commits against each other, in a repository with a src/ layout that is installed as editable."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from conftest import cli, outcome
+
+import parity
+from parity.report.terminal import render
+
+TRAIN = """
+import torch
+from project.model import build
+torch.manual_seed(0)
+model, x = build(), torch.tensor([float(word) for word in open("data/numbers.txt").read().split()])
+for _ in range(3):
+    model(x).sum().backward()
+    model[0].bias.data -= model[0].bias.grad
+open("data/trained.txt", "a").write("once\\n")
+"""
+MODEL = "from torch import nn\n# {}\ndef build():\n    return nn.Sequential(nn.Linear(2, 2), nn.{}())\n"
+# As setuptools writes it, where a .pth file that names the folder would expose too much.
+FINDER = """
+import importlib.util, sys
+class Finder:
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        return importlib.util.spec_from_file_location(name, {!r}) if name == "project" else None
+sys.meta_path.append(Finder)
+"""
+
+
+def git(*words):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    return subprocess.run(["git", *identity, *words], check=True, capture_output=True, text=True).stdout.strip()
+
+
+def commit(comment, activation="Tanh"):
+    Path("src/project/model.py").write_text(MODEL.format(comment, activation))
+    git("add", "--all")
+    git("commit", "--message", comment)
+    return git("rev-parse", "HEAD")
+
+
+@pytest.fixture(autouse=True)
+def site(_isolated, tmp_path, monkeypatch):
+    """Gives the repository, and an environment whose .pth file points at it."""
+    site, root = tmp_path / "site-packages", tmp_path / "repository"
+    for folder in (site, root / "src/project", root / "data"):
+        folder.mkdir(parents=True)
+    (site / "sitecustomize.py").write_text(f"import site; site.addsitedir({str(site)!r})")
+    (site / "project.pth").write_text(str(root / "src"))
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    monkeypatch.chdir(root)
+    files = {
+        "train.py": TRAIN,
+        "src/project/__init__.py": "",
+        ".gitignore": "data\nruns\n*.pyc",
+        "data/numbers.txt": "1 2",
+    }
+    for name, text in files.items():
+        Path(name).write_text(text)
+    git("init", "--initial-branch=main")
+    commit("first")
+    return site
+
+
+def repository_state():
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(".git").rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("install", ["path", "finder"])
+def test_a_changed_activation_is_found_and_a_changed_comment_passes(site, install):
+    if install == "finder":
+        (site / "__editable___project_finder.py").write_text(FINDER.format(os.path.abspath("src/project/__init__.py")))
+        (site / "project.pth").write_text("import __editable___project_finder")
+    head, before = git("rev-parse", "HEAD"), repository_state()
+    Path("src/project/model.py").write_text(MODEL.format("reworded", "Tanh"))
+    result = cli("diff", "--rev", "main", "python train.py", "--json").json
+    assert [(side["commit"], side["dirty"]) for side in result["sides"].values()] == [(head, False), (head, True)]
+    assert Path("data/trained.txt").read_text() == "once\n"
+    Path("src/project/model.py").write_text(MODEL.format("first", "ReLU"))
+    result = parity.diff(["python", Path("train.py").absolute()], rev="main", reruns=False)
+    assert outcome(result) == ("diverged", "forward", 1), render(result)
+    assert (repository_state(), Path(result.about.out, "checkouts").exists()) == (before, False)
+
+
+def test_an_installed_copy_of_the_project_proves_nothing(site):
+    (site / "project.pth").unlink()
+    shutil.copytree("src/project", site / "project")
+    Path("src/project/model.py").write_text(MODEL.format("first", "ReLU"))
+    result = parity.diff("python train.py", rev="main")
+    assert result.verdict == "inconclusive"
+    assert "imported project from an installed copy" in result.reason
+
+
+@pytest.mark.parametrize(("change", "status"), [("ReLU", 1), ("NoSuchLayer", 3)])
+def test_bisect_finds_the_commit(change, status):
+    git("tag", "v1.0")
+    commits = [commit("second"), commit("the change", change), commit("fourth", change)]
+    done = cli("bisect", "--good", "v1.0", "--bad", "HEAD", "--no-reruns", "--", "python", "train.py", expect=status)
+    first = "First bad commit" if status == 1 else "First commit that crashes"
+    assert f"{first}: {commits[1][:10]} (the change). Last good: {commits[0][:10]}." in done.stdout
+    assert not Path("data/trained.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["diff", "--rev", "nowhere", "python train.py"], "'nowhere' names no commit"),
+        (["diff", "python train.py"], "give two commands"),
+        (["bisect", "--good", "main", "--bad", "main", "--", "python", "train.py"], "must be an ancestor"),
+        (["diff", "--cwd-b", "nowhere", "python train.py", "python train.py"], "no such folder"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(words, message):
+    assert message in cli(*words, expect=2).stderr
+    assert not Path("runs").exists()
+
+
+def test_each_side_has_its_own_working_directory():
+    other = shutil.copytree(".", "../other")
+    Path(other, "data/numbers.txt").write_text("1 3")
+    assert parity.diff("python train.py", "python train.py", cwd_b=other).verdict == "diverged"
