@@ -101,9 +101,9 @@ def record(words, folder, ranks=None, **settings):
     clean = finish(start(words, work, ranks, settings, {"PARITY_METRICS": work / "reported"}))
     assert clean, (work / "log").read_text()[-1500:]
     reported = take_metrics(work / "reported", trace)[0]
-    write_manifest(
-        trace, Manifest(Path(words[0]).name, list(map(str, words)), "finished", list(range(ranks or 1)), reported)
-    )
+    manifest = Manifest(Path(words[0]).name, list(map(str, words)), "finished", list(range(ranks or 1)), reported)
+    manifest.max_steps, manifest.finish = settings.get("max_steps"), bool(settings.get("finish"))
+    write_manifest(trace, manifest)
     return Trace.open(trace)
 
 

@@ -21,7 +21,6 @@ _TIMING = re.compile(r"(.*[_./ ])?(seconds|secs|time|timestamp|runtime|elapsed|d
 
 def encode_manifest(manifest: Manifest) -> bytes:
     facts = {name: value for name, value in msgspec.to_builtins(manifest).items() if value or name in _REQUIRED}
-    del facts["format"]
     # The version comes first, where a reader finds it even if it cannot read the rest.
     return encode({"n": 0, "kind": "run", "format": FORMAT, "version": manifest.version, **facts})
 

@@ -28,7 +28,7 @@ def test_finish_changes_no_weight_after_its_last_update(traces):
 
 @pytest.mark.parametrize("words", [(LONG, "calls-next"), ("adversarial.py",)])
 def test_finish_says_when_it_could_only_stop(traces, words):
-    first, again = (traces(*words, name, max_steps=3, finish=True).amended(finish=True) for name in "ab")
+    first, again = (traces(*words, name, max_steps=3, finish=True) for name in "ab")
     assert "--finish found no loop" in compare(first, again).coverage.not_covered[0]
 
 

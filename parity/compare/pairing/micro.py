@@ -63,6 +63,8 @@ class MicroPair:
         self.inputs_agree = bool(mine and theirs) and agree(mine, theirs)
         comparable = self.same_calls and bool(mine) and _layouts(mine) == _layouts(theirs)
         self.suspect = self.loss_differs or self.outputs == "differ" or (comparable and not self.inputs_agree)
+        # Replay has put the other's outputs in place of these, so the loss cannot tell.
+        self.suspect |= b.outputs_restored and self.same_calls and self.outputs == "unknown"
         self.forward_suspect = self.suspect and self.outputs != "same" and self.both_called
 
     @property

@@ -88,7 +88,7 @@ class Journal:
             self._copying = ""
 
     def _requested(self, *_: Any) -> None:
-        if origins.writer() != origins.OWN:
+        if not origins.requested_by_the_user():
             return
         if self._latest and os.path.isfile(self._latest) and not os.path.getsize(self._latest):  # Opened beforehand.
             self._changing(self._latest, FETCHED)
@@ -106,9 +106,10 @@ class Journal:
             self._changing(source, tree=True)
         self._changing(target, removes=True, tree=True)
         self._note(target, kind)
-        for inner, inner_kind in list(self.written.items()) if os.path.isdir(source) else ():
-            if inner.startswith(source + os.sep):
-                self._note(target + inner[len(source) :], inner_kind)
+        for parent, folders, files in () if os.path.islink(source) else os.walk(source):
+            for inner in (os.path.join(parent, name) for name in (*folders, *files)):
+                self._changing(target + inner[len(source) :], removes=True)
+                self._note(target + inner[len(source) :], self.written.get(inner))
 
     def _note(self, path: str, kind: str | None) -> None:
         writer = origins.writer()

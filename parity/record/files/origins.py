@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 CACHE, DOWNLOAD, LOG, OWN = "cache", "download", "log", "own"
@@ -18,6 +20,7 @@ _DOWNLOADS = (
     "urllib.request", "pooch", "gdown", "kagglehub", "nltk.downloader", "tiktoken.load", "s3transfer",
 )  # fmt: skip
 _TRACKERS = ("wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml", "clearml", "neptune", "aim", "logging")
+_CLIENTS = ("socket", "http", "urllib", "urllib3", "requests", "httpx", "httpcore", "contextlib")
 _KINDS = {CACHE: _CACHES, DOWNLOAD: _DOWNLOADS, LOG: _TRACKERS}
 
 
@@ -30,15 +33,32 @@ def _kind(module: str, function: str) -> str | None:
     return None
 
 
-def writer() -> str:
-    """The search ends at the user's own code: what that does is its own, whichever library has called it."""
+def _callers() -> Iterator[Any]:
     frame: Any = sys._getframe(1)
     while frame is not None:
-        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
-        if kind := _kind(module, frame.f_code.co_name):
-            return kind
-        ours = module.startswith(("_parity.", "parity.record."))
-        if not (ours or "-packages" in file or "/lib/python" in file or "/environments/" in file or file[:1] == "<"):
-            break
+        if not str(frame.f_globals.get("__name__")).startswith(("_parity.", "parity.record.")):
+            yield frame
         frame = frame.f_back
+
+
+def _is_the_users(frame: Any) -> bool:
+    file = frame.f_code.co_filename
+    return not (
+        file.startswith("<frozen") or any(part in file for part in ("-packages", "/lib/python", "/environments/"))
+    )
+
+
+def writer() -> str:
+    """The search ends at the user's own code: what that does is its own, whichever library has called it."""
+    for frame in _callers():
+        if kind := _kind(str(frame.f_globals.get("__name__")), frame.f_code.co_name):
+            return kind
+        if _is_the_users(frame):
+            break
     return OWN
+
+
+def requested_by_the_user() -> bool:
+    """Whether this network request is the script's own, and not one that a library makes for itself."""
+    outside = (frame for frame in _callers() if str(frame.f_globals.get("__name__")).partition(".")[0] not in _CLIENTS)
+    return any(map(_is_the_users, islice(outside, 1)))
