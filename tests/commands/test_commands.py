@@ -17,6 +17,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from conftest import ROOT, SCRIPTS, cli, command, launch, script, survivors, wait_for
+from filelock import FileLock
 
 from parity.commands.main import main
 
@@ -59,6 +60,11 @@ def test_the_main_command_with_no_hub():
         (["upgrade", "--old", "a==1"], "give one target"),
         (["upgrade", "--old", "a=1", "--", "python"], "not a requirement"),
         (["bisect", "--package", "a", "--good", "2", "--bad", "1", "--", "python"], "must be older"),
+        (["diff", "--finish", "python", "python"], "--finish ends training after --max-steps"),
+        (["diff", "--replay", "--no-reruns", "python", "python"], "takes no --no-reruns"),
+        (["diff", "--rev", "main", "python"], "needs a git repository"),
+        (["diff", "--junit", "kept", "python", "python"], "not a JUnit report"),
+        (["record", "--transparent", "--json", "--", "python"], "takes no --json"),
         (["bench", *OFFLINE, "--rounds", "1"], "--rounds"),
     ],
 )
@@ -170,6 +176,42 @@ def test_a_trace_holds_no_example_weight_or_secret(monkeypatch):
     for values in (images.pictures(images.COUNT, 0).tensors[0], images.network().hidden.weight.detach()):
         assert not any(pair.numpy().tobytes() in unpacked for pair in values.flatten().split(2))
         assert not any(f"{value:.7f}"[:-1].encode() in stored for value in values.flatten()[:40].tolist())
+
+
+def test_a_closed_output_is_never_taken_for_a_divergence():
+    trace = str(ROOT / "tests/fixtures/trace-1")
+    assert subprocess.run(["sh", "-c", 'python -m parity compare "$0" "$0" >&-', trace]).returncode == 0
+
+
+def test_a_report_that_cannot_be_written_is_named_and_not_left_in_half():
+    line = 'ulimit -f 8; python -m parity compare --out out "$0" "$0"'
+    done = subprocess.run(["sh", "-c", line, str(ROOT / "tests/fixtures/trace-1")], capture_output=True, text=True)
+    assert "report.html could not be written: File too large" in done.stdout
+    assert not list(Path("out").glob("*report*"))
+
+
+def test_a_damaged_copy_of_the_recorder_is_rebuilt(monkeypatch):
+    monkeypatch.setenv("PARITY_CACHE", "cache")
+    words = "record", "--json", "--", "python", *script("repos/quick.py")
+    cli(*words)
+    (folder,) = Path("cache/recorder").iterdir()
+    (folder / "sitecustomize.py").unlink()
+    (folder / "_parity/record/recorder.py").write_text("broken(")
+    for compiled in folder.rglob("*.pyc"):
+        compiled.write_bytes(compiled.read_bytes()[:40])
+    assert cli(*words).json["updates"] == 6
+
+
+def test_a_cache_that_pythonpath_cannot_hold_is_refused(monkeypatch):
+    monkeypatch.setenv("PARITY_CACHE", "a:b")
+    assert "Set PARITY_CACHE" in cli("record", "--", "python", *script(TORCH), expect=2).stderr
+
+
+def test_two_runs_cannot_share_a_save_prefix():
+    Path("models").mkdir()
+    with FileLock("models/.mine.lock"):
+        done = cli(*OFFLINE, "--save-prefix", "mine", module="lightning_impl", expect=2)
+    assert "models/mine is in use by a run that is still going" in done.stderr
 
 
 def test_a_hang_is_inconclusive():

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import tracemalloc
+import zlib
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -117,6 +118,30 @@ def test_what_the_reader_does_not_know_is_refused(capsys, edit, message):
     assert re.search(message, capsys.readouterr().err)
 
 
+def conflicted(lines):
+    return [*lines[:4], b"<<<<<<< HEAD\n", lines[4], b"=======\n", lines[4], b">>>>>>> main\n", *lines[5:]]
+
+
+def nested(lines):
+    body = b'"n":2,"kind":' + b"[" * 100_000 + b"]" * 100_000 + b"}"
+    return [*lines[:3], b'{"crc":"%08x",%s\n' % (zlib.crc32(body), body), *lines[4:]]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (conflicted, "merge conflict at line 5"),
+        (lambda lines: [b"<<<<<<< HEAD\n", *lines], "merge conflict at line 1"),
+        (lambda lines: [b"version https://git-lfs.github.com/spec/v1\n", b"size 9\n"], "Git LFS pointer at line 1"),
+        (nested, "line 4: it is nested too deeply"),
+    ],
+)
+def test_a_spoiled_baseline_is_refused_with_the_cause_and_the_line(spoil, message):
+    Path("base").write_bytes(b"".join(spoil((FIXTURES / "baseline-1.jsonl").read_bytes().splitlines(keepends=True))))
+    with pytest.raises(parity.UsageError, match=message):
+        parity.compare_traces("base", TRACE)
+
+
 def test_a_baseline_survives_git_on_windows():
     Path("crlf").write_bytes(
         b"\xef\xbb\xbf" + (FIXTURES / "baseline-1.jsonl").read_bytes().replace(b"\n", b"\r\n") + b"\r\n"
@@ -198,6 +223,36 @@ def test_secrets_are_kept_out_of_commands():
     ]
     assert not re.search(r"a1|b2|c3|d4", " ".join(redacted(words)))
     assert redacted(words)[-2:] == ["--max-tokens", "5"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--config", '{"lr": 0.1, "api_key": "S3CRET"}'],
+        ["--config", "{'wandb': {'apiKey': 'two S3CRET words'}}"],
+        ["-H", "Authorization: Bearer S3CRET"],
+        ["Authorization:", "Bearer", "S3CRET"],
+        ["wandb.key=S3CRET"],
+        ["+logger.wandb.api_key=S3CRET"],
+        ["--hfToken", "S3CRET"],
+        ["--wandb_key", "S3CRET"],
+        ["--db", "host=x password=S3CRET"],
+        ["--data", "https://bucket/file?X-Amz-Signature=S3CRET&a=1"],
+        ["postgresql://me:p@S3CRET@host/db"],
+        ["sh", "-c", "python x.py --token S3CRET"],
+        ["login", "hf_S3CRETabcdefghijklmnop"],
+        ["--use", "known-S3CRET-value"],
+    ],
+    ids=" ".join,
+)
+def test_a_secret_in_any_form_is_masked(monkeypatch, words):
+    monkeypatch.setenv("SERVICE_TOKEN", "known-S3CRET-value")
+    assert "S3CRET" not in " ".join(redacted(words))
+
+
+def test_ordinary_options_are_not_masked():
+    line = "python train.py --tokenizer bert-base-uncased --max_new_tokens=5 model.lr=3e-4 --keypoints 17 monkey"
+    assert redacted(line.split()) == line.split()
 
 
 def test_tensors_match_across_prefixes_and_order():

@@ -1,10 +1,13 @@
 """Baselines, from the command line and from pytest."""
 
 import json
+import shutil
 from pathlib import Path
 
-from conftest import cli, script
+import pytest
+from conftest import FIXTURES, cli, command, outcome, script
 
+import parity
 from parity.trace.format import decode, encode
 
 TORCH = "images_torch.py"
@@ -64,3 +67,23 @@ def test_the_pytest_plugin(pytester):
     both = pytester.runpytest_subprocess()
     both.assert_outcomes(passed=1, failed=1)
     both.stdout.fnmatch_lines(["*DIVERGED at update 1 of 2: clipping*", "*Fix: *"])
+
+
+def test_a_format_1_baseline_passes_and_still_finds_a_change():
+    baseline = Path(shutil.copy(FIXTURES / "baseline-1-exact.jsonl", "base.jsonl"))
+    result = parity.check(command("exact.py", "saves"), baseline)
+    assert (result.verdict, "format 1" in result.coverage.not_covered[-1]) == ("identical", True)
+    assert outcome(parity.check(command("exact.py", "halved-late"), baseline)) == ("diverged", "loss", 3)
+
+
+def test_an_unchanged_baseline_is_left_alone_without_a_loader_in_evaluation():
+    updates = [parity.check(command("exact.py"), "base.jsonl", update=True).extra["updated"] for _ in range(2)]
+    assert updates == [True, False]
+
+
+@pytest.mark.parametrize("name", ["trace.json", "rank-0.jsonl"])
+def test_only_a_baseline_is_ever_replaced(name):
+    path = shutil.copytree(FIXTURES / "trace-1", Path("trace")) / name
+    with pytest.raises(parity.UsageError, match="is not a baseline"):
+        parity.check(command("exact.py"), path, update=True)
+    assert path.read_bytes() == (FIXTURES / "trace-1" / name).read_bytes()
