@@ -2,6 +2,7 @@
 
 from parity.compare.closeness import apart, relative
 from parity.compare.evidence import Evidence, Found, Row, Who
+from parity.trace.format import MAX_LAYERS
 from parity.trace.reader import Trace
 from parity.trace.schema import Evaluation, EvaluationDetail, Layer, Update
 
@@ -66,7 +67,7 @@ def _counterpart(row: Layer, place: int, others: list[Layer]) -> Layer | None:
 def first_layer(found: Found, a: Trace, b: Trace) -> Evidence | None:
     """For a finding whose cause is `forward` or `gradient`."""
     mine, theirs = _layers(a, found), _layers(b, found)
-    if not mine or not theirs:
+    if not mine or not theirs or (max(len(mine), len(theirs)) >= MAX_LAYERS and len(mine) != len(theirs)):
         return None
     # By content, so that layers which only one script wraps in a module of their own do not put the two out of step.
     made, produced = ({digest for row in rows for digest in (row.given, row.made)} for rows in (mine, theirs))

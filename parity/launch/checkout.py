@@ -1,5 +1,6 @@
 """The tree that a side is to run from, and the proof that it imported its code from there."""
 
+import filecmp
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,8 +39,11 @@ class Checkout:
         theirs = {str(path.relative_to(file.parent)) for path in file.parent.rglob("*.py")} if files else set()
         return len(files & theirs) > len(files | theirs) / 2
 
-    def judge(self, processes: list[dict[str, str]]) -> tuple[list[str], list[str]]:
-        """From each process's modules and their files: what spoils the comparison, and what it does not cover."""
+    def judge(self, processes: list[dict[str, str]], reached: set[str]) -> tuple[list[str], list[str]]:
+        """What spoils the comparison, and what it does not cover.
+
+        `processes` has the files of each one's modules, and `reached` what a copy has read outside itself.
+        """
         if not processes:
             return ["which code it imported, since none of its processes said so at exit"], []
         wrong, untracked, packages = [], [], self._packages()
@@ -57,6 +61,10 @@ class Checkout:
                     wrong.append(f"its own code, as it imported {relative} from the working tree")
                 elif "_parity" not in file.parts and f"{os.sep}lib{os.sep}python" not in str(file):
                     untracked.append(relative)
+        for relative in sorted(self.tracked.intersection(os.path.relpath(path, self.root) for path in reached)):
+            mine, theirs = self.tree / relative, self.root / relative
+            if not (mine.is_file() and theirs.is_file() and filecmp.cmp(mine, theirs, shallow=False)):
+                wrong.append(f"its own files, as it read {relative} from the working tree")
         unseen = (
             [f"any change in {some(untracked)}, which git does not track and both sides import"] if untracked else []
         )

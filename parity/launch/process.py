@@ -147,6 +147,7 @@ class Job:
             self._signal(signal.SIGKILL)
             self._process.wait()
             self.seconds = elapsed
+            self._tell_reaper("")
             if not self._tidies:
                 self.dismiss_reaper()
 
@@ -190,9 +191,12 @@ class Job:
         with contextlib.suppress(psutil.Error):
             self._family.update([self._root, *self._root.children(recursive=True)])
         self.on_family(list(self._family))
-        with contextlib.suppress(OSError):
-            assert self._reaper.stdin
-            self._reaper.stdin.write(f"{self._process.pid} {' '.join(map(str, self._pids()))}\n".encode())
+        self._tell_reaper(" ".join(map(str, [self._process.pid, *self._pids()])))
+
+    def _tell_reaper(self, line: str) -> None:
+        assert self._reaper.stdin
+        with contextlib.suppress(OSError, ValueError):
+            self._reaper.stdin.write(f"{line}\n".encode())
 
     def _pids(self) -> list[int]:
         self._family = {member for member in self._family if member.is_running()}

@@ -103,7 +103,7 @@ class Recording(Watched):
                 manifest.notes = [_ABORT_NOTE]
         manifest.blind += sorted({pulse["failure"] for pulse in self.pulses.values() if "failure" in pulse})
         if self.side.checkout and trace.ranks and not failure and not job.stopped:
-            wrong, unseen = self.side.checkout.judge(self.footprint.modules)
+            wrong, unseen = self.side.checkout.judge(self.footprint.modules, self.footprint.reached)
             manifest.blind, manifest.unseen = manifest.blind + wrong, manifest.unseen + unseen
         write_manifest(self.trace, manifest)
         trace = Trace.open(self.trace)

@@ -47,17 +47,19 @@ def _resume(steps: Hook, result: Any) -> Any:
 
 
 class Guard:
+    _lock = threading.RLock()
+    """One for all guards, since code under one can set off a hook of another."""
+
     def __init__(self, failed: Callable[[Exception], None]) -> None:
         self.on = True
         self.stop: Callable[[], None] = lambda: None
         """Called outside the guard after each hook. It may end the script."""
         self._failed = failed
-        self._reset()
+        self._inside: int | None = None
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._lock = threading.RLock()
-        self._inside: int | None = None
+        Guard._lock, self._inside = threading.RLock(), None
 
     def perform(self, action: Callable[..., Any], *args: Any) -> Any:
         return action(*args)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..trace.format import Record, Summary, hexed
+from ..trace.format import MAX_LAYERS, Record, Summary, hexed
 from . import context
 from .companion import Companion
 from .digest.digests import Unreadable, digests, probe
@@ -49,7 +49,7 @@ class Recorder:
         self.window, self.passes = Window(), Passes(bool(settings.get("for_replay")), self._only_predicts)
         self.threads, self.companion = Threads(all_train=self.like_format_1), Companion()
         self.finish = Finish()
-        self.updates = self.functional_calls = self._predictions = 0
+        self.updates = self.functional_calls = self._predictions = self._layers = 0
         self.loss_scale: float | None = None
         self.compiled: list[str] = []
         self.setup: Record = {}
@@ -113,9 +113,17 @@ class Recorder:
         call.batches = self.loaders.take({field.digest for field in call.inputs})
         self._turn += bool(call.batches)
         call.turn = self._turn
-        if self.settings.get("layers_at") == 1 + (self._predictions if self._only_predicts else self.updates):
+        if self._describes_layers(call):
             call.names = self.census.module_names
         return call
+
+    def _describes_layers(self, call: Call) -> bool:
+        at = self.settings.get("layers_at")
+        if self._only_predicts:
+            return at == self._predictions + 1
+        # A first start does not slow a whole evaluation for the sake of a teacher's layers.
+        wanted = call.grad or self.settings.get("rerun") or self.settings.get("for_replay")
+        return at == self.updates + 1 and bool(wanted) and self._layers < MAX_LAYERS
 
     def calling_aside(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Call | None:
         if next(module.parameters(), None) is None:
@@ -137,6 +145,7 @@ class Recorder:
             return
         self.companion.called(call, outputs)
         self.passes.add(call)
+        self._layers += len(call.layers.get("forward", ())) if call.grad else 0
         self.session.called(self.updates)
         if self._only_predicts:
             self.session.open(True, self.setup)

@@ -36,7 +36,7 @@ def _inconclusive(result: Result) -> str:
     if not result.crashed:
         return "INCONCLUSIVE"
     text = f"INCONCLUSIVE: {' and '.join(result.crashed)} crashed"
-    if result.updates_agreed is None:
+    if not result.updates_agreed:
         return text
     return f"{text}, after {plural(result.updates_agreed, 'update')} that agreed"
 

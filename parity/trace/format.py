@@ -13,6 +13,8 @@ FORMAT, VERSION = "parity-trace", 2
 PROJECTIONS = 3
 MAX_MICRO_BATCHES = 4096
 """An update describes this many one by one."""
+MAX_LAYERS = 20_000
+"""About so many calls of modules are described, at the update whose layers are asked for."""
 BY_HAND = "no optimizer"
 """The class that an update has when the script changes its weights itself."""
 MASK = (1 << 64) - 1

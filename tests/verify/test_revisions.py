@@ -97,6 +97,14 @@ def test_an_installed_copy_of_the_project_proves_nothing(site):
     assert "imported project from an installed copy" in result.reason
 
 
+def test_a_commit_that_reads_the_working_tree_proves_nothing():
+    Path("train.py").write_text(TRAIN.replace('"data/numbers.txt"', repr(os.path.abspath("numbers.txt"))))
+    Path("numbers.txt").write_text("1 2")
+    commit("by its whole path")
+    Path("numbers.txt").write_text("1 3")
+    assert "it read numbers.txt from the working tree" in parity.diff("python train.py", rev="main").reason
+
+
 @pytest.mark.parametrize(("change", "status"), [("ReLU", 1), ("NoSuchLayer", 3)])
 def test_bisect_finds_the_commit(change, status):
     git("tag", "v1.0")

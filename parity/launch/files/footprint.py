@@ -35,6 +35,8 @@ class Footprint:
     reads: dict[str, tuple[str, float]] = field(default_factory=dict)
     """Of files that an earlier start wrote: the kind, and when."""
     modules: list[dict[str, str]] = field(default_factory=list)
+    reached: set[str] = field(default_factory=set)
+    """For a copy of another commit: what it read outside the copy."""
     failure: str | None = None
 
 
@@ -89,7 +91,7 @@ class FileWatch:
             "originals": str(self._originals) if self.care.undone else None,
             "ignored": self.ignored,
             "shared": self.shared,
-            "earlier": list(self.earlier),
+            "earlier": {path: now[0] for path in self.earlier if (now := stamp(path))},
         }
 
     def _keep_earlier_files(self) -> None:
@@ -130,17 +132,11 @@ class FileWatch:
                 found.written[entry["wrote"]] = entry["kind"]
             elif "read" in entry:
                 found.reads.setdefault(entry["read"], (self.earlier[entry["read"]], entry["time"]))
+            elif "reached" in entry:
+                found.reached.add(entry["reached"])
             elif "modules" in entry:
                 found.modules.append(entry["modules"])
             found.failure = entry.get("failed", found.failure)
-        # One process of this start may have written a file afresh before another read it.
-        for path, (_, when) in list(found.reads.items()):
-            if (
-                path in found.written
-                and (now := stamp(path))
-                and now[0] / 1e9 < time.time() - (time.monotonic() - when)
-            ):
-                del found.reads[path]
         return found
 
     def _attribute(self, found: Footprint) -> None:

@@ -15,6 +15,7 @@ from ..imports import when_imported
 from . import originals, origins
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_MAX_LISTED = 100_000
 FETCHED = "fetched"
 """Written just after a network request: most likely a download, and perhaps something made from one."""
 
@@ -38,7 +39,9 @@ class Journal:
     def __init__(self, settings: dict[str, Any]) -> None:
         self.folder, self.originals = settings["journal"], settings.get("originals")
         self.ignored = tuple(f"{folder}{os.sep}" for folder in ("/dev", "/proc", "/sys", *settings["ignored"]))
-        self.earlier = set(settings["earlier"])
+        self.earlier: dict[str, int] = settings["earlier"]
+        """Each with the time of its last change."""
+        self.checkout, self._from_the_tree = settings.get("checkout"), set[str]()
         self.earlier_names = set(map(os.path.basename, self.earlier))
         self.written: dict[str, str] = {}
         self._latest = self._copying = ""
@@ -65,12 +68,25 @@ class Journal:
             self.log(wrote=path, kind=kind)
 
     def _reading(self, path: Any) -> None:
-        if os.path.basename(path) not in self.earlier_names:
+        if self.checkout and (path.startswith(self.checkout["root"]) or ".." in path):
+            self._reading_the_tree(os.path.realpath(path))
+        if not self.earlier:
+            return
+        if os.path.basename(path) not in self.earlier_names and not os.path.islink(path):
             return
         path = os.path.realpath(path)
-        if path in self.earlier and path not in self.written and origins.writer() == origins.OWN:
-            self.earlier.discard(path)
+        if path not in self.earlier or not os.path.exists(path) or origins.writer() != origins.OWN:
+            return
+        if self.earlier.pop(path) == os.stat(path).st_mtime_ns:  # Or a process of this start has written it afresh.
             self.log(read=path, time=time.monotonic())
+
+    def _reading_the_tree(self, path: str) -> None:
+        """A copy of another commit can still reach the user's checkout by its whole path."""
+        assert self.checkout
+        outside = not path.startswith(self.checkout["copy"] + os.sep) and "-packages" not in path
+        if outside and path not in self._from_the_tree and len(self._from_the_tree) < _MAX_LISTED:
+            self._from_the_tree.add(path)
+            self.log(reached=path)
 
     def _opened(self, path: Any, mode: Any, flags: int) -> None:
         if isinstance(path, int):

@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 
-from ...trace.format import Record, hexed, rounded
+from ...trace.format import MAX_LAYERS, Record, hexed, rounded
 from ..digest.digests import summarise
 from ..digest.fields import leaves, readable
-
-_MAX_LAYERS = 20_000
 
 
 def first_summary(value: Any) -> list[Any]:
@@ -21,7 +19,7 @@ def first_summary(value: Any) -> list[Any]:
 
 def note_layer(layers: Record, module: torch.nn.Module, name: str, given: str | None, output: Any) -> None:
     forward, backward = layers.setdefault("forward", []), layers.setdefault("backward", [])
-    if len(forward) >= _MAX_LAYERS:
+    if len(forward) >= MAX_LAYERS:
         return
     kind = type(module).__name__
     forward.append([name, kind, given, *first_summary(output)])
