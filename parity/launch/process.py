@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -221,7 +222,7 @@ class Job:
             return ""
         with self.log.open("rb") as file:
             file.seek(max(self._log_start, self.log.stat().st_size - (1 << 18)))
-            return file.read().decode(errors="replace")
+            return re.sub(r"\x1b\[[\d;]*m", "", file.read().decode(errors="replace"))  # Without its colours.
 
     def failure(self) -> str | None:
         """What went wrong, with the log's path; None if nothing did."""

@@ -127,9 +127,9 @@ class Recording(Watched):
         del manifest.leftovers[64:]
         if unsure:
             manifest.unseen.append(f"how {some(unsure)} came about: it was read as an earlier start left it")
-        others = [self._shown(path) for path, kind in footprint.written.items() if kind == OWN and os.path.isfile(path)]
-        if others:
-            manifest.unseen.append(f"the other files written: {some(sorted(others))}")
+        if footprint.others:
+            names = sorted(set(map(os.path.basename, footprint.others)))
+            manifest.unseen.append(f"the other files written: {some(names)}")
         if footprint.failure:
             manifest.blind.append(f"its use of files (the recorder failed: {footprint.failure})")
         if self.side.users and not self.files:

@@ -61,7 +61,7 @@ class Watched:
         places.work.mkdir(parents=True, exist_ok=True)
         command = side.command(places.work)
         self.cwd, rerun = command.cwd or Path.cwd(), bool(settings.get("rerun"))
-        self.files = FileWatch(side.words, command, self.scratch, [*ours, places.work], care) if care else None
+        self.files = FileWatch(side.words, command, self.scratch, places.work, list(ours), care) if care else None
         settings = {
             "pulse": str(self.scratch / "pulse"),
             "libraries": str(stage_libraries()),

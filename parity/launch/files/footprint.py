@@ -30,6 +30,8 @@ class Footprint:
     written: dict[str, str] = field(default_factory=dict)
     """By Python, each with its kind."""
     by_other_programs: set[str] = field(default_factory=set)
+    others: list[str] = field(default_factory=list)
+    """Those of them that it left, and that hold no saved tensors."""
     strays: set[str] = field(default_factory=set)
     """Changed meanwhile, by the command or by anyone else."""
     reads: dict[str, tuple[str, float]] = field(default_factory=dict)
@@ -68,9 +70,12 @@ def _text_of(command: Command) -> str:
 
 
 class FileWatch:
-    def __init__(self, words: list[str], command: Command, scratch: Path, ours: list[Path], care: Care) -> None:
-        """`words` are the command as it is remembered, and `ours` the folders that are not the user's."""
+    def __init__(
+        self, words: list[str], command: Command, scratch: Path, own: Path, ours: list[Path], care: Care
+    ) -> None:
+        """`words` are the command as it is remembered, `own` its {out}, and `ours` the folders that are Parity's."""
         self.words, self.command, self.scratch, self.care = words, command, scratch, care
+        self.own = os.path.realpath(own)
         self.root = Path(command.cwd or Path.cwd())
         self.ignored = [os.path.realpath(folder) for folder in (*ours, scratch, cache_folder(""))]
         self.shared = list(map(os.path.realpath, care.shared))
@@ -79,7 +84,7 @@ class FileWatch:
         self.held_open: set[str] = set()
         self._journal, self._originals = scratch / "journal", scratch / ORIGINALS
         self._journal.mkdir()
-        self._before = survey(self.root, self.ignored)
+        self._before = survey(self.root, [*self.ignored, self.own])
         if care.undone:
             self._keep_earlier_files()
 
@@ -89,6 +94,7 @@ class FileWatch:
             "journal": str(self._journal),
             "scratch": str(self.scratch),
             "originals": str(self._originals) if self.care.undone else None,
+            "own": self.own,
             "ignored": self.ignored,
             "shared": self.shared,
             "earlier": {path: now[0] for path in self.earlier if (now := stamp(path))},
@@ -141,9 +147,9 @@ class FileWatch:
 
     def _attribute(self, found: Footprint) -> None:
         """A changed file is the command's if it held it open, names it, or made the folder that it is in."""
-        after = survey(self.root, self.ignored)
+        after = survey(self.root, [*self.ignored, self.own])
         changed = {path for path, now in after.items() if now != self._before.get(path, ())} - found.written.keys()
-        found.by_other_programs = {path for path in self.held_open if not _within(path, self.ignored)}
+        found.by_other_programs = {path for path in self.held_open if not _within(path, [*self.ignored, self.own])}
         found.by_other_programs -= found.written.keys()
         if not changed:
             return
@@ -169,6 +175,7 @@ class FileWatch:
     def finish(self, displaced: Path) -> Footprint:
         """Undoes the start, if it is to be. What goes then, and was not surely the script's, is kept in `displaced`."""
         found = self._read_journals()
+        found.others = [path for path, kind in found.written.items() if kind == OWN and os.path.isfile(path)]
         try:
             self._attribute(found)
             if self.care.undone:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from ...trace.format import PROJECTIONS, Summary
+from ...trace.format import PROJECTIONS, Summary, hexed
 
 _functorch = torch._C._functorch
 is_transformed = _functorch.is_functorch_wrapped_tensor
@@ -142,6 +142,13 @@ def probe(tensors: Sequence[torch.Tensor]) -> int:
         dense = [tensor.view(-1)[:_PROBE_ELEMENTS] for tensor in dense]
     heads = (memory[: _PROBE_ELEMENTS * tensor.element_size()] for memory, tensor in zip(_bytes(dense), dense))
     return sum(map(xxh3_64_intdigest, heads))
+
+
+def sampled(tensors: Sequence[torch.Tensor]) -> str | None:
+    try:
+        return hexed(probe(tensors))
+    except Unreadable:
+        return None
 
 
 @functools.lru_cache(maxsize=256)

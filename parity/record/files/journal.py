@@ -39,6 +39,8 @@ class Journal:
     def __init__(self, settings: dict[str, Any]) -> None:
         self.folder, self.originals = settings["journal"], settings.get("originals")
         self.ignored = tuple(f"{folder}{os.sep}" for folder in ("/dev", "/proc", "/sys", *settings["ignored"]))
+        self.own = os.path.join(settings["own"], "")
+        """The folder of this start alone."""
         self.earlier: dict[str, int] = settings["earlier"]
         """Each with the time of its last change."""
         self.checkout, self._from_the_tree = settings.get("checkout"), set[str]()
@@ -60,7 +62,7 @@ class Journal:
         writer = origins.writer()
         if writer == origins.CACHE:
             return
-        if self.originals and writer != origins.DOWNLOAD:
+        if self.originals and writer != origins.DOWNLOAD and not f"{path}{os.sep}".startswith(self.own):
             (originals.keep_tree if tree else originals.keep)(self.originals, path, removes)
         kind = kind if kind and writer == origins.OWN else writer
         if not removes and self.written.get(path) != kind:

@@ -12,12 +12,13 @@ from torch._functorch import eager_transforms
 
 from ..digest.fields import leaves
 from ..guard import Arguments, Guard, Hook
+from ..phases.backward import Backward
 from ..recorder import Recorder
 from .forward import in_backward
 
 
 def attach(guard: Guard, recorder: Recorder) -> None:
-    threads = recorder.threads
+    threads, phase = recorder.threads, Backward(recorder)
 
     def nested() -> bool:
         return in_backward() or get_ident() in threads.differentiating
@@ -31,9 +32,9 @@ def attach(guard: Guard, recorder: Recorder) -> None:
 
     def backward(tensors: Any = None, *args: Any, **kwargs: Any) -> Hook:
         if not nested():
-            begun = recorder.backward_begins(tensors)
+            begun = phase.backward_begins(tensors)
             yield from differentiating()
-            recorder.backward_done(*begun)
+            phase.backward_done(*begun)
 
     def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Hook:
         """A loss's gradient for the weights is a backward pass. One for a penalty or for the inputs is not."""
@@ -42,12 +43,12 @@ def attach(guard: Guard, recorder: Recorder) -> None:
         inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
         instead, named = Arguments((outputs, inputs), kwargs), dict(leaves(inputs))
         parameters = isinstance(inputs, (list, tuple)) and all(isinstance(item, torch.nn.Parameter) for item in inputs)
-        if not parameters and not (recorder.may_step_by_hand() and recorder.outside_modules()):
+        if not parameters and not (recorder.may_step_by_hand() and phase.outside_modules()):
             yield instead
             return
-        begun = recorder.backward_begins(outputs, named)
+        begun = phase.backward_begins(outputs, named)
         found = yield from differentiating(instead)
-        recorder.backward_done(*begun, list(found.values() if isinstance(found, dict) else found))
+        phase.backward_done(*begun, list(found.values() if isinstance(found, dict) else found))
 
     def transformed(function: Any, places: Any, has_aux: bool, args: Any, kwargs: Any) -> Hook:
         """torch.func's grad. It is for weights if they reach a module through functional_call, or there is none."""
@@ -55,19 +56,19 @@ def attach(guard: Guard, recorder: Recorder) -> None:
             return
         before = recorder.functional_calls
         found, value = yield from differentiating()
-        if recorder.functional_calls > before or (recorder.may_step_by_hand() and recorder.outside_modules()):
+        if recorder.functional_calls > before or (recorder.may_step_by_hand() and phase.outside_modules()):
             weights = args[places] if isinstance(places, int) else [args[place] for place in places]
-            begun = recorder.backward_begins(value[0] if has_aux else value, dict(leaves(weights)))
-            recorder.backward_done(*begun, [gradient for _, gradient in leaves(found)])
+            begun = phase.backward_begins(value[0] if has_aux else value, dict(leaves(weights)))
+            phase.backward_done(*begun, [gradient for _, gradient in leaves(found)])
 
     def clip(kind: str, *args: Any, **kwargs: Any) -> Hook:
-        recorder.clipping(kind, args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value")))
+        phase.clipping(kind, args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value")))
         norm = yield
-        recorder.clipped(args[2] if norm is None and len(args) > 2 else norm)
+        phase.clipped(args[2] if norm is None and len(args) > 2 else norm)
 
     def scale(scaler: Any, *args: Any, **kwargs: Any) -> Hook:
         yield
-        recorder.loss_scale = scaler.get_scale() if scaler.is_enabled() else None
+        phase.loss_scale = scaler.get_scale() if scaler.is_enabled() else None
 
     guard.wrap(torch.autograd, "backward", backward)
     guard.wrap(torch.autograd, "grad", grad)

@@ -9,6 +9,7 @@ import torch
 
 from ..guard import Guard, Hook
 from ..observe.models import has_no_data, is_redirected, is_wrapper
+from ..phases.forward import Forward
 from ..recorder import Recorder
 
 
@@ -18,7 +19,7 @@ def in_backward() -> bool:
 
 
 def attach(guard: Guard, recorder: Recorder) -> None:
-    threads = recorder.threads
+    threads, phase = recorder.threads, Forward(recorder)
 
     def module_call(module: Any, /, *args: Any, **kwargs: Any) -> Hook:
         thread = get_ident()
@@ -37,14 +38,14 @@ def attach(guard: Guard, recorder: Recorder) -> None:
         if is_wrapper(module) or torch.jit.is_tracing() or getattr(module, "_is_replica", False):
             return
         if not threads.trains(module):
-            call = recorder.calling_aside(module, args, kwargs)
+            call = phase.calling_aside(module, args, kwargs)
         elif has_no_data((args, kwargs)):
             return
         else:
             model = recorder.census.known(module) or recorder.meet(module)
             if is_redirected(module):
                 return
-            call = recorder.calling(model, module, args, kwargs)
+            call = phase.calling(model, module, args, kwargs)
         if call is None:
             return
         threads.calls[thread] = call
@@ -52,7 +53,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
             output = yield
         finally:
             del threads.calls[thread]
-        recorder.called(call, module, output)
+        phase.called(call, module, output)
 
     def functional_call(module: Any, *args: Any, **kwargs: Any) -> Hook:
         """Meets the module while it still has its own tensors."""

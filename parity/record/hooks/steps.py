@@ -12,12 +12,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .. import context
 from ..guard import Guard, Hook
+from ..phases.step import Step
 from ..recorder import Recorder
 from .forward import in_backward
 from .guard import compiling
 
 
 def attach(guard: Guard, recorder: Recorder) -> None:
+    phase = Step(recorder)
+
     def outermost(step: Any) -> bool:
         """One optimizer may wrap another. Told from the stack, so that a step that raises leaves nothing to undo."""
         return sum(frame.f_code is step for frame in context.frames()) == 1
@@ -26,9 +29,9 @@ def attach(guard: Guard, recorder: Recorder) -> None:
         if recorder.finish.begun:
             recorder.finish.refuse_step(optimizer)
         elif in_backward() and not recorder.like_format_1:
-            recorder.stepping_inside_backward(optimizer)
+            phase.stepping_inside_backward(optimizer)
         else:
-            recorder.stepping(optimizer)
+            phase.stepping(optimizer)
 
     def before(step: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if not outermost(step):
@@ -49,7 +52,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
 
     def after(step: Any, optimizer: Any) -> None:
         if outermost(step) and (recorder.like_format_1 or not in_backward()):
-            recorder.stepped(optimizer, skipped=bool(getattr(optimizer, "found_inf", False)))
+            phase.stepped(optimizer, skipped=bool(getattr(optimizer, "found_inf", False)))
 
     def before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
         if compiling():
@@ -68,8 +71,8 @@ def attach(guard: Guard, recorder: Recorder) -> None:
         yield
         if recorder.updates == updates and not recorder.finish.begun and recorder.window.micros and scaler.is_enabled():
             # Overflow: the scaler did not call the optimizer, but the window is over all the same.
-            recorder.stepping(optimizer)
-            recorder.stepped(optimizer, skipped=True)
+            phase.stepping(optimizer)
+            phase.stepped(optimizer, skipped=True)
 
     def built(optimizer: Any, /, *args: Any, **kwargs: Any) -> Hook:
         yield

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...trace.format import Record, spans
+from ..digest.digests import sampled
 from .census import Census, Entry
 
 _MAX_FINAL_STATES = 16
@@ -47,6 +48,9 @@ class Stepper:
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.groups() for parameter in group["params"]]
+
+    def gradient_probe(self) -> str | None:
+        return sampled([p.grad for p in self.parameters() if p.grad is not None and p.requires_grad])
 
     def holds_gradients(self) -> bool:
         gradients = (p.grad for p in self.parameters() if p.is_leaf and p.grad is not None)

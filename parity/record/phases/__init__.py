@@ -1,0 +1,1 @@
+"""What the recorder does in each part of an update."""

@@ -1,0 +1,79 @@
+"""A call of a model from outside any other."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...trace.format import MAX_LAYERS
+from ..digest.digests import sampled
+from ..observe.calls import Call
+from ..observe.census import Model
+from ..recorder import Recorder
+
+
+class Forward:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._turn = self._predictions = self._layers = 0
+
+    def calling(self, model: Model, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Call | None:
+        recorder = self.recorder
+        if not model.weighted:
+            if not hasattr(module, "reduction"):  # A loss function's train flag means nothing.
+                recorder.loose.note(module)
+            return None
+        recorder.settle()
+        if torch.is_grad_enabled():
+            if not model.trained_on and not recorder.updates and not recorder.window.micros:
+                # Again, since a script may try its model before it loads weights into it.
+                recorder.note_initial(model.entries)
+            model.trained_on = True
+            self._look_for_edits()
+        recorder.companion.calling(torch.is_grad_enabled())
+        call = Call(model, module, args, kwargs, recorder.since)
+        call.batches = recorder.loaders.take({field.digest for field in call.inputs})
+        self._turn += bool(call.batches)
+        call.turn = self._turn
+        if self._describes_layers(call):
+            call.names = recorder.census.module_names
+        return call
+
+    def _describes_layers(self, call: Call) -> bool:
+        recorder = self.recorder
+        at = recorder.settings.get("layers_at")
+        if recorder.only_predicts:
+            return at == self._predictions + 1
+        # A first start does not slow a whole evaluation for the sake of a teacher's layers.
+        wanted = call.grad or recorder.settings.get("rerun") or recorder.settings.get("for_replay")
+        return at == recorder.updates + 1 and bool(wanted) and self._layers < MAX_LAYERS
+
+    def calling_aside(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Call | None:
+        if next(module.parameters(), None) is None:
+            return None
+        call = Call(Model(module, []), module, args, kwargs, self.recorder.since)
+        call.aside = True
+        return call
+
+    def _look_for_edits(self) -> None:
+        recorder = self.recorder
+        if recorder.last_weights:
+            entries, then = recorder.last_weights
+            now, recorder.last_weights = sampled([entry.tensor for entry in entries]), None
+            recorder.window.edited = now if now != then else None
+
+    def called(self, call: Call, module: torch.nn.Module, output: Any) -> None:
+        recorder = self.recorder
+        outputs = call.finish(module, output)
+        if call.aside:
+            recorder.passes.aside.add(call)
+            return
+        recorder.companion.called(call, outputs)
+        recorder.passes.add(call)
+        self._layers += len(call.layers.get("forward", ())) if call.grad else 0
+        recorder.session.called(recorder.updates)
+        if recorder.only_predicts:
+            recorder.session.open(True, recorder.setup)
+            self._predictions += 1
+            recorder.due_to_stop = self._predictions == recorder.settings.get("max_steps")

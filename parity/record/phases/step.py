@@ -1,0 +1,50 @@
+"""An optimizer's step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..recorder import Recorder
+
+
+class Step:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+
+    def stepping(self, optimizer: Any) -> None:
+        """The gradients are final: any closure has run."""
+        recorder = self.recorder
+        recorder.session.open(True, recorder.setup)
+        window, watched, known = recorder.window, recorder.optimizers.watch(optimizer), len(recorder.census.entries)
+        entries = watched.entries(recorder.census)
+        recorder.census.note_initial(
+            [entry for entry in recorder.census.entries[known:] + entries if entry.initial is None]
+        )
+        stage = recorder.census.stage(recorder.census.read(entries, gradients=True), changed_only=False)
+        raw = window.probes.get(watched.number)
+        stage.update(probe=raw, changed=watched.gradient_probe() != raw)
+        if clip := window.clip:
+            norm = float(clip["norm"]) if "norm" in clip else None
+            stage["clip"] = clip | {"before": clip["before"].get(watched.number), "norm": norm}
+        window.step["gradients"] = stage
+        if "optimizer" not in window.step:  # LBFGS comes here after each call of its closure.
+            window.step["optimizer"] = watched.describe(recorder.census, len(recorder.optimizers.live()))
+            window.step["state"] = watched.state_if_due(recorder.census)
+        recorder.companion.stepping(entries)
+
+    def stepped(self, optimizer: Any, skipped: bool) -> None:
+        recorder = self.recorder
+        if recorder.finish.begun:
+            recorder.end_training()
+            return
+        watched = recorder.optimizers.watch(optimizer)
+        watched.stepped()
+        recorder.write_update(watched, skipped)
+
+    def stepping_inside_backward(self, optimizer: Any) -> None:
+        """All the steps inside one backward pass make one update."""
+        recorder = self.recorder
+        watched = recorder.optimizers.watch(optimizer)
+        watched.stepped()
+        recorder.window.inside_backward.append(watched)
+        recorder.window.inside_gradients.update(recorder.census.read(watched.entries(recorder.census), gradients=True))
