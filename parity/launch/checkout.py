@@ -18,6 +18,13 @@ class Checkout:
     """In either, relative to the root."""
     commit: str | None = None
 
+    def in_the_tree(self, path: str) -> str:
+        """Where the copy has this file of the user's."""
+        return str(self.tree / Path(path).relative_to(self.root)) if Path(path).is_relative_to(self.root) else path
+
+    def _relative(self, path: Path) -> str:
+        return str(path.relative_to(self.tree if path.is_relative_to(self.tree) else self.root))
+
     def _packages(self) -> dict[str, set[str]]:
         """The project's top-level packages, each with its files."""
         packages = {}
@@ -42,7 +49,7 @@ class Checkout:
     def judge(self, processes: list[dict[str, str]], reached: set[str]) -> tuple[list[str], list[str]]:
         """What spoils the comparison, and what it does not cover.
 
-        `processes` has the files of each one's modules, and `reached` what a copy has read outside itself.
+        `processes` has the files of each one's modules, and `reached` what a copy has read, in either tree.
         """
         if not processes:
             return ["which code it imported, since none of its processes said so at exit"], []
@@ -61,11 +68,18 @@ class Checkout:
                     wrong.append(f"its own code, as it imported {relative} from the working tree")
                 elif "_parity" not in file.parts and f"{os.sep}lib{os.sep}python" not in str(file):
                     untracked.append(relative)
-        for relative in sorted(self.tracked.intersection(os.path.relpath(path, self.root) for path in reached)):
+        for path in map(Path, sorted(reached)):
+            relative = self._relative(path)
+            if relative not in self.tracked and (self.root / relative).is_file() and "_parity" not in path.parts:
+                untracked += [] if path.suffix == ".pyc" or relative.startswith(".git/") else [relative]
+            if relative not in self.tracked or path.is_relative_to(self.tree):
+                continue
             mine, theirs = self.tree / relative, self.root / relative
             if not (mine.is_file() and theirs.is_file() and filecmp.cmp(mine, theirs, shallow=False)):
                 wrong.append(f"its own files, as it read {relative} from the working tree")
         unseen = (
-            [f"any change in {some(untracked)}, which git does not track and both sides import"] if untracked else []
+            [f"how {some(sorted(set(untracked)))} came about, which git does not track and both sides are given"]
+            if untracked
+            else []
         )
         return wrong[:2], unseen

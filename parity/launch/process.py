@@ -46,6 +46,11 @@ class Command:
     afterwards: tuple[str, ...] = ()
     """A command that tidies up after it, if we die first."""
 
+    @property
+    def wrapped(self) -> bool:
+        """Whether it starts with a program that is not Python's, such as a shell, whose writes we cannot follow."""
+        return not Path(self.words[0]).name.startswith(("python", "torchrun", "accelerate", "deepspeed", "fabric"))
+
 
 class Job:
     def __init__(
@@ -130,6 +135,13 @@ class Job:
     def stop(self) -> None:
         """End the job on purpose."""
         self.stopped = self._process.poll() is None
+        self.end()
+
+    def kill(self) -> None:
+        """End it with no chance to run anything more, not even a shell's trap."""
+        self._count_family()
+        self.stopped = self._process.poll() is None
+        self._signal(signal.SIGKILL)
         self.end()
 
     def end(self) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from parity.console import some
-from parity.launch.files.footprint import Care, Footprint
+from parity.launch.files.footprint import STRAY, Care, Footprint
 from parity.launch.git import state_of
 from parity.launch.sides import Side
 from parity.launch.watched import Places, Watched
@@ -62,9 +62,7 @@ class Recording(Watched):
             return
         self._read_pulses()
         if self.files:
-            self.footprint = self.files.finish(
-                displaced=self.places.work.with_name(f"{self.places.work.name}-displaced")
-            )
+            self.footprint = self.files.finish(self.places.work.with_name(f"{self.places.work.name}-displaced"))
         try:
             if self._leads:
                 self.manifest.metrics, self._bad_metrics = take_metrics(self.scratch / "metrics.jsonl", self.trace)
@@ -91,7 +89,7 @@ class Recording(Watched):
             manifest.failure = (
                 f"made no progress for {job.stalled:g} s" if job.stalled else f"failed with status {job.status}"
             )
-        elif job.stopped and not self.all_ended("stopped"):
+        elif job.stopped and not self.all_ended("stopped") and not self.held:
             manifest.status = "halted"
         else:
             manifest.blind += self._wrong_versions(trace)
@@ -122,11 +120,13 @@ class Recording(Watched):
         last_call = max((pulse["called"] for pulse in self.pulses.values()), default=0) or float("inf")
         unsure: list[str] = []
         for path, (kind, when) in footprint.reads.items():
-            feeds = kind != FETCHED and (when < last_call or kind != OWN)
+            feeds = kind not in (FETCHED, STRAY) and (when < last_call or kind != OWN)
             (manifest.leftovers if feeds else unsure).append(self._shown(path))
         del manifest.leftovers[64:]
         if unsure:
             manifest.unseen.append(f"how {some(unsure)} came about: it was read as an earlier start left it")
+        if unwatched := sorted(map(self._shown, footprint.earlier_strays - footprint.reads.keys())):
+            manifest.unseen.append(f"any use of {some(unwatched)}, which an earlier start left by unknown means")
         if footprint.others:
             names = sorted(set(map(os.path.basename, footprint.others)))
             manifest.unseen.append(f"the other files written: {some(names)}")

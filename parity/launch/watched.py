@@ -61,11 +61,14 @@ class Watched:
         places.work.mkdir(parents=True, exist_ok=True)
         command = side.command(places.work)
         self.cwd, rerun = command.cwd or Path.cwd(), bool(settings.get("rerun"))
-        self.files = FileWatch(side.words, command, self.scratch, places.work, list(ours), care) if care else None
+        self.files = (
+            FileWatch(side.words, command, self.scratch, places.work, list(ours), care, side.checkout) if care else None
+        )
         settings = {
             "pulse": str(self.scratch / "pulse"),
             "libraries": str(stage_libraries()),
             "installer": [find_uv_bin(), "pip", "install"],
+            "hold": rerun and command.wrapped,
             **settings,
         }
         if self.files:
@@ -114,8 +117,15 @@ class Watched:
         """Updates that every rank has made."""
         return min((pulse["updates"] for pulse in self._ranks()), default=0)
 
+    @property
+    def held(self) -> bool:
+        """Whether the ranks of a rerun are done, and wait to be killed with their wrapper."""
+        return self.all_ended("stopped", "finished") and all(pulse.get("held") for pulse in self._ranks())
+
     def end_if_stopped(self) -> None:
         """`max_steps` has ended the ranks. They get time to unwind and save, and a waiting parent little."""
+        if self.held and not self.job.seconds:
+            self.job.kill()
         if not self.all_ended("stopped"):
             return
         now = time.monotonic()

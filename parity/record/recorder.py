@@ -19,7 +19,7 @@ from .observe.models import has_packed_weights, is_wrapper
 from .observe.optimizers import Optimizers, Stepper
 from .observe.passes import Passes
 from .observe.randomness import Streams
-from .observe.saves import describe_saved
+from .observe.saves import Saves, describe_saved
 from .observe.threads import Threads
 from .observe.window import Window
 from .session import Session
@@ -40,7 +40,7 @@ class Recorder:
         self.compiled: list[str] = []
         self.setup: Record = {}
         self.due_to_stop = self.ended = False
-        self.by_hand, self._saves = ByHand(), list[Record]()
+        self.by_hand, self.saves = ByHand(), Saves()
         self.loose, self.since = Modes(), Streams()
         self.last_weights: tuple[list[Entry], str | None] | None = None
 
@@ -145,15 +145,14 @@ class Recorder:
         self.settle()
         found = describe_saved(value)
         if found["tensors"] or found["unread"]:
-            self._saves.append({"update": self.updates, "file": context.shown(path), "where": context.where(), **found})
+            self.saves.add(path, {"where": context.where(), **found})
 
     def _write_between(self) -> None:
         writer = self.session.open(True, self.setup)
         if evaluation := self.passes.take_evaluation():
             writer.write("evaluation", {"update": self.updates, **evaluation})
-        for save in self._saves:
-            writer.write("saved", save)
-        self._saves = []
+        for save in self.saves.take():
+            writer.write("saved", {"update": self.updates, **save})
 
     def end(self, ending: str) -> None:
         """`ending` is "finished", "stopped", or the name of the exception that ended the script."""

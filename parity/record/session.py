@@ -39,6 +39,9 @@ class Session:
         self._state["called"] = time.monotonic()
         self.pulse(updates)
 
+    def hold(self) -> None:
+        self._tell(held=True)
+
     def fail(self, reason: str) -> None:
         """For what the trace cannot say, since it is the trace that cannot be written."""
         self._tell(failure=reason[:200])

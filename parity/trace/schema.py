@@ -381,6 +381,10 @@ class Saved(Line, tag="saved"):
     tensors: list[SavedTensor]
     unread: int
     where: str | None = None
+    others: dict[str, Digest] = {}
+    """By top-level key: of the numbers and text that it holds."""
+    gone: bool = False
+    """Whether this says that the file has been removed."""
 
 
 class Unused(Strict):

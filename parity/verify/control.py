@@ -69,6 +69,7 @@ def follow_up(comparison: Comparison, a: Recorded, b: Recorded, runner: Runner, 
             name, first.side, purpose=purpose, rerun=True, max_steps=steps, finish=finish, layers_at=layers_at
         )
         remove(runner.out / "work" / name)
+        comparison.remarks += again.remarks
         control = compare(first.trace, again.trace, runner.rules.tolerance, labels=("first run", "second run"))
         if reason := _proves_nothing(control, found):
             comparison.remarks.append(f"A rerun of {label} cannot show whether it repeats itself: {reason}.")

@@ -17,7 +17,7 @@ from parity.compare.noise import noise_under_replay
 from parity.compare.pairing.ranks import RankWithRank
 from parity.compare.replay.aligner import Aligner
 from parity.compare.warnings import inspect
-from parity.console import plural, short, some
+from parity.console import plural, short
 from parity.launch.sides import Side
 from parity.report.result import About, Replayed
 from parity.storage import remove
@@ -80,11 +80,7 @@ class Taped:
         purpose = f" on {plain.context.sides[0]}'s weights, batches and random state"
         replayed = runner.record(name, side, purpose=purpose, **settings)
         comparison = compare(first.trace, replayed.trace, runner.rules.tolerance, RankWithRank(alignment), EveryCause())
-        if replayed.strays:
-            comparison.remarks.append(
-                f"{some(replayed.strays)} changed during the replay, by unknown means. If an earlier version was "
-                f"put back, the later one is in {short(runner.out / 'work')}."
-            )
+        comparison.remarks += replayed.remarks
         comparison.warnings = plain.warnings  # These are about each script as it runs by itself.
         self._look_closer(comparison, replayed, settings)
         return self._finish(comparison, alignment, replayed=True)

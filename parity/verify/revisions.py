@@ -13,6 +13,7 @@ from parity.launch.git import git
 from parity.launch.process import Command
 from parity.launch.sides import Side, command_side
 from parity.storage import remove
+from parity.verify.untracked import mirror
 
 _MAX_NEIGHBOURS = 1000
 
@@ -45,28 +46,8 @@ def _export(root: Path, commit: str, tree: Path) -> set[str]:
             tracked.add(name)
         elif (root / name / ".git").exists():  # A submodule that is checked out.
             tracked |= {f"{name}/{inner}" for inner in _export(root / name, digest, tree / name)}
-    _link_untracked(root, tree)
+    mirror(root, _listed(root, "ls-files", "--others", "--directory"), tree)
     return tracked
-
-
-def _link(source: Path, link: Path) -> None:
-    if source.name == "__pycache__" or link.parent.resolve() != link.parent:  # Through a link, it would land elsewhere.
-        return
-    if link.is_dir() and not link.is_symlink() and source.is_dir():
-        for inner in source.iterdir():
-            _link(inner, link / inner.name)
-    elif not os.path.lexists(link):
-        with suppress(FileExistsError, NotADirectoryError):  # The commit has a file where this needs a folder.
-            link.parent.mkdir(parents=True, exist_ok=True)
-            if source.suffix in (".py", ".sh") and source.is_file():  # A linked script would look beside its original.
-                shutil.copy2(source, link)
-            else:
-                link.symlink_to(source)
-
-
-def _link_untracked(root: Path, tree: Path) -> None:
-    for name in _listed(root, "ls-files", "--others", "--directory"):
-        _link(root / name, tree / name)
 
 
 class Repository:

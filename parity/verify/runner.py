@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from parity.console import say, short
+from parity.console import say, short, some
 from parity.launch.bars import Bars
 from parity.launch.divergence import Divergence
 from parity.launch.files.footprint import Care, Footprint
@@ -28,6 +28,7 @@ class Recorded:
     seconds: float = 0.0
     strays: list[str] = field(default_factory=list)
     """Files that changed while it ran, and that a rerun might change again unseen."""
+    remarks: list[str] = field(default_factory=list)
 
 
 class Runner:
@@ -101,4 +102,11 @@ class Runner:
         if recording.files and not recording.files.care.undone:
             self._footprints.append(recording.footprint)
         trace, strays = trace if self.peers.leads else Trace.open(recording.trace), recording.footprint.strays
-        return Recorded(name, trace, recording.side, recording.job.seconds, sorted(map(short, strays)))
+        remarks = []
+        tree = recording.side.checkout.tree if recording.side.checkout and recording.side.checkout.commit else self.out
+        if displaced := [path for path in recording.footprint.displaced if not Path(path).is_relative_to(tree)]:
+            files, kept = some(list(map(short, displaced))), short(self.out / "work" / f"{name}-displaced")
+            remarks.append(
+                f"What changed {files} during a rerun is not known. The change was undone, and kept in {kept}."
+            )
+        return Recorded(name, trace, recording.side, recording.job.seconds, sorted(map(short, strays)), remarks)

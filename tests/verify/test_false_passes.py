@@ -50,6 +50,10 @@ def test_the_known_blind_spots(tmp_path, case):
             ("saves", f"bug {form}", "saved-weights", 12, "2.bias differs")
             for form in ("", "safetensors", "wrapped", "deep", "module", "buffer")
         ),
+        *((f"saves {form}", "bug", "saved-weights", 12, "2.bias differs") for form in ("private", "scripted", "numpy")),
+        ("swapped-in-file renamed", "bug", "saved-weights", 12, "both.pt: 4 of 8 tensors"),
+        ("moved-checkpoints", "bug", "saved-weights", 12, "in best.pt"),
+        ("moved-checkpoints linked", "bug", "saved-weights", 12, "in best.pt"),
         ("saves", "half", "saved-weights", 12, "and float16"),
         ("swapped-in-file", "bug", "saved-weights", 12, "both.pt: 8 of 8 tensors"),
         ("best-checkpoint", "bug", "saved-weights", 12, "last writes it after update 9"),
@@ -91,7 +95,10 @@ def test_a_difference_is_found(traces, words, change, cause, update, text):
     ("words", "change", "covered"),
     [
         *(("saves", form, "1 saved file") for form in ("safetensors", "deep", "module", "buffer")),
-        ("saves", "wrapped", "Not covered: the tensors that only more.py (B) saves in epoch=1.ckpt, such as best."),
+        ("saves", "wrapped", "only more.py (B) saves in epoch=1.ckpt, such as best; the names in model.pt, such as"),
+        ("saves", "twice", "1 saved file"),
+        ("saves epoch", "again", "what differs in model.pt and is no tensor: epoch"),
+        ("moved-checkpoints", "pruned", "5.pt, which only more.py (A) keeps"),
         ("saves", "nothing", "0 saved files. Not covered: model.pt, which only more.py (A) saves."),
         ("decides text", "again", "12 updates of 4 tensors, 64 evaluated examples"),
         ("by-hand", "optimizer", "6 updates of 4 tensors"),
@@ -120,6 +127,7 @@ def test_nothing_unseen_is_said_to_agree(traces):
     [
         ("attention", "rounded", ("close",)),
         ("attention", "rounded bug", ("diverged", "optimizer", 1)),
+        ("small-saved", "bug", ("diverged", "saved-weights", 12)),
         ("decides masked", "rounded", ("close",)),
         ("decides masked", "bug", ("diverged", "evaluation", 12)),
         ("decides large", "bug", ("diverged", "evaluation", 12)),

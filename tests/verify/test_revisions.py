@@ -88,6 +88,27 @@ def test_a_changed_activation_is_found_and_a_changed_comment_passes(site, instal
     assert (repository_state(), Path(result.about.out, "checkouts").exists()) == (before, False)
 
 
+def test_a_commit_cannot_harm_untracked_files_and_says_which_it_read():
+    Path("data/old.pt").write_text("mine")
+    Path("data/train.log").write_text("mine")
+    Path("run.sh").write_text("rm data/*.pt; python train.py > data/train.log")
+    Path("train.py").write_text(TRAIN + "import shutil; shutil.rmtree('data')")
+    commit("clears up")
+    Path("train.py").write_text(TRAIN)
+    result = parity.diff("sh run.sh", "python train.py", rev="main")
+    assert result.verdict == "identical", render(result)
+    assert (Path("data/old.pt").read_text(), Path("data/train.log").read_text()) == ("mine", "mine")
+    assert "how data/numbers.txt came about, which git does not track" in " ".join(result.coverage.not_covered)
+
+
+def test_an_untracked_link_leads_to_the_commits_own_file():
+    Path("data/numbers.txt").rename("numbers.txt")
+    Path("data/numbers.txt").symlink_to("../numbers.txt")
+    commit("linked")
+    Path("numbers.txt").write_text("1 3")
+    assert parity.diff("python train.py", rev="main", reruns=False).verdict == "diverged"
+
+
 def test_an_installed_copy_of_the_project_proves_nothing(site):
     (site / "project.pth").unlink()
     shutil.copytree("src/project", site / "project")

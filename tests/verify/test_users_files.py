@@ -32,6 +32,7 @@ def names(folder="."):
 def assert_marks_of_first_starts():
     assert Path("all.log").read_text() == "none 6\ntanh 6\n"
     assert Path("notes.txt").read_text() == "mine"
+    assert Path("notes.txt").stat().st_mode & 0o200
     assert os.readlink("latest") == "tanh-results/deep/step-6.pt"
     assert sqlite3.connect("results.db").execute("select * from runs").fetchall() == [(6,), (6,)]
     for name in ("none", "tanh"):
@@ -79,6 +80,19 @@ def test_what_a_shell_writes_is_put_back_or_not_risked():
     result = parity.diff("sh hidden.sh none", "sh hidden.sh tanh")
     assert (result.findings[0].subject, Path("start").read_text()) == ("1", "once\nonce\n")
     assert "start changed while it ran" in result.notes[0]
+
+
+def test_a_wrapper_goes_no_further_in_a_rerun():
+    Path("project").mkdir()
+    shutil.copy("quick.py", "project")
+    wrapper = 'trap "echo >> $PWD/../trapped" EXIT; echo >> ../starts; python quick.py "$1"; echo >> "../$1.done"'
+    Path("project/run.sh").write_text(wrapper)
+    result = parity.diff("bash run.sh none", "bash run.sh tanh", cwd_a="project", cwd_b="project")
+    assert "Each run repeats itself" in result.findings[0].evidence, render(result)
+    assert [len(Path(name).read_text()) for name in ("starts", "trapped", "none.done", "tanh.done")] == [2, 2, 1, 1]
+    (kept,) = Path(result.about.out).glob("work/b-again*-displaced/**/starts")
+    assert len(kept.read_text()) == 3
+    assert "starts during a rerun is not known" in result.notes[0]
 
 
 def test_without_reruns_the_layer_is_still_named():
@@ -148,6 +162,11 @@ def test_a_stale_cache_gives_no_pass():
         result = parity.diff(*commands)
         assert (outcome(result)[:2], result.findings[0].subject) == (("inconclusive", "leftover-files"), "cache.pkl")
     assert parity.diff(*commands, shared=["cache.pkl"]).passed
+
+
+def test_a_stale_cache_gives_no_pass_through_safetensors():
+    result = parity.diff("python quick.py maps", "python quick.py maps rescaled")
+    assert (result.verdict, result.findings[0].subject) == ("inconclusive", "cache.safetensors")
 
 
 def test_a_shared_download_is_no_fault():

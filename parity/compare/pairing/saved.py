@@ -49,12 +49,24 @@ def _by_name(inner: Tensors, outer: Tensors) -> Matches | None:
     return [(inner.pop(place), outer.pop(other)) for place, other in found.items()]
 
 
+def _by_section(a: Tensors, b: Tensors) -> Matches:
+    """Names decide too under any top-level key, such as `model`, that holds the same ones in both files."""
+    sections: list[dict[str, dict[str, int]]] = [defaultdict(dict), defaultdict(dict)]
+    for found, tensors in zip(sections, (a, b), strict=True):
+        for place, tensor in tensors.items():
+            if "*" not in tensor.name and not (key := tensor.name.partition(".")[0]).isdigit():
+                found[key][tensor.name] = place
+    alike = [(mine, sections[1][key]) for key, mine in sections[0].items() if mine.keys() == sections[1][key].keys()]
+    return [(a.pop(mine[name]), b.pop(theirs[name])) for mine, theirs in alike for name in mine]
+
+
 def match_saved(
     mine: list[SavedTensor], theirs: list[SavedTensor]
 ) -> tuple[Matches, list[SavedTensor], list[SavedTensor]]:
     """The pairs, and each side's tensors that the other file does not hold. A second copy of a tied weight is held."""
     a, b = dict(enumerate(mine)), dict(enumerate(theirs))
     matches = _by_name(a, b) or [(x, y) for y, x in _by_name(b, a) or ()]
+    matches += _by_section(a, b)
     matches += _take(lambda tensor: (tensor.name, tensor.digest), a, b)
     matches += _take(lambda tensor: tensor.digest, a, b)
     depth = max((tensor.name.count(".") + 1 for tensor in (*a.values(), *b.values())), default=0)
@@ -63,7 +75,8 @@ def match_saved(
     matches += _take(lambda tensor: tensor.name, a, b)
     if not matches and sorted(map(shape, mine)) == sorted(map(shape, theirs)):  # A list against a dict, say.
         matches = _take(shape, a, b)
-    digests_a, digests_b = ({tensor.digest for tensor in side} for side in (mine, theirs))
+    # Many tensors start as all ones or all zeros, and only a matrix is ever tied.
+    digests_a, digests_b = ({tensor.digest for tensor in side if "," in tensor.layout} for side in (mine, theirs))
     return (
         matches,
         [tensor for tensor in a.values() if tensor.digest not in digests_b],

@@ -1,5 +1,6 @@
 """The tensors that the runs save."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -52,10 +53,14 @@ class _Files:
     latest: tuple[dict[str, _File], dict[str, _File]] = field(default_factory=lambda: ({}, {}))
     """What each run would leave behind, by path."""
     forgotten: list[int] = field(default_factory=lambda: [0, 0])
+    removed: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
 
     def add(self, side: int, file: _File) -> None:
         latest = self.latest[side]
         latest.pop(file.saved.file, None)
+        if file.saved.gone:
+            self.removed[side].add(file.saved.file)
+            return
         latest[file.saved.file] = file
         if len(latest) > _MAX_FILES and not latest.pop(next(iter(latest))).compared:
             self.forgotten[side] += 1
@@ -70,7 +75,13 @@ def _kind(tensor: SavedTensor) -> str:
     return tensor.name.rpartition("*.")[2] if "*." in tensor.name else ""
 
 
-def _beyond_tolerance(differing: Matches, context: Context) -> Matches:
+def _a_multiple(x: SavedTensor, y: SavedTensor) -> bool:
+    """As a negated, scaled or cleared tensor is, and one that has wandered is not."""
+    dot = sum(p * q for p, q in zip(x.sketch[1:], y.sketch[1:], strict=True))
+    return abs(dot) >= (1 - 1e-6) * math.hypot(*x.sketch[1:]) * math.hypot(*y.sketch[1:])
+
+
+def _beyond_tolerance(differing: Matches, file: str, context: Context) -> Matches:
     """A tensor that follows a gradient of mere rounding error wanders, and is judged against those of its kind."""
     kinds = {_kind(x) for x, _ in differing}
     floors = {
@@ -79,8 +90,16 @@ def _beyond_tolerance(differing: Matches, context: Context) -> Matches:
     }
 
     def close(x: SavedTensor, y: SavedTensor) -> bool:
-        measurable = x.layout == y.layout and "float" in x.layout
-        return measurable and context.close(x.sketch, y.sketch, elements(x.layout), floors[_kind(x)])
+        if x.layout != y.layout or "float" not in x.layout:
+            return False
+        if context.close(x.sketch, y.sketch, elements(x.layout)):
+            return True
+        if _a_multiple(x, y) or not context.close(x.sketch, y.sketch, elements(x.layout), floors[_kind(x)]):
+            return False
+        context.leave(
+            f"saved tensors that are too small for the tolerance, such as {x.name} in {file}", "small tensors"
+        )
+        return True
 
     return [(x, y) for x, y in differing if not close(x, y)]
 
@@ -94,9 +113,13 @@ def _compare(mine: _File, theirs: _File, context: Context) -> Evidence | None:
         if tensors:
             what = f"the tensors that only {side} saves in {saved.file}, such as {tensors[0].name}"
             context.leave(what, topic=f"only {side} saves {tensors[0].name}", one_sided=True)
+    if renamed := next(((x.name, y.name) for x, y in matches if x.name != y.name), None):
+        context.leave(f"the names in {a.file}, such as {renamed[0]} against {renamed[1]}", topic="saved names")
+    if others := [key for key in a.others | b.others if a.others.get(key) != b.others.get(key)]:
+        context.leave(f"what differs in {a.file} and is no tensor: {some(others)}", topic="saved values")
     if a.unread or b.unread:
         context.leave(f"the sharded or wrapped tensors in {a.file}", topic="unread tensors")
-    differing = _beyond_tolerance([(x, y) for x, y in matches if x.digest != y.digest], context)
+    differing = _beyond_tolerance([(x, y) for x, y in matches if x.digest != y.digest], a.file, context)
     if not differing:
         return None
     differing.sort(key=lambda both: -relative(both[0].sketch, both[1].sketch))
@@ -155,6 +178,7 @@ def at_the_same_update(context: Context) -> Evidence | None:
     for side, found in enumerate((mine, theirs)):
         for file in found:
             files.add(side, file)
+        found[:] = [file for file in found if not file.saved.gone]
     pairs = _pair_by(lambda file: (file.saved.file, file.rank), mine, theirs)
     pairs += _pair_by(lambda file: (_name(file), file.rank), mine, theirs)
     pairs += _pair_by(_name, mine, theirs)
@@ -170,9 +194,11 @@ def at_the_same_update(context: Context) -> Evidence | None:
 def left_behind(context: Context) -> Evidence | None:
     """A file of one name that the runs last wrote at other updates, as when they disagree on the best checkpoint."""
     files = context.memory(_Files)
-    if not context.alignment:  # Before its first update, a replayed run still has its own luck.
-        for latest, run in zip(files.latest, context.runs, strict=True):
-            for saved in reversed(run.early_saves):
+    for latest, removed, run in zip(files.latest, files.removed, context.runs, strict=True):
+        for saved in reversed(run.early_saves):
+            if context.alignment and saved.file not in latest:  # A replayed run still has its own luck then.
+                context.leave(f"files saved before the first update, such as {saved.file}", topic="early saves")
+            elif saved.file not in removed:
                 latest.setdefault(saved.file, _File(saved, 0))
     mine, theirs = (list(latest.values()) for latest in files.latest)
     counts = [Counter(map(_name, side)) for side in (mine, theirs)]
@@ -189,4 +215,9 @@ def left_behind(context: Context) -> Evidence | None:
     for side, latest, forgotten in zip(context.sides, files.latest, files.forgotten, strict=True):
         if alone := [name for name, file in latest.items() if not file.compared]:
             context.leave(f"{some(alone, forgotten)}, which only {side} saves", one_sided=True)
+    for side, latest, removed, others in zip(
+        context.sides, files.latest, files.removed[::-1], files.latest[::-1], strict=True
+    ):
+        if kept := sorted((latest.keys() & removed) - others.keys()):
+            context.leave(f"{some(kept)}, which only {side} keeps", one_sided=True)
     return None

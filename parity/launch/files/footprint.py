@@ -13,16 +13,18 @@ from typing import Any
 
 import psutil
 
+from parity.launch.checkout import Checkout
 from parity.launch.files import ledger
-from parity.launch.files.survey import open_for_writing, stamp, survey
-from parity.launch.files.undo import ORIGINALS, undo
+from parity.launch.files.mentions import Mentions
+from parity.launch.files.survey import Stamp, open_for_writing, stamp, survey
+from parity.launch.files.undo import ORIGINALS, changed, undo
 from parity.launch.process import Command
 from parity.record.files import originals
-from parity.record.files.journal import FETCHED
 from parity.record.files.origins import DOWNLOAD, LOG, OWN
 from parity.storage import cache_folder
 
 _BYTES_TO_COPY, _LARGE_FILE = 1 << 30, 64 << 20
+STRAY = "stray"
 
 
 @dataclass
@@ -34,11 +36,17 @@ class Footprint:
     """Those of them that it left, and that hold no saved tensors."""
     strays: set[str] = field(default_factory=set)
     """Changed meanwhile, by the command or by anyone else."""
+    earlier_strays: set[str] = field(default_factory=set)
+    """Those of earlier starts that it left as they were. C code may have read them unseen."""
+    touched: set[str] = field(default_factory=set)
+    """Removed, renamed or given another mode, by Python."""
+    displaced: list[str] = field(default_factory=list)
+    """Put back or removed after it, though it may have been someone else who changed them. Each has a copy."""
     reads: dict[str, tuple[str, float]] = field(default_factory=dict)
     """Of files that an earlier start wrote: the kind, and when."""
     modules: list[dict[str, str]] = field(default_factory=list)
     reached: set[str] = field(default_factory=set)
-    """For a copy of another commit: what it read outside the copy."""
+    """For a copy of another commit: what it read, in the copy or through it."""
     failure: str | None = None
 
 
@@ -58,35 +66,39 @@ def _within(path: str, folders: list[str]) -> bool:
     return any(f"{path}{os.sep}".startswith(f"{folder}{os.sep}") for folder in folders)
 
 
-def _text_of(command: Command) -> str:
-    """Its words, and the wrapper scripts that they name."""
-    texts = list(command.words)
-    for word in command.words:
-        with contextlib.suppress(OSError, ValueError):
-            path = Path(command.cwd or "", word)
-            if path.suffix != ".py" and path.is_file() and path.stat().st_size < 1 << 16:
-                texts.append(path.read_text())
-    return "\n".join(texts)
-
-
 class FileWatch:
     def __init__(
-        self, words: list[str], command: Command, scratch: Path, own: Path, ours: list[Path], care: Care
+        self,
+        words: list[str],
+        command: Command,
+        scratch: Path,
+        own: Path,
+        ours: list[Path],
+        care: Care,
+        checkout: Checkout | None,
     ) -> None:
         """`words` are the command as it is remembered, `own` its {out}, and `ours` the folders that are Parity's."""
-        self.words, self.command, self.scratch, self.care = words, command, scratch, care
+        self.words, self.named, self.scratch, self.care = words, Mentions(command), scratch, care
         self.own = os.path.realpath(own)
         self.root = Path(command.cwd or Path.cwd())
         self.ignored = [os.path.realpath(folder) for folder in (*ours, scratch, cache_folder(""))]
         self.shared = list(map(os.path.realpath, care.shared))
         remembered = ledger.still_there([words, *care.commands])
         self.earlier = {path: kind for path, kind in remembered.items() if not _within(path, self.shared)}
+        if checkout:
+            self.earlier |= {checkout.in_the_tree(path): kind for path, kind in self.earlier.items()}
         self.held_open: set[str] = set()
         self._journal, self._originals = scratch / "journal", scratch / ORIGINALS
         self._journal.mkdir()
-        self._before = survey(self.root, [*self.ignored, self.own])
+        self._before = self._survey()
         if care.undone:
             self._keep_earlier_files()
+
+    def _survey(self) -> dict[str, Stamp | None]:
+        ours = [*self.ignored, self.own]
+        return survey(self.root, ours) | {
+            path: now for path, now in self.named.survey().items() if not _within(path, ours)
+        }
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -109,7 +121,9 @@ class FileWatch:
                 originals.keep(str(self._originals), path)
             for path in (path for path, kind in footprint.written.items() if kind != DOWNLOAD and stamp(path)):
                 size = os.path.getsize(path)
-                originals.keep(str(self._originals), path, link=size > min(budget, _LARGE_FILE))
+                originals.keep(
+                    str(self._originals), path, link=size > min(budget, _LARGE_FILE) and path not in self.named
+                )
                 budget -= min(size, _LARGE_FILE)
 
     def look_at(self, family: list[psutil.Process]) -> None:
@@ -136,6 +150,8 @@ class FileWatch:
         for entry in self._entries():
             if "wrote" in entry:
                 found.written[entry["wrote"]] = entry["kind"]
+            elif "touched" in entry:
+                found.touched.add(entry["touched"])
             elif "read" in entry:
                 found.reads.setdefault(entry["read"], (self.earlier[entry["read"]], entry["time"]))
             elif "reached" in entry:
@@ -146,36 +162,33 @@ class FileWatch:
         return found
 
     def _attribute(self, found: Footprint) -> None:
-        """A changed file is the command's if it held it open, names it, or made the folder that it is in."""
-        after = survey(self.root, [*self.ignored, self.own])
-        changed = {path for path, now in after.items() if now != self._before.get(path, ())} - found.written.keys()
+        """A changed file is the command's if it held it open, its wrapper names it, or it made the file's folder."""
+        news = {
+            path for path, now in self._survey().items() if now != self._before.get(path, ())
+        } - found.written.keys()
         found.by_other_programs = {path for path in self.held_open if not _within(path, [*self.ignored, self.own])}
         found.by_other_programs -= found.written.keys()
-        if not changed:
+        if not news:
             return
-        text, others = _text_of(self.command), open_for_writing(psutil.process_iter())
+        others = open_for_writing(psutil.process_iter())
         footprints = (found, *self.care.earlier)
         made = [path for each in footprints for path in (*each.written, *each.by_other_programs) if os.path.isdir(path)]
-        for path in sorted(changed - others):
-            named = re.search(rf"(?<![\w.-]){re.escape(os.path.basename(path))}(?![\w.-])", text)
+        for path in sorted(news - others):
             source = path.endswith((".py", ".sh")) and path in self._before  # The user's own edit.
-            if path in self.held_open or _within(path, made) or (named and not source):
+            if path in self.held_open or _within(path, made) or (path in self.named and not source):
                 found.by_other_programs.add(path)
                 if os.path.isdir(path):
                     made.append(path)
             elif not source and not os.path.isdir(path):
                 found.strays.add(path)
 
-    def _set_aside(self, paths: set[str], folder: Path) -> None:
-        for path in filter(os.path.isfile, paths):
-            target = folder / Path(path).relative_to(Path(path).anchor)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(path, target)
-
     def finish(self, displaced: Path) -> Footprint:
         """Undoes the start, if it is to be. What goes then, and was not surely the script's, is kept in `displaced`."""
         found = self._read_journals()
         found.others = [path for path, kind in found.written.items() if kind == OWN and os.path.isfile(path)]
+        found.earlier_strays = {
+            path for path, kind in self.earlier.items() if kind == STRAY and self._before.get(path) == stamp(path)
+        }
         try:
             self._attribute(found)
             if self.care.undone:
@@ -189,18 +202,22 @@ class FileWatch:
                 for path, kind in found.written.items()
                 if kind not in (DOWNLOAD, LOG) and os.path.isfile(path)
             }
-            others = dict.fromkeys(found.by_other_programs, OWN) | dict.fromkeys(found.strays, FETCHED)
+            others = dict.fromkeys(found.by_other_programs, OWN) | dict.fromkeys(found.strays, STRAY)
             ledger.remember(self.words, others | fed)
         return found
 
     def _remove_new(self, found: Footprint, displaced: Path) -> None:
-        kept = {path for each in self.care.earlier for path in each.strays}
         new = {
             path
             for path in found.by_other_programs
             if path not in self._before and _within(path, [os.path.realpath(self.root)])
         }
-        self._set_aside((found.strays & kept) | (new - self.held_open), displaced)
+        unsure = new.union(changed(self._originals)) - self.held_open - found.written.keys() - found.touched
+        found.displaced = sorted(filter(os.path.isfile, unsure))
+        for path in found.displaced:
+            target = displaced / Path(path).relative_to(Path(path).anchor)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(path, target)
         for path in sorted(new, reverse=True):
             with contextlib.suppress(OSError):
                 (os.rmdir if os.path.isdir(path) else os.remove)(path)

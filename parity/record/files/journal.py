@@ -64,13 +64,15 @@ class Journal:
             return
         if self.originals and writer != origins.DOWNLOAD and not f"{path}{os.sep}".startswith(self.own):
             (originals.keep_tree if tree else originals.keep)(self.originals, path, removes)
+            if removes:
+                self.log(touched=path)
         kind = kind if kind and writer == origins.OWN else writer
         if not removes and self.written.get(path) != kind:
             self.written[path] = kind
             self.log(wrote=path, kind=kind)
 
     def _reading(self, path: Any) -> None:
-        if self.checkout and (path.startswith(self.checkout["root"]) or ".." in path):
+        if self.checkout and self.checkout["copy"] != self.checkout["root"] and "-packages" not in path:
             self._reading_the_tree(os.path.realpath(path))
         if not self.earlier:
             return
@@ -83,10 +85,15 @@ class Journal:
             self.log(read=path, time=time.monotonic())
 
     def _reading_the_tree(self, path: str) -> None:
-        """A copy of another commit can still reach the user's checkout by its whole path."""
+        """A copy of another commit can still reach the user's checkout, and what git does not track serves both."""
         assert self.checkout
-        outside = not path.startswith(self.checkout["copy"] + os.sep) and "-packages" not in path
-        if outside and path not in self._from_the_tree and len(self._from_the_tree) < _MAX_LISTED:
+        inside = path.startswith(tuple(os.path.join(tree, "") for tree in self.checkout.values()))
+        if (
+            inside
+            and "-packages" not in path
+            and path not in self._from_the_tree
+            and len(self._from_the_tree) < _MAX_LISTED
+        ):
             self._from_the_tree.add(path)
             self.log(reached=path)
 
@@ -149,6 +156,10 @@ class Journal:
         if not isinstance(path, int):
             self._changing(os.path.realpath(os.fsdecode(path)))
 
+    def _chmodded(self, path: Any, mode: int, folder: int | None) -> None:
+        if self.originals and not isinstance(path, int):
+            self._changing(os.path.realpath(_place(path, folder)), removes=True)
+
     def _connected(self, database: Any) -> None:
         path = os.fsdecode(database).removeprefix("file:").partition("?")[0]
         if path and ":memory:" not in path:
@@ -166,6 +177,7 @@ class Journal:
             "os.remove": self._removed,
             "os.rmdir": self._removed,
             "os.truncate": self._altered,
+            "os.chmod": self._chmodded,
             "sqlite3.connect": self._connected,
             "shutil.copyfile": self._copied,
             "urllib.Request": self._requested,
@@ -194,21 +206,33 @@ class Journal:
         def torch_save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Hook:
             return saving(f)
 
-        def save_file(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Hook:
+        def save_file(tensors: Any = None, filename: Any = None, *args: Any, **kwargs: Any) -> Hook:
             return saving(filename)
-
-        def load_file(filename: Any, *args: Any, **kwargs: Any) -> Hook:
-            self._reading(os.fspath(filename))
-            yield
 
         def attach_torch(torch: Any) -> None:
             guard.wrap(torch, "save", torch_save, torch.serialization)
-            guard.wrap(torch.jit, "save", lambda m, f, *args, **kwargs: saving(f))
+            for owner in (torch.jit, torch.jit.RecursiveScriptModule):
+                guard.wrap(owner, "save", lambda m, f, *args, **kwargs: saving(f))
 
         def attach_safetensors(module: Any) -> None:
             guard.wrap(module, "save_file", save_file)
-            guard.wrap(module, "load_file", load_file)
+
+        def attach_reader(module: Any) -> None:
+            original = module.safe_open
+
+            class Reader(type):
+                """The class cannot be subclassed, and a function in its place would fail as a type."""
+
+                def __call__(cls, filename: Any, *args: Any, **kwargs: Any) -> Any:
+                    guard.run(lambda: self._reading(os.fspath(filename)))
+                    return original(filename, *args, **kwargs)
+
+                def __instancecheck__(cls, instance: Any) -> bool:
+                    return isinstance(instance, original)
+
+            module.safe_open = Reader("safe_open", (), {})
 
         when_imported("torch", lambda module: guard.run(attach_torch, module))
+        when_imported("safetensors", lambda module: guard.run(attach_reader, module))
         when_imported("safetensors.torch", lambda module: guard.run(attach_safetensors, module))
         when_imported("safetensors.numpy", lambda module: guard.run(attach_safetensors, module))

@@ -28,12 +28,12 @@ def _describe(path: str, kept: str, link: bool) -> dict[str, Any]:
     if stat.S_ISLNK(found.st_mode):
         return {"was": "link", "target": os.readlink(path)}
     if not stat.S_ISREG(found.st_mode):
-        return {"was": "folder" if stat.S_ISDIR(found.st_mode) else "special"}
+        return {"was": "folder", "mode": found.st_mode} if stat.S_ISDIR(found.st_mode) else {"was": "special"}
     with contextlib.suppress(FileNotFoundError):
         os.remove(kept)
     if not (link and _hard_link(path, kept)):
         shutil.copy2(path, kept)
-    return {"was": "file", "stamp": [found.st_mtime_ns, found.st_size, found.st_ino]}
+    return {"was": "file", "mode": found.st_mode, "stamp": [found.st_mtime_ns, found.st_size, found.st_ino]}
 
 
 def keep(folder: str, path: str, link: bool = False) -> None:

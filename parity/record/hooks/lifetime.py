@@ -15,6 +15,8 @@ from ..recorder import Recorder
 from ..session import Session
 from .guard import TorchGuard
 
+_SECONDS_TO_HOLD = 60
+
 
 class Lifetime:
     def __init__(self, recorder: Recorder) -> None:
@@ -48,6 +50,7 @@ class Lifetime:
         in_a_loader = any(name.startswith("torch.utils.data") for name in context.running_modules())
         if in_a_loader or self.recorder.session.writer is not None:
             self.guard.on, self.recorder.ended, self.recorder.due_to_stop = False, True, False
+            self.recorder.settings["hold"] = False
         else:
             self.recorder.session = Session(self.recorder.settings)
 
@@ -61,3 +64,7 @@ class Lifetime:
                 time.sleep(0.1)
         self.guard.run(self.recorder.end, type(error).__name__ if error else "finished")
         self.guard.on = False
+        if self.recorder.settings.get("hold") and self.recorder.updates and not error:
+            # The launcher kills the job now, before a wrapper can go on to copy or publish what this rerun has saved.
+            self.recorder.session.hold()
+            time.sleep(_SECONDS_TO_HOLD)

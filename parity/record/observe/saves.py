@@ -1,7 +1,9 @@
-"""The tensors inside whatever a script saves, at any depth."""
+"""The tensors inside whatever a script saves, at any depth, and what becomes of the files."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 import types
 from collections import deque
@@ -11,16 +13,21 @@ from typing import Any
 import torch
 
 from ...trace.format import Record, hexed, rounded
-from ..digest.digests import Unreadable, combine, layout, plain, summarise
+from .. import context
+from ..digest.digests import Unreadable, combine, layout, of_text, plain, summarise
 
-_MAX_TENSORS = 20_000
+_MAX_TENSORS, _MAX_OTHERS, _MAX_FILES = 20_000, 64, 64
 _NO_INSIDE = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, types.MethodType)
+_EVERY_MODULES = {*vars(torch.nn.Module()), "_c"} - {"training"}
+_SIMPLE = (str, bytes, int, float)
 _RANDOM_STATE = re.compile(r"rng|random|seed|generator", re.I)
 
 
 def _inside(value: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(value, torch.jit.ScriptModule):
+        return value.state_dict().items()
     if isinstance(value, torch.nn.Module):
-        rest = [item for item in vars(value).items() if not item[0].startswith("_")]
+        rest = [item for item in vars(value).items() if item[0] not in _EVERY_MODULES]
         packed = value.state_dict().items() if "_packed_params" in vars(value) else ()
         return [*value._parameters.items(), *value._buffers.items(), *value._modules.items(), *rest, *packed]
     if isinstance(value, Mapping):
@@ -44,25 +51,46 @@ def _is_random_state(name: str, tensor: torch.Tensor) -> bool:
     return len(tensor) == len(torch.get_rng_state()) or bool(_RANDOM_STATE.search(name))
 
 
-def _tensors(root: Any) -> Iterable[tuple[str, torch.Tensor]]:
+def _from_numpy(value: Any) -> Any:
+    """An array of real numbers is as good as a tensor. Any other may be a random state, or text."""
+    if type(value).__module__ != "numpy" or not hasattr(value, "tobytes"):
+        return value
+    with contextlib.suppress(TypeError, ValueError):
+        if value.dtype.kind == "f" and value.ndim:
+            return torch.from_numpy(value.copy())
+    return repr(value.tolist())
+
+
+def _contents(root: Any) -> Iterable[tuple[str, Any]]:
+    """Tensors, numbers and text."""
     waiting, seen = [("", root)], {}
     while waiting:
         name, value = waiting.pop()
+        value = _from_numpy(value)
         if isinstance(value, torch.Tensor):
             if not _is_random_state(name, value):
                 yield name or "the tensor", value
+        elif isinstance(value, _SIMPLE):
+            yield name, value
         elif not isinstance(value, _NO_INSIDE) and id(value) not in seen:
             seen[id(value)] = value  # Kept, so that its id is not used again.
-            inside = [(key, item) for key, item in _inside(value) if not isinstance(item, _NO_INSIDE)]
-            waiting += [(f"{name}.{key}"[-200:] if name else key[:200], item) for key, item in reversed(inside)]
+            waiting += [
+                (f"{name}.{key}"[-200:] if name else key[:200], item) for key, item in list(_inside(value))[::-1]
+            ]
 
 
 def describe_saved(value: Any) -> Record:
     rows: list[list[Any]] = []
+    others: dict[str, int] = {}
     unread = rest = 0
-    for name, tensor in _tensors(value):
+    for name, item in _contents(value):
+        if not isinstance(item, torch.Tensor):
+            key = name.partition(".")[0][:40]
+            key = key if key in others or len(others) < _MAX_OTHERS else "the rest"
+            others[key] = others.get(key, 0) + of_text(ascii((name, item)))
+            continue
         try:
-            tensor = plain(tensor)
+            tensor = plain(item)
         except Unreadable:
             unread += 1
             continue
@@ -73,4 +101,42 @@ def describe_saved(value: Any) -> Record:
             rest = combine(rest, digest)
     if rest:
         rows.append(["the rest", "tensors[]", hexed(rest), [0.0] * 4])
-    return {"tensors": rows, "unread": unread}
+    return {"tensors": rows, "unread": unread, "others": {key: hexed(digest) for key, digest in others.items()}}
+
+
+class Saves:
+    """A checkpoint is often written under one name, and then renamed, copied to `best`, or pruned."""
+
+    def __init__(self) -> None:
+        self._news: dict[Any, Record] = {}
+        self._files: dict[str, Record] = {}
+        self._told: set[str] = set()
+
+    def add(self, path: str | None, found: Record) -> None:
+        key = os.path.abspath(path) if path else len(self._news)
+        self._news[key] = {**found, "file": context.shown(path)}
+        if isinstance(key, str):
+            self._files.pop(key, None)
+            self._files[key] = found
+            if len(self._files) > _MAX_FILES:
+                del self._files[next(iter(self._files))]
+
+    def _under(self, path: str) -> list[str]:
+        return [known for known in self._files if f"{known}{os.sep}".startswith(f"{path}{os.sep}")]
+
+    def copied(self, source: str, target: str) -> None:
+        for path, found in [(path, self._files[path]) for path in self._under(source)]:
+            self.add(target + path[len(source) :], {**found, "where": context.where()})
+
+    def removed(self, gone: str) -> None:
+        for path in self._under(gone):
+            del self._files[path]
+            self._news.pop(path, None)
+            if path in self._told:
+                self._told.remove(path)
+                self._news[path] = {"file": context.shown(path), "tensors": [], "unread": 0, "gone": True}
+
+    def take(self) -> list[Record]:
+        news, self._news = self._news, {}
+        self._told = self._files.keys() & {*self._told, *news}
+        return list(news.values())

@@ -3,6 +3,8 @@
 import argparse
 import copy
 import io
+import os
+import shutil
 import signal
 import sys
 import threading
@@ -51,6 +53,20 @@ def saves():
         whole = copy.deepcopy(model)
         whole.load_state_dict(state)
         torch.save(whole, "model.pt")
+    elif "private" in CHANGES:
+        model._kept = state
+        torch.save(model, "model.pt")
+    elif "scripted" in CHANGES:
+        whole = copy.deepcopy(model)
+        whole.load_state_dict(state)
+        torch.jit.script(whole).save("model.pt")
+    elif "numpy" in CHANGES:
+        torch.save({name: value.numpy() for name, value in state.items()}, "model.pt")
+    elif "twice" in CHANGES:
+        torch.save(layers().state_dict(), "model.pt")
+        torch.save(state, "model.pt")
+    elif "epoch" in CHANGES:
+        torch.save({**state, "epoch": 1 + ("again" in CHANGES)}, "model.pt")
     elif "buffer" in CHANGES:
         torch.save(state, io.BytesIO())
     elif "nothing" not in CHANGES:
@@ -60,7 +76,25 @@ def saves():
 def swapped_in_file():
     first, last = copy.deepcopy((model := layers()).state_dict()), model.state_dict()
     train(model)
-    torch.save({"first": last, "last": first} if BUG else {"first": first, "last": last}, "both.pt")
+    key = "final" if BUG and "renamed" in CHANGES else "last"
+    torch.save({"first": last, key: first} if BUG else {"first": first, key: last}, "both.pt")
+
+
+def moved_checkpoints():
+    model = layers()
+    for update, _ in enumerate(fit(model), 1):
+        torch.save(model.state_dict(), "part")
+        os.replace("part", f"{update}.pt")
+        if update == (3 if BUG else 9):
+            (os.symlink if "linked" in CHANGES else shutil.copyfile)(f"{update}.pt", "best.pt")
+    if "pruned" in CHANGES:
+        os.remove("5.pt")
+
+
+def small_saved():
+    state = trained().state_dict()
+    state = {name: value * (1 + 1e-6 * BUG) for name, value in state.items()}
+    torch.save({**state, "small": torch.linspace(0, 1e-5, 8) * (-1 if BUG else 1)}, "model.pt")
 
 
 def best_checkpoint():

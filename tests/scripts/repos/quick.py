@@ -26,6 +26,14 @@ def data():
         if not Path("cache.pkl").exists():
             Path("cache.pkl").write_bytes(pickle.dumps(prepared().tolist()))
         return torch.tensor(pickle.loads(Path("cache.pkl").read_bytes()))  # noqa: S301
+    if "maps" in CHANGES:
+        from safetensors import safe_open
+        from safetensors.torch import save_file
+
+        if not Path("cache.safetensors").exists():
+            save_file({"x": prepared()}, "cache.safetensors")
+        with safe_open("cache.safetensors", "pt") as file:
+            return file.get_tensor("x")
     if "downloads" in CHANGES:
         if not Path("data.txt").exists():
             with urllib.request.urlopen(Path(__file__).as_uri()) as answer, open("data.txt", "wb") as file:
@@ -51,6 +59,7 @@ def leave_marks(done):
         database.execute("insert into runs values (?)", (done,))
     if RERUN:
         os.truncate("notes.txt", 1)
+        os.chmod("notes.txt", 0o400)
 
 
 if "skips-finished" in CHANGES and RERUN:
