@@ -85,6 +85,7 @@ class Rank:
         self.optimizer = Optimizer()
         """The one that made the current update."""
         self.trained: set[int] = set()
+        self.sharded = False
         self._models: set[str] = set()
         self.seeds: list[Seed] = []
         self.optimizers: dict[int, Optimizer] = {}
@@ -111,6 +112,7 @@ class Rank:
                 continue
             known = len(self.tensors)
             self.tensors += [Known(**structs.asdict(tensor), seen=self.updates) for tensor in record.tensors]
+            self.sharded = self.sharded or any(tensor.shard for tensor in record.tensors)
             self._models.update(tensor.model for tensor in record.tensors)
             if isinstance(record, End):
                 self.end = record
@@ -177,13 +179,27 @@ class Run:
             self.early_saves = [saved for rank in self.ranks.values() for saved in rank.saves]
         self.active = [rank for rank in self.ranks.values() if rank.current]
         updates = [rank.update for rank in self.active]
-        self.synced = len({update.gradients.digest for update in updates}) == 1 if len(updates) > 1 else None
+        self.synced = self.odd_rank([update.gradients for update in updates]) is None if len(updates) > 1 else None
         for update in updates:
             self.trained = self.trained or update.weights.digest != UNCHANGED
             losses = [] if update.skipped else [micro.loss.value for micro in update.micro]
             if self.not_finite is None and not all(map(math.isfinite, (update.weights.sketch[0], *losses))):
                 self.not_finite = update.update
         return bool(updates)
+
+    def odd_rank(self, stages: list[Values]) -> tuple[Rank, Rank] | None:
+        """Given a stage of each active rank: one whose copy of a tensor, or of a shard, differs from another's."""
+        ranks = list(zip(self.active, stages, strict=True))
+        if not any(rank.sharded for rank in self.active):
+            return next(((rank, self.active[0]) for rank, stage in ranks if stage.digest != stages[0].digest), None)
+        holders: dict[tuple[int, str], tuple[int, Rank]] = {}
+        for rank, stage in ranks:
+            for number, (digest, _) in stage.detail.summaries().items() if stage.detail else ():
+                if rank.tensors[number].shard or "tensor parallel" not in self.setup or stage is rank.update.weights:
+                    first = holders.setdefault((number, rank.tensors[number].shard), (digest, rank))
+                    if first[0] != digest:
+                        return rank, first[1]
+        return None
 
     @property
     def updates(self) -> int:

@@ -110,6 +110,7 @@ _STEP_CAUSES = ("trainable", "accumulation", "learning-rate", "optimizer")
 STAGES = (
     Stage("fresh start", (leftovers.leftovers,), "leftovers", ("leftover-files",), When.START, On.RUNS),
     Stage("ranks", (topology.world,), "rank world setup", ("topology",), When.START, On.RUNS),
+    Stage("shards", (topology.shards,), "tensors"),
     Stage("group", (topology.independent_processes,), "setup", replay=Replay.ALONE),
     Stage(
         "starting weights",

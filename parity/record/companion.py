@@ -8,7 +8,7 @@ import torch
 
 from ..trace.format import Record
 from .observe.calls import Call
-from .observe.census import Entry
+from .observe.entries import Entry
 from .observe.loaders import Pass
 
 

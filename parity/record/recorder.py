@@ -10,10 +10,12 @@ from ..trace.format import Record, Summary
 from . import context
 from .companion import Companion
 from .digest.digests import sampled
+from .digest.shards import splits_layers
 from .finish import Finish
 from .observe.by_hand import ByHand
 from .observe.calls import Modes
-from .observe.census import Census, Entry, Model
+from .observe.census import Census, Model
+from .observe.entries import Entry
 from .observe.loaders import Batch, Loaders, Pass
 from .observe.models import has_packed_weights, is_wrapper
 from .observe.optimizers import Optimizers, Stepper
@@ -32,7 +34,7 @@ class Recorder:
         """For a format 1 baseline: count updates and evaluations as its recorder did."""
         self.only_predicts = bool(settings.get("inference"))
         self.blind: set[str] = set()
-        self.census, self.loaders, self.optimizers = Census(self.blind), Loaders(), Optimizers()
+        self.census, self.loaders, self.optimizers = Census(self.blind), Loaders(), Optimizers(not self.like_format_1)
         self.window, self.passes = Window(), Passes(bool(settings.get("for_replay")), self.only_predicts)
         self.threads, self.companion = Threads(all_train=self.like_format_1), Companion()
         self.finish = Finish()
@@ -66,10 +68,12 @@ class Recorder:
             if whole and not self.census.known(owner) and any(inner is module for inner in owner.modules()):
                 self.census.adopt(owner)
         model = self.census.adopt(module, hollow)
+        if splits_layers(module):
+            self.setup["tensor parallel"] = True
         if model.weighted:
             for watched in self.optimizers.live():
                 for parameter in watched.parameters():
-                    self.census.parameter(parameter)
+                    self.census.parameters(parameter)
         elif not self.like_format_1:
             model.weighted = has_packed_weights(module)
         self.note_initial(self.census.entries[known:])

@@ -86,6 +86,8 @@ class Tensor(Strict):
     loaded: bool = False
     drawn: bool = False
     """Under replay: whether the global random stream was seen to fill it."""
+    shard: str = ""
+    """The part that this rank holds, if not all. The layout is the whole's; digests and sketches are the part's."""
 
 
 class Packed(Strict):

@@ -191,7 +191,6 @@ def test_another_number_of_ranks(traces):
         ((TORCH, "vanishes"), None, "cut short"),
         ((TORCH, "breaks-the-recorder"), None, "update 1 onwards (the recorder failed: TypeError)"),
         (("adversarial.py", "compiled-step"), None, "compiled function iteration"),
-        (("two_ranks.py", "sharded"), 2, "sharded"),
     ],
 )
 def test_what_is_never_identical(traces, words, ranks, reason):

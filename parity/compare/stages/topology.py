@@ -30,6 +30,13 @@ class EachAlone(Evidence):
         return f"The processes of {self.side} do not train together: there is no DDP, and each takes all the data."
 
 
+class OtherShards(Evidence):
+    cause = "topology"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"The runs share {self.subject} among their ranks in other ways, so they cannot agree bit for bit."
+
+
 def world(context: Context) -> Evidence | None:
     a, b = context.runs
     if not (a.ranks and b.ranks) or (a.world, a.ranks.keys()) == (b.world, b.ranks.keys()):
@@ -41,11 +48,26 @@ def world(context: Context) -> Evidence | None:
     return OtherWorld((a.world, b.world), side=a.who if a.world < b.world else b.who, rows=rows)
 
 
+def shards(pair: Pair) -> Evidence | None:
+    if not (pair.a.sharded or pair.b.sharded) or not (pair.a.update.tensors or pair.b.update.tensors):
+        return None
+    for number, other in pair.tensors.items():
+        mine, theirs = pair.a.tensors[number], pair.b.tensors[other]
+        if mine.shard != theirs.shard and (mine.layout == theirs.layout or not (mine.shard and theirs.shard)):
+            row = ["part on this rank", mine.shard or "all", theirs.shard or "all"]
+            return OtherShards(subject=pair.a.name(number), rows=[row])
+    return None
+
+
 def _acts_alone(run: Run) -> bool:
     """A group with no DDP in it, whose ranks start on the same batch: each process takes itself for the only one."""
     openers = [micro for rank in run.active for micro in rank.update.micro[:1]]
     batches = {str(micro.batch_fields() or micro.input_fields()) for micro in openers}
-    return len(openers) > 1 and len(batches) == 1 and not any("DDP" in r.start.setup for r in run.ranks.values())
+    return (
+        len(openers) > 1
+        and len(batches) == 1
+        and not any("DDP" in r.start.setup or r.sharded for r in run.ranks.values())
+    )
 
 
 def independent_processes(pair: Pair) -> Evidence | None:

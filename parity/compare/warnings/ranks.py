@@ -23,11 +23,10 @@ class SameExamples(Evidence):
 
 class DriftWatch(Watch):
     def at_update(self, run: Run) -> Evidence | None:
-        first, *others = run.active
-        for rank in others:
-            if rank.update.weights.digest != first.update.weights.digest:
-                return Drift(first.number, side=first.who, update=first.updates, rank=rank.number)
-        return None
+        if not (odd := run.odd_rank([rank.update.weights for rank in run.active])):
+            return None
+        rank, first = odd
+        return Drift(first.number, side=first.who, update=first.updates, rank=rank.number)
 
 
 def _same_examples(a: Micro, b: Micro) -> bool:
@@ -41,6 +40,8 @@ class SameExamplesWatch(Watch):
 
     def at_update(self, run: Run) -> None:
         openers = [micro for rank in run.active[:2] for micro in rank.update.micro[:1]]
+        if "tensor parallel" in run.setup:  # Some ranks then share each batch, and that is no fault.
+            return
         if len(openers) == 2 and _same_examples(*openers):
             self.shared += 1
 

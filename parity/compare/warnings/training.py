@@ -1,7 +1,7 @@
 """Warnings about parts of a model that do not take part in training."""
 
 from parity.compare.evidence import Evidence, Who
-from parity.compare.runs import Run
+from parity.compare.runs import Rank, Run
 from parity.compare.warnings.watch import Watch
 from parity.console import plural
 
@@ -31,13 +31,20 @@ class DropoutWatch(Watch):
         return None
 
 
+def _unchanged(rank: Rank) -> set[int]:
+    final = rank.end.weights.detail.summaries() if rank.end and rank.end.weights.detail else {}
+    return {number for number, (digest, _) in final.items() if digest == int(rank.tensors[number].digest, 16)}
+
+
 class StillWeightsWatch(Watch):
     def at_end(self, run: Run) -> Evidence | None:
         rank = run.first
-        if not (rank and rank.end and rank.end.weights.detail):
+        if not rank:
             return None
-        final = rank.end.weights.detail.summaries()
-        still = [n for n in sorted(rank.trained) if n in final and final[n][0] == int(rank.tensors[n].digest, 16)]
+        still = sorted(rank.trained & _unchanged(rank))
+        for other in run.ranks.values() if rank.sharded else ():  # A shard may be empty, or hold only unused rows.
+            unchanged = _unchanged(other)
+            still = [number for number in still if number in unchanged]
         if not still:
             return None
         return StillWeights(len(still), len(rank.trained), subject=rank.name(still[0]), rank=rank.number)

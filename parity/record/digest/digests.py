@@ -12,6 +12,7 @@ import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from ...trace.format import PROJECTIONS, Summary, hexed
+from .shards import local
 
 _functorch = torch._C._functorch
 is_transformed = _functorch.is_functorch_wrapped_tensor
@@ -37,7 +38,9 @@ def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values, dense, contiguous and outside autograd."""
+    """The same values, dense, contiguous and outside autograd. Of a sharded tensor, this rank's."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        tensor = local(tensor)
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if wrapper or torch.nn.parameter.is_lazy(tensor):
@@ -100,12 +103,12 @@ def of_text(value: object) -> int:
     return xxh3_64_intdigest(repr(value).encode())
 
 
-def layout(tensor: torch.Tensor) -> str:
-    return _layout(tensor.dtype, tensor.shape)
+def layout(tensor: torch.Tensor, shape: tuple[int, ...] | None = None) -> str:
+    return _layout(tensor.dtype, tensor.shape if shape is None else shape)
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(dtype: torch.dtype, shape: torch.Size) -> str:
+def _layout(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
     return f"{str(dtype)[6:]}[{','.join(map(str, shape))}]"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..guard import Guard, Hook
-from ..observe.models import has_no_data, is_redirected, is_wrapper
+from ..observe.models import gathers, has_no_data, is_redirected, is_wrapper
 from ..phases.forward import Forward
 from ..recorder import Recorder
 
@@ -34,6 +34,8 @@ def attach(guard: Guard, recorder: Recorder) -> None:
                 call.depth -= 1
             call.leave(module, given, output)
             return
+        if gathers(module) and not recorder.census.known(module.module):
+            recorder.meet(module.module)
         # DataParallel's replicas run on threads of their own, as parts of the call that made them.
         if is_wrapper(module) or torch.jit.is_tracing() or getattr(module, "_is_replica", False):
             return

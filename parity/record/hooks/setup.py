@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
 
 from .. import context
 from ..guard import Guard, Hook
+from ..imports import when_imported
 from ..recorder import Recorder
 
 _RANDOM_INITIALISERS = ("trunc_normal_", "orthogonal_", "sparse_")
@@ -49,6 +51,8 @@ def _watch_draws(guard: Guard, recorder: Recorder) -> None:
 
 
 def attach(guard: Guard, recorder: Recorder) -> None:
+    order = itertools.count()
+
     def seeded(seed: Any) -> Hook:
         yield
         recorder.window.seeds = [*recorder.window.seeds[-3:], {"seed": int(seed), "where": context.where()}]
@@ -64,6 +68,14 @@ def attach(guard: Guard, recorder: Recorder) -> None:
         if getattr(module, "find_unused_parameters", False):
             recorder.setup["DDP"] += ", find_unused_parameters"
 
+    def flattened(handle: Any, /, *args: Any, **kwargs: Any) -> Hook:
+        yield
+        handle._parity_order = next(order)
+        recorder.census.handles.add(handle)
+
+    def attach_flat(module: Any) -> None:
+        guard.wrap(getattr(module, "FlatParamHandle", None), "shard", flattened)
+
     def compiled(*args: Any, **kwargs: Any) -> Hook:
         if args and callable(args[0]) and not isinstance(args[0], torch.nn.Module):
             recorder.compiled.append(getattr(args[0], "__name__", "?"))
@@ -73,5 +85,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     guard.wrap(torch.nn.Module, "load_state_dict", state_loaded)
     guard.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", ddp_built)
     guard.wrap(torch, "compile", compiled)
+    for name in ("_flat_param", "flat_param"):
+        when_imported(f"torch.distributed.fsdp.{name}", lambda module: guard.run(attach_flat, module))
     if recorder.settings.get("for_replay"):
         _watch_draws(guard, recorder)

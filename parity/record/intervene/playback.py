@@ -14,7 +14,7 @@ from ..companion import Companion
 from ..digest.digests import is_transformed
 from ..observe import randomness
 from ..observe.calls import Call
-from ..observe.census import Entry
+from ..observe.entries import Entry
 from ..observe.loaders import Pass
 from ..recorder import Recorder
 from .luck import could_be_redrawn, describe, independent, is_constant, same_distribution

@@ -13,7 +13,7 @@ from ..companion import Companion
 from ..digest.digests import combine, digests, plain
 from ..digest.fields import leaves, readable
 from ..observe.calls import Call
-from ..observe.census import Entry
+from ..observe.entries import Entry
 from ..observe.loaders import Pass
 from ..observe.randomness import Streams
 from ..recorder import Recorder

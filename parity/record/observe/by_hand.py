@@ -9,7 +9,8 @@ import torch
 from ...trace.format import BY_HAND, Summary
 from ..digest.digests import summarise
 from ..digest.fields import leaves, readable
-from .census import Census, Entry
+from .census import Census
+from .entries import Entry
 from .optimizers import Stepper
 
 

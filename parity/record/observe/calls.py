@@ -106,7 +106,7 @@ class Call:
 
     def leave(self, module: torch.nn.Module, given: str | None, output: Any) -> None:
         self.modes.note(module)
-        if module._parameters:
+        if module._parameters or id(module) in self.model.packed:
             if self.last_output is None:  # Accelerate turns autocast on inside the model's forward.
                 self.autocast = self.autocast or _autocast(self.device)
             self.last_output, self._part_has_weights = output, True

@@ -11,29 +11,17 @@ import torch
 
 from ...trace.format import Record, Summary, hexed, pack, rounded, total
 from ..digest.digests import Unreadable, combine, is_transformed, layout, of_text, plain, summarise
+from ..digest.shards import is_distributed
 from .draws import Draws
+from .entries import Entry, FlatEntry
 
-_WRAPPER_NAMES = {"_orig_mod", "_forward_module", "_original_module", "_checkpoint_wrapped_module"}
-
-
-class Entry:
-    """One tensor. Tied weights are one entry with several names."""
-
-    def __init__(self, number: int, kind: str, holder: dict[str, Any], key: str) -> None:
-        self.number, self.kind = number, kind
-        # Through the dictionary that holds it, because `.to()` and assignment replace a buffer.
-        self.holder, self.key = holder, key
-        self.names: list[str] = []
-        self.model = ""
-        self.owner: Any = None
-        self.initial: Summary | None = None
-        self.layout = ""
-        self.described = self.drawn = False
-
-    @property
-    def tensor(self) -> torch.Tensor:
-        tensor = self.holder.get(self.key)
-        return torch.empty(0) if tensor is None else tensor
+_WRAPPER_NAMES = {
+    "_orig_mod",
+    "_forward_module",
+    "_original_module",
+    "_checkpoint_wrapped_module",
+    "_fsdp_wrapped_module",
+}
 
 
 def _signature(module: torch.nn.Module) -> int:
@@ -48,7 +36,11 @@ class Model:
         self.module, self.entries = weakref.ref(module), entries
         self.signature = _signature(module)
         self._parts: dict[int, int] = {}
-        self.weighted = next(module.parameters(), None) is not None
+        self.weighted = (
+            any(entry.kind == "parameter" for entry in entries) or next(module.parameters(), None) is not None
+        )
+        self.packed = {id(entry.owner()) for entry in entries if isinstance(entry, FlatEntry)}
+        """The modules inside whose weights are kept in a flat tensor elsewhere."""
         self.trained_on = False
 
     def part_signature(self, part: torch.nn.Module) -> int:
@@ -76,6 +68,11 @@ class Census:
         self._models: dict[int, Model] = {}
         self._labels: Counter[str] = Counter()
         self._retired: dict[int, Summary] = {}
+        self._sharded: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Entry]] = weakref.WeakKeyDictionary()
+        """By module and name, since the module holds another tensor while its weights are gathered."""
+        self._flat: dict[int, list[Entry]] = {}
+        self.handles: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Those of FullyShardedDataParallel's flat parameters that have no entries yet."""
 
     def known(self, module: torch.nn.Module) -> Model | None:
         model = self._models.get(id(module))
@@ -85,21 +82,38 @@ class Census:
         return id(tensor) not in self._by_identity
 
     def parameter(self, tensor: torch.Tensor) -> Entry:
-        return self._by_identity.get(id(tensor)) or self._add(id(tensor), "parameter", {"": tensor}, "")
+        return self._by_identity.get(id(tensor)) or self._add(id(tensor), Entry("parameter", {"": tensor}, ""))
+
+    def parameters(self, tensor: torch.Tensor) -> list[Entry]:
+        """What an optimizer trains with this tensor, which may be a flat one that holds many."""
+        self._unpack()
+        return self._flat.get(id(tensor)) or [self.parameter(tensor)]
+
+    def _unpack(self) -> None:
+        for handle in sorted(self.handles, key=lambda handle: handle._parity_order) if self.handles else ():
+            flat = handle.flat_param
+            entries = self._flat[id(flat)] = []
+            for index, (key, module, _) in enumerate(flat._param_infos):
+                identity = (id(flat), index) if flat._params is None else id(flat._params[index])
+                entries.append(self._add(identity, FlatEntry(handle, index)))
+                self._sharded.setdefault(module, {})[key] = entries[-1]
+            for key, module, _, first_key, first, _ in flat._shared_param_infos:
+                self._sharded.setdefault(module, {})[key] = self._sharded[first][first_key]
+            self.handles.discard(handle)
 
     def slot(self, name: str, tensor: torch.Tensor) -> Entry:
         """A weight that may be no parameter, and another tensor after each step. It is then known by its place."""
         if isinstance(tensor, torch.nn.Parameter) and (name not in self._by_identity or not self.is_new(tensor)):
             return self.parameter(tensor)
-        entry = self._by_identity.get(name) or self._add(name, "parameter", {}, "")
+        entry = self._by_identity.get(name) or self._add(name, Entry("parameter", {}, ""))
         entry.names, entry.holder[""] = [name], plain(tensor) if is_transformed(tensor) else tensor
         return entry
 
-    def _add(self, identity: Any, kind: str, holder: dict[str, Any], key: str) -> Entry:
-        entry = self._by_identity[identity] = Entry(len(self.entries), kind, holder, key)
+    def _add(self, identity: Any, entry: Entry) -> Entry:
+        self._by_identity[identity], entry.number = entry, len(self.entries)
         self.entries.append(entry)
         self.fresh.append(entry)
-        if kind == "buffer":
+        if entry.kind == "buffer":
             self.buffers.append(entry)
         return entry
 
@@ -109,20 +123,11 @@ class Census:
         A `hollow` module is given its tensors for each call, and may have none of its own.
         """
         found: dict[Entry, list[str]] = {}
+        self._unpack()
         for path, inner in module.named_modules(remove_duplicate=False):
             path = ".".join(part for part in path.split(".") if part not in _WRAPPER_NAMES)
             self.module_names.setdefault(id(inner), path or type(inner).__name__)
-            if type(inner).__name__ == "FullyShardedDataParallel":
-                self.blind.add(f"sharded parameters (FullyShardedDataParallel round {type(inner.module).__name__})")
-            for key, tensor in (*inner._parameters.items(), *inner._buffers.items()):
-                if tensor is None or (tensor.is_meta and hollow):
-                    continue
-                if key in inner._parameters:
-                    entry = self.parameter(tensor)
-                else:
-                    kind = "cache" if key in inner._non_persistent_buffers_set else "buffer"
-                    identity = (id(inner._buffers), key)
-                    entry = self._by_identity.get(identity) or self._add(identity, kind, inner._buffers, key)
+            for key, entry in self._own(inner, hollow).items():
                 entry.owner = weakref.ref(inner)
                 found.setdefault(entry, []).append(f"{path}.{key}" if path else key)
         if unnamed := [entry for entry in found if not entry.names]:
@@ -134,6 +139,21 @@ class Census:
                 entry.model = label if self._labels[label] == 1 else f"{label}#{self._labels[label]}"
         model = self._models[id(module)] = Model(module, list(found))
         return model
+
+    def _own(self, module: torch.nn.Module, hollow: bool) -> dict[str, Entry]:
+        found = dict(self._sharded.get(module, {})) if self._sharded else {}
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is None or (tensor.is_meta and hollow) or key in found or id(tensor) in self._flat:
+                continue
+            if key in module._parameters:
+                found[key] = self.parameter(tensor)
+            else:
+                kind = "cache" if key in module._non_persistent_buffers_set else "buffer"
+                identity = (id(module._buffers), key)
+                found[key] = self._by_identity.get(identity) or self._add(identity, Entry(kind, module._buffers, key))
+            if is_distributed(tensor):
+                self._sharded.setdefault(module, {})[key] = found[key]
+        return found
 
     def _retire(self) -> None:
         """Let go of the tensors of models that are gone, or a script that trains many would run out of memory."""
@@ -147,7 +167,7 @@ class Census:
     def read(self, entries: Iterable[Entry], gradients: bool = False) -> dict[int, Summary]:
         tensors = {}
         for entry in entries:
-            tensor = entry.tensor.grad if gradients else entry.tensor
+            tensor = entry.grad if gradients else entry.tensor
             if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
                 tensors[entry.number] = tensor
         return self.summarise(tensors)
@@ -165,9 +185,9 @@ class Census:
                 result[number] = summarise([plain(tensor)])[0]
             except Unreadable as error:
                 unreadable.append(((self.entries[number].names or ["a parameter"])[0], error))
-        if not any(spot.startswith("sharded") for spot in self.blind):
+        if not any(spot.startswith(("sharded", "wrapped")) for spot in self.blind):
             name, kind = unreadable[0]
-            self.blind.add(f"sharded or wrapped parameters ({name} is a {kind}, and {len(unreadable) - 1} more)")
+            self.blind.add(f"wrapped parameters ({name} is a {kind}, and {len(unreadable) - 1} more)")
         return result
 
     def note_draws(self, entries: list[Entry]) -> None:
@@ -179,7 +199,9 @@ class Census:
             if hasattr(entry.tensor, "ds_id"):
                 self.blind.add("sharded parameters (DeepSpeed ZeRO)")
         for number, summary in self.read(entries).items():
-            self.entries[number].initial, self.entries[number].layout = summary, layout(self.entries[number].tensor)
+            entry, piece = self.entries[number], self.entries[number].piece()
+            entry.initial, entry.layout = summary, layout(entry.tensor, entry.shape)
+            entry.shard = piece.name if piece else ""
 
     def describe_fresh(self) -> list[Record]:
         described = []
@@ -187,7 +209,12 @@ class Census:
             digest, sketch = entry.initial or (0, total([]))
             names = entry.names or [f"parameter {entry.number}"]
             description = {"name": names[0], "model": entry.model, "kind": entry.kind, "layout": entry.layout}
-            optional = {"ties": names[1:], "loaded": id(entry.tensor) in self.loaded, "drawn": entry.drawn}
+            optional = {
+                "ties": names[1:],
+                "loaded": id(entry.tensor) in self.loaded,
+                "drawn": entry.drawn,
+                "shard": entry.shard,
+            }
             described.append(
                 {**description, "digest": hexed(digest), "sketch": rounded(sketch)}
                 | {key: value for key, value in optional.items() if value}

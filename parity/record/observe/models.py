@@ -12,7 +12,12 @@ from ..digest.fields import leaves
 def is_wrapper(module: torch.nn.Module) -> bool:
     """Whether a call of this module only passes through to the real model, or to a step that calls it."""
     name = type(module).__name__
-    return isinstance(module, torch.nn.parallel.DistributedDataParallel) or name == "_FabricModule"
+    return isinstance(module, torch.nn.parallel.DistributedDataParallel) or name == "_FabricModule" or gathers(module)
+
+
+def gathers(module: torch.nn.Module) -> bool:
+    """Whether it is a FullyShardedDataParallel, inside whose call the model holds other tensors than its own."""
+    return "_fsdp_wrapped_module" in module._modules
 
 
 def is_redirected(module: torch.nn.Module) -> bool:

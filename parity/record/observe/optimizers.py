@@ -10,7 +10,9 @@ import torch
 
 from ...trace.format import Record, spans
 from ..digest.digests import sampled
-from .census import Census, Entry
+from ..digest.shards import is_distributed, local
+from .census import Census
+from .entries import Entry
 
 _MAX_FINAL_STATES = 16
 
@@ -40,8 +42,15 @@ class Stepper:
     def groups(self) -> list[dict[str, Any]]:
         raise NotImplementedError
 
+    def algorithm(self) -> tuple[str, dict[str, Any]]:
+        """Its class, and any settings that its groups leave out."""
+        return self.kind, {}
+
     def members(self, census: Census) -> list[list[Entry]]:
-        return [[census.parameter(p) for p in group["params"] if p.requires_grad] for group in self.groups()]
+        return [
+            [entry for p in group["params"] if p.requires_grad for entry in census.parameters(p)]
+            for group in self.groups()
+        ]
 
     def entries(self, census: Census) -> list[Entry]:
         return [entry for group in self.members(census) for entry in group]
@@ -53,14 +62,15 @@ class Stepper:
         return sampled([p.grad for p in self.parameters() if p.grad is not None and p.requires_grad])
 
     def holds_gradients(self) -> bool:
-        gradients = (p.grad for p in self.parameters() if p.is_leaf and p.grad is not None)
+        gradients = (local(p.grad) for p in self.parameters() if p.is_leaf and p.grad is not None)
         return any(gradient.is_sparse or bool(gradient.any()) for gradient in gradients)
 
     def describe(self, census: Census, optimizers: int) -> Record:
         """The learning rates, and whatever else has changed since its last update."""
-        groups, skipped = self.groups(), ("params", "param_names", "lr", "initial_lr")
+        (kind, defaults), skipped = self.algorithm(), ("params", "param_names", "lr", "initial_lr")
+        groups = [{**defaults, **group} for group in self.groups()]
         now: Record = {
-            "class": self.kind,
+            "class": kind,
             "where": self.where,
             "of": optimizers,
             "settings": [{str(k): _setting(v) for k, v in group.items() if k not in skipped} for group in groups],
@@ -77,9 +87,9 @@ class Stepper:
 
 
 class Watched(Stepper):
-    def __init__(self, number: int, optimizer: Any, where: str | None) -> None:
+    def __init__(self, number: int, optimizer: Any, where: str | None, sees_through: bool) -> None:
         super().__init__(number, where)
-        self.optimizer, self.kind = weakref.ref(optimizer), type(optimizer).__name__
+        self.optimizer, self.kind, self._sees_through = weakref.ref(optimizer), type(optimizer).__name__, sees_through
         self.state_due = True
         """Before the first step, and after each save or load."""
         self.final_state: Record | None = None
@@ -88,8 +98,18 @@ class Watched(Stepper):
     def groups(self) -> list[dict[str, Any]]:
         return getattr(self.optimizer(), "param_groups", [])
 
+    def _worker(self) -> Any:
+        """ZeroRedundancyOptimizer leaves the work, and this rank's share of the state, to another optimizer."""
+        optimizer = self.optimizer()
+        shares = self._sees_through and hasattr(optimizer, "consolidate_state_dict")
+        return getattr(optimizer, "optim", optimizer) if shares else optimizer
+
+    def algorithm(self) -> tuple[str, dict[str, Any]]:
+        worker = self._worker()
+        return (self.kind, {}) if worker is self.optimizer() else (type(worker).__name__, worker.defaults)
+
     def stepped(self) -> None:
-        self._state = getattr(self.optimizer(), "state", {})
+        self._state = getattr(self._worker(), "state", {})
 
     def _read_state(self, census: Census, state: Any) -> Record:
         slots: dict[str, dict[int, torch.Tensor]] = {}
@@ -100,19 +120,19 @@ class Watched(Stepper):
                 # A count is a number in some versions of torch, and a tensor in others.
                 if isinstance(value, (int, float)) or (torch.is_tensor(value) and value.dim() == 0):
                     value = torch.tensor(float(value), dtype=torch.float64, device="cpu")
-                if type(value) is torch.Tensor:
+                if type(value) is torch.Tensor or is_distributed(value):
                     slots.setdefault(str(name), {})[census.parameter(parameter).number] = value
         found = {name: census.stage(census.summarise(tensors), False) for name, tensors in slots.items()}
         return {"number": self.number, "slots": found}
 
     def state_if_due(self, census: Census) -> Record | None:
         due, self.state_due = self.state_due, False
-        return self._read_state(census, getattr(self.optimizer(), "state", {})) if due else None
+        return self._read_state(census, getattr(self._worker(), "state", {})) if due else None
 
     def retire(self, census: Census) -> None:
         """Read the state for the last time."""
         if self._state is not None:
-            self.final_state = self._read_state(census, getattr(self.optimizer(), "state", self._state))
+            self.final_state = self._read_state(census, getattr(self._worker(), "state", self._state))
             self._state = None
 
 
@@ -128,7 +148,8 @@ class Together(Stepper):
 
 
 class Optimizers:
-    def __init__(self) -> None:
+    def __init__(self, sees_through: bool) -> None:
+        self._sees_through = sees_through
         self._watched: dict[int, Watched] = {}
         self._count = 0
         self._latest: deque[Watched] = deque(maxlen=_MAX_FINAL_STATES)
@@ -137,7 +158,7 @@ class Optimizers:
     def watch(self, optimizer: Any, where: str | None = None) -> Watched:
         watched = self._watched.get(id(optimizer))
         if watched is None or watched.optimizer() is not optimizer:
-            watched = self._watched[id(optimizer)] = Watched(self._count, optimizer, where)
+            watched = self._watched[id(optimizer)] = Watched(self._count, optimizer, where, self._sees_through)
             self._count += 1
             self._latest.append(watched)
         return watched

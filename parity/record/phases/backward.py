@@ -12,7 +12,7 @@ from .. import context
 from ..digest.digests import Unreadable, digests
 from ..observe.by_hand import leaves_of_graph
 from ..observe.calls import describe_forward
-from ..observe.census import Entry
+from ..observe.entries import Entry
 from ..observe.losses import describe_loss
 from ..observe.randomness import Streams
 from ..recorder import Recorder
@@ -92,9 +92,9 @@ class Backward:
             return
         before = {}
         for watched in recorder.optimizers.live():
-            entries = [entry for entry in watched.entries(recorder.census) if entry.tensor.grad is not None]
+            entries = [entry for entry in watched.entries(recorder.census) if entry.grad is not None]
             try:
-                found = digests([entry.tensor.grad for entry in entries])  # type: ignore[misc]
+                found = digests([entry.grad for entry in entries])  # type: ignore[misc]
             except Unreadable:
                 continue
             before[watched.number] = recorder.census.joint_digest(

@@ -20,6 +20,7 @@ from parity.compare.stages import (
     randomness,
     schedule,
     steps,
+    topology,
     trainable,
 )
 
@@ -30,6 +31,8 @@ _SAME_AS = {"ranks-drift": "gradient-sync", "dropout-in-eval-mode": "train-mode"
 def _topic(evidence: Evidence) -> str:
     """A pattern that is not named here gets the topic of its cause."""
     match evidence:
+        case topology.OtherShards():
+            return "shards"
         case initial.Architecture():
             return "architecture"
         case initial.NotAnotherDraw():

@@ -1,0 +1,81 @@
+"""One parameter or buffer, wherever its values are kept."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...trace.format import Summary
+from ..digest.shards import Piece, piece_of
+
+
+class Entry:
+    """Tied weights are one entry with several names."""
+
+    def __init__(self, kind: str, holder: dict[str, Any], key: str) -> None:
+        self.number, self.kind = 0, kind
+        # Through the dictionary that holds it, because `.to()` and assignment replace a buffer.
+        self.holder, self.key = holder, key
+        self.names: list[str] = []
+        self.model = ""
+        self.owner: Any = None
+        self.initial: Summary | None = None
+        self.layout = self.shard = ""
+        self.described = self.drawn = False
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        tensor = self.holder.get(self.key)
+        return torch.empty(0) if tensor is None else tensor
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return self.tensor.grad
+
+    def piece(self, gradient: bool = False) -> Piece | None:
+        return piece_of(self.grad if gradient else self.tensor)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the whole, where this rank has a piece."""
+        piece = self.piece()
+        return piece.whole if piece else tuple(self.tensor.shape)
+
+
+class FlatEntry(Entry):
+    """A parameter that FullyShardedDataParallel has packed with others into one flat tensor."""
+
+    def __init__(self, handle: Any, index: int) -> None:
+        super().__init__("parameter", {"": handle.flat_param}, "")
+        flat, self._index = handle.flat_param, index
+        place, self._whole = flat._shard_param_infos[index], tuple(flat._shapes[index])
+        first, start = (place.offset_in_shard, place.intra_param_start_idx) if place.in_shard else (0, 0)
+        count = place.numel_in_shard or 0
+        self._slice = slice(first, first + count)
+        self._piece = Piece(self._whole, (((start, start + count),),), True) if handle.uses_sharded_strategy else None
+
+    def _shard(self) -> torch.Tensor:
+        flat = self.holder[""]
+        shard: torch.Tensor = getattr(flat, "_local_shard", flat).data
+        return shard
+
+    def _shaped(self, values: torch.Tensor) -> torch.Tensor:
+        return values.view(-1 if self._piece else self._whole)
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self._shaped(self._shard()[self._slice]) if self.holder else torch.empty(0)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        """None under no_sync, where a rank has a whole gradient of its own."""
+        flat = self.holder[""]
+        if flat._params is not None:  # use_orig_params
+            own = flat._params[self._index].grad
+            return self._shaped(own) if own is not None and own.numel() == self.tensor.numel() else None
+        sharded = flat.grad is not None and flat.grad.numel() == self._shard().numel()
+        return self._shaped(flat.grad[self._slice]) if sharded else None
+
+    def piece(self, gradient: bool = False) -> Piece | None:
+        return self._piece
