@@ -49,10 +49,13 @@ def diff(
     inference: bool = False,
     shared: Sequence[StrPath] = (),
     reruns: bool = True,
+    equivalent: bool = False,
 ) -> Result:
     """Run two training commands, or one at a commit and in the working tree, and compare them."""
     starts = StartOptions(finish, inference, tuple(map(Path, shared)), no_reruns=not reruns)
-    rules = Rules(timeout, Tolerance(rtol, atol), max_steps, replay=ReplayOptions(replay), starts=starts)
+    rules = Rules(
+        timeout, Tolerance(rtol, atol), max_steps, replay=ReplayOptions(replay, equivalent=equivalent), starts=starts
+    )
     result, folder = diff_commands((a, b), (_path(cwd_a or cwd), _path(cwd_b or cwd)), rev, _path(out), rules)
     write_reports(result, folder)
     return _published(result)
@@ -96,7 +99,7 @@ def compare_traces(
 
 
 def require(result: Result) -> Result:
-    """Raise AssertionError with the findings, unless the verdict is `identical` or `close`."""
+    """Raise AssertionError with the findings, unless the verdict is `identical`, `close` or `equivalent`."""
     __tracebackhide__ = True
     if not result.passed:
         raise AssertionError(terminal.render(result))

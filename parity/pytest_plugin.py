@@ -27,6 +27,11 @@ class Parity:
         __tracebackhide__ = True
         return self._require(lambda: api.diff(a, b, **{"out": self._new_folder(), **options}))
 
+    def assert_equivalent(self, a: "CommandLine", b: "CommandLine | None" = None, **options: Any) -> "api.Result":
+        """Fail unless they are the same training, on whatever ranks, kernels and precision."""
+        __tracebackhide__ = True
+        return self.assert_same(a, b, **{**options, "equivalent": True})
+
     def assert_baseline(self, target: "CommandLine", baseline: "StrPath", **options: Any) -> "api.Result":
         """Fail unless the command or workload trains as its baseline did."""
         __tracebackhide__ = True

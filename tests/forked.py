@@ -125,14 +125,18 @@ class Runner:
 
         self.runs += 1
         settings = {"max_steps": self.rules.max_steps, **settings}
-        return Recorded(name, record(side.words, self.out / name, self.ranks, **settings), side)
+        ranks = self.ranks[side.label] if isinstance(self.ranks, dict) else self.ranks
+        return Recorded(name, record(side.words, self.out / name, ranks, **settings), side)
 
 
 def diff(a, b, out, rules, ranks=None):
+    """With a pair for `ranks`, the sides have their own numbers, and are called A and B."""
     from parity.launch.sides import Side
     from parity.verify.duel import reference
 
     out.mkdir(exist_ok=True)
     first, second = (Side(Path(words[0]).name, words, None) for words in (a, b))
+    if isinstance(ranks, tuple):
+        first, second, ranks = Side("A", a, None), Side("B", b, None), dict(zip("AB", ranks, strict=True))
     with reference(Runner(out, rules, ranks), "a", first) as recorded:
         return recorded.against("b", second, same_script=a == b).result()

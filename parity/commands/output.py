@@ -13,7 +13,7 @@ from parity.report.files import write_reports
 from parity.report.junit import write_junit
 from parity.report.result import EXIT_STATUS, Result
 
-_COLOURS = {"identical": 32, "close": 32, "diverged": 31, "inconclusive": 33}
+_COLOURS = {"identical": 32, "close": 32, "equivalent": 32, "diverged": 31, "inconclusive": 33}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 from parity.compare.evidence import Found
 
+Share = tuple[int, str, int, int, int]
+"""Taped examples: the rank, the name of its batch, where they start and stop in that, and how many it has."""
+
 
 @dataclass
 class Script:
@@ -17,6 +20,16 @@ class Script:
     other_mode: list[int] = field(default_factory=list)
     raw_gradients: bool = True
     """Whether the first run's ranks agree on their gradients as soon as backward ends."""
+    sources: list[int] = field(default_factory=list)
+    """The taped ranks that it takes tensors from. The first gives it buffers and random states."""
+    random_state: bool = True
+    loose: dict[str, list[Share]] = field(default_factory=dict)
+    """By update and micro-batch: what is swapped where it enters the model."""
+    deals: dict[str, list[Share]] = field(default_factory=dict)
+    """For --equivalent, in place of `batches`."""
+    by_index: bool = True
+    copies: bool = False
+    """Whether it follows a tape of its own, and takes every field as it was."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,8 @@ class Alignment:
     unchecked: list[str] = field(default_factory=list)
     obstacle: str | None = None
     """Why the second run cannot follow the first."""
+    wants_swapping: bool = False
+    """Whether batches that come from no DataLoader have been seen to differ."""
     by_content: bool = False
     """Whether the data sets hold their examples under other indices."""
     same_examples: set[int] = field(default_factory=set)

@@ -11,7 +11,8 @@ from parity.compare.pairing.gaps import Gap
 from parity.compare.stages.metrics import reports_nan
 from parity.console import plural
 
-Verdict = Literal["identical", "close", "diverged", "inconclusive"]
+Verdict = Literal["identical", "close", "equivalent", "diverged", "inconclusive"]
+PASSES = ("identical", "close", "equivalent")
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
-        return self.verdict in ("identical", "close")
+        return self.verdict in PASSES
 
 
 def _judge_inference(context: Context) -> tuple[Verdict, str | None]:
@@ -78,4 +79,6 @@ def judge(comparison: Comparison) -> tuple[Verdict, str | None]:
         return "inconclusive", f"Neither run trained: no weight changed in {plural(a.updates, 'update')}."
     if reports_nan(a) and reports_nan(b):
         return "inconclusive", "Both runs report a loss of NaN or infinity."
+    if context.floor and context.inexact:
+        return "equivalent", None
     return "close" if context.inexact else "identical", None

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from parity.compare.alignment import Alignment
 from parity.compare.closeness import Tolerance
 from parity.compare.evidence import Found, Who
+from parity.compare.floor import Floor
 from parity.compare.runs import Run
 
 T = TypeVar("T")
@@ -36,6 +37,8 @@ class Context:
     closeness: Tolerance
     alignment: Alignment | None = None
     """Given if the second run was replayed on the first."""
+    floor: Floor | None = None
+    """Given if numbers are judged by that, and not by `closeness`."""
     update: int = 0
     parted: tuple[int, int] | None = None
     """The first update that only one run makes, and the rank."""

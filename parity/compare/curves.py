@@ -17,7 +17,7 @@ _MAX_POINTS = 400
 class Figures:
     loss: float
     rate: float | None
-    norm: float
+    norm: float | None
 
 
 @dataclass
@@ -42,7 +42,8 @@ def _figures(run: Run) -> Figures | None:
         return None
     loss = sum(micro.loss.value for rank in run.active for micro in rank.update.micro) / len(run.active)
     rate = next(iter(run.active[0].optimizer.lr), None)
-    return Figures(loss, rate if isinstance(rate, int | float) else None, run.active[0].update.gradients.sketch[0])
+    norm = None if run.active[0].sharded else run.active[0].update.gradients.sketch[0]
+    return Figures(loss, rate if isinstance(rate, int | float) else None, norm)
 
 
 class Curves:

@@ -10,10 +10,11 @@ from parity.compare.context import Context
 from parity.compare.curves import Curves
 from parity.compare.depth import Depth, FirstCause
 from parity.compare.evidence import Found
+from parity.compare.floor import Floor
 from parity.compare.pairing.micro import micro_batches
 from parity.compare.pairing.ranks import Pairing, Pairs, RankWithRank
 from parity.compare.runs import Run
-from parity.compare.table import ANY_CAUSE, STAGES, On, Replay, Stage, When
+from parity.compare.table import ANY_CAUSE, STAGES, By, On, Replay, Stage, When
 from parity.compare.warnings import Health
 from parity.errors import UsageError
 from parity.trace.reader import Trace
@@ -33,7 +34,8 @@ class _Judge:
     def __init__(self, context: Context, depth: Depth) -> None:
         self.context, self.depth = context, depth
         self.broken: str | None = None
-        stages = [stage for stage in STAGES if not (context.alignment and stage.replay is Replay.ALONE)]
+        stages = [stage for stage in STAGES if (By.FLOOR if context.floor else By.BITS) in stage.by]
+        stages = [stage for stage in stages if not (context.alignment and stage.replay is Replay.ALONE)]
         self.plan = {
             when: [(on, list(group)) for on, group in groupby((s for s in stages if s.when is when), lambda s: s.on)]
             for when in When
@@ -42,7 +44,9 @@ class _Judge:
     def report(self, found: Found) -> None:
         context, distance = self.context, found.evidence.distance
         found.ranks = found.ranks or list(context.runs[0].ranks)
-        if distance is not None:
+        if context.floor:  # It is about whole updates, and has allowed for what the set-up can do.
+            found.ranks = []
+        elif distance is not None:
             found.setup = context.setup_differences()
             found.setup_explains = bool(found.setup) and distance < LAST_BITS and not context.closeness
         context.findings = self.depth.add(context.findings, found)
@@ -107,7 +111,7 @@ class _Judge:
 def compare(
     a: Trace,
     b: Trace,
-    closeness: Tolerance | None = None,
+    closeness: Tolerance | Floor | None = None,
     pairing: Pairing | None = None,
     depth: Depth | None = None,
     labels: tuple[str, str] | None = None,
@@ -119,7 +123,8 @@ def compare(
         labels = f"{labels[0]} (A)", f"{labels[1]} (B)"
     pairing = pairing or RankWithRank()
     runs = Run(a, labels[0], pairing.limit), Run(b, labels[1], pairing.limit)
-    context = Context(runs, closeness or Tolerance(), pairing.alignment)
+    floor, tolerance = (closeness, None) if isinstance(closeness, Floor) else (None, closeness)
+    context = Context(runs, tolerance or Tolerance(), pairing.alignment, floor)
     judge, curves, health = _Judge(context, depth or FirstCause()), Curves(), [Health(run) for run in runs]
     pairs = pairing.pairs(context)
 
@@ -153,4 +158,5 @@ def compare(
     if judge.broken:
         problems.append(judge.broken)
     warnings = [found for each in health for found in each.warnings()]
-    return Comparison(context, problems, warnings, curves.points, curves.furthest() if context.findings else [])
+    furthest = curves.furthest() if context.findings and not floor else []
+    return Comparison(context, problems, warnings, curves.points, furthest)

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, Flag, auto
 from typing import Any
 
+from parity.compare.context import Context
 from parity.compare.evidence import Evidence
 from parity.compare.pairing.micro import MicroPair
 from parity.compare.pairing.pair import Pair
 from parity.compare.stages import (
     accumulation,
     data,
+    dealt,
     edits,
     evaluation,
     forward,
@@ -28,6 +30,7 @@ from parity.compare.stages import (
     randomness,
     saved,
     schedule,
+    scored,
     state,
     steps,
     topology,
@@ -62,6 +65,15 @@ class Replay(Enum):
     ALONE = "judged as each run goes by itself"
 
 
+class By(Flag):
+    """The closeness that a stage goes with."""
+
+    BITS = auto()
+    """Exact, or the user's tolerance."""
+    FLOOR = auto()
+    ANY = BITS | FLOOR
+
+
 @dataclass(frozen=True)
 class Stage:
     name: str
@@ -74,6 +86,7 @@ class Stage:
     when: When = When.UPDATE
     on: On = On.RANK
     replay: Replay = Replay.NOTHING
+    by: By = By.BITS
     agrees: tuple[str, ...] = ()
     """What a later finding may say is the same, once this stage is passed."""
     grid: tuple[str, Callable[[Pair], bool]] | None = None
@@ -101,28 +114,42 @@ def _other_losses(pair: Pair) -> bool:
     return mine != theirs
 
 
+def _whole(
+    name: str,
+    check: Callable[[Context], Evidence | None],
+    reads: str,
+    causes: tuple[str, ...] = (),
+    depends: tuple[str, ...] = (),
+    follows: tuple[str, ...] = (),
+) -> Stage:
+    """A stage of --equivalent, which takes each update whole."""
+    return Stage(name, (check,), reads, causes, on=On.RUNS, by=By.FLOOR, depends=depends, follows=follows)
+
+
 ANY_CAUSE = "any"
 _INPUTS = ("batch", "edits", "mode", "precision")
 _FORWARD = (*_INPUTS, "random state", "model inputs", "forward")
 
+_DEALT = ("trained tensors", "dealing", "replicas", "given weights")
 _STEP_CAUSES = ("trainable", "accumulation", "learning-rate", "optimizer")
 
 STAGES = (
-    Stage("fresh start", (leftovers.leftovers,), "leftovers", ("leftover-files",), When.START, On.RUNS),
+    Stage("fresh start", (leftovers.leftovers,), "leftovers", ("leftover-files",), When.START, On.RUNS, by=By.ANY),
     Stage("ranks", (topology.world,), "rank world setup", ("topology",), When.START, On.RUNS),
     Stage("shards", (topology.shards,), "tensors"),
     Stage("group", (topology.independent_processes,), "setup", replay=Replay.ALONE),
+    Stage("architecture", (initial.architecture, initial.not_another_draw), "tensors unlike", by=By.ANY),
     Stage(
         "starting weights",
-        (initial.architecture, initial.not_another_draw, initial.starting_values),
-        "tensors unlike",
+        (initial.starting_values,),
+        "tensors",
         ("initial-weights",),
         replay=Replay.GIVEN,
         agrees=("weights",),
     ),
-    Stage("trained tensors", (trainable.trainable,), "optimizer", ("trainable",)),
+    Stage("trained tensors", (trainable.trainable,), "optimizer", ("trainable",), by=By.ANY),
     Stage("window", (accumulation.window,), "micro", ("accumulation",), by_epoch=True),
-    Stage("preparation", (preparation.substitution, preparation.preparation), "batches", on=On.MICRO),
+    Stage("preparation", (preparation.substitution, preparation.preparation), "batches swapped", on=On.MICRO),
     Stage(
         "batch",
         (data.batch,),
@@ -195,15 +222,30 @@ STAGES = (
         agrees=("gradients",),
         depends=("trained tensors",),
     ),
+    _whole("dealing", dealt.dealing, "batches swapped"),
+    _whole("dropout", dealt.dropout, "modes", ("dropout",)),
+    _whole("replicas", dealt.replicas, "gradients"),
+    _whole("given weights", scored.given_weights, "edited"),
+    _whole("scored forward", scored.forward, "outputs", depends=_DEALT),
+    _whole("scored loss", scored.loss, "loss", depends=(*_DEALT, "scored forward")),
+    _whole(
+        "scored backward",
+        scored.backward,
+        "gradients kept",
+        depends=(*_DEALT, "scored forward", "scored loss"),
+        follows=("forward", "loss"),
+    ),
+    _whole("scored clipping", scored.clipping, "gradients", depends=("trained tensors", "replicas")),
     Stage(
         "learning rate",
         (schedule.learning_rate,),
         "optimizer",
         ("learning-rate",),
         grid=("learning rate", lambda pair: set(pair.a.optimizer.lr) != set(pair.b.optimizer.lr)),
+        by=By.ANY,
         by_epoch=True,
     ),
-    Stage("settings", (optimizer.settings,), "optimizer", ("optimizer",)),
+    Stage("settings", (optimizer.settings,), "optimizer", ("optimizer",), by=By.ANY),
     Stage("optimizer state", (state.before_the_step,), "state", ("optimizer-state",), follows=_STEP_CAUSES),
     Stage(
         "step",
@@ -221,6 +263,10 @@ STAGES = (
         replay=Replay.RESTORED,
         follows=(*evaluation.FORWARD_CAUSES, "accumulation"),
     ),
+    _whole(
+        "scored step", scored.step, "weights skipped", depends=("trained tensors", "learning rate", "given weights")
+    ),
+    _whole("scored buffers", scored.buffers, "buffers", follows=(*evaluation.FORWARD_CAUSES, "data-order")),
     Stage("evaluation", (evaluation.evaluation,), "evaluation", ("evaluation",), When.BETWEEN, On.RUNS),
     Stage(
         "saved files",
@@ -232,7 +278,7 @@ STAGES = (
         follows=(ANY_CAUSE,),
     ),
     Stage("predictions", (inference.inference,), "evaluation", when=When.INFERENCE),
-    Stage("length", (length.run_length,), "update", ("run-length",), When.PARTED, On.RUNS),
+    Stage("length", (length.run_length,), "update", ("run-length",), When.PARTED, On.RUNS, by=By.ANY),
     Stage(
         "final state",
         (edits.at_exit, state.at_exit, overflow.unused_passes),

@@ -47,7 +47,7 @@ class Recording(Watched):
         trace.mkdir(parents=True, exist_ok=True)
         if leads:
             write_manifest(trace, manifest)
-        ours = (trace, *map(Path, filter(None, (places.log, settings.get("tape")))))
+        ours = (trace, *map(Path, filter(None, (places.log, settings.get("tape"), settings.get("measures")))))
         try:
             super().__init__(side, places, {"module": "hooks", "trace": str(trace), **settings}, care, ours)
         except BaseException:

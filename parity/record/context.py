@@ -132,7 +132,7 @@ def _cpu() -> str:
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
-def _matmul_precision() -> str:
+def matmul_precision() -> str:
     try:
         return torch.get_float32_matmul_precision()
     except RuntimeError:  # torch will not answer once its old and new switches have both been used.
@@ -153,6 +153,6 @@ def describe() -> dict[str, Any]:
             "gpu": torch.cuda.get_device_name() if cuda else None,
             "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
             "cudnn benchmark": cuda and torch.backends.cudnn.benchmark,
-            "matmul precision": _matmul_precision(),
+            "matmul precision": matmul_precision(),
         },
     }

@@ -36,7 +36,7 @@ class Recorder:
         self.blind: set[str] = set()
         self.census, self.loaders, self.optimizers = Census(self.blind), Loaders(), Optimizers(not self.like_format_1)
         self.window, self.passes = Window(), Passes(bool(settings.get("for_replay")), self.only_predicts)
-        self.threads, self.companion = Threads(all_train=self.like_format_1), Companion()
+        self.threads, self.companion = Threads(all_train=self.like_format_1), Companion(self)
         self.finish = Finish()
         self.updates = self.functional_calls = 0
         self.compiled: list[str] = []

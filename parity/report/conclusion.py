@@ -4,7 +4,7 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from parity.compare.comparison import Comparison, Verdict, judge
+from parity.compare.comparison import PASSES, Comparison, Verdict, judge
 from parity.compare.context import differences
 from parity.compare.evidence import Found
 from parity.compare.runs import Run
@@ -79,7 +79,7 @@ def describe(run: Run) -> dict[str, Any]:
 
 
 def _notes(comparison: Comparison, verdict: Verdict) -> list[str]:
-    context, passed = comparison.context, verdict in ("identical", "close")
+    context, passed = comparison.context, verdict in PASSES
     notes = list(context.notes.values()) if passed else []
     for run in context.runs:
         notes += [f"{run.label}: {note}" for note in run.trace.manifest.notes]
@@ -127,7 +127,9 @@ def conclude(comparison: Comparison, keys: Keys = ("a", "b")) -> Result:
         verdict,
         updates=context.update,
         ranks=max(len(run.ranks) for run in context.runs),
-        findings=[_finding(found, _agreed(found, not context.alignment)) for found in comparison.findings],
+        findings=[
+            _finding(found, _agreed(found, not (context.alignment or context.floor))) for found in comparison.findings
+        ],
         reason=reason,
         metrics={key: run.last_metrics() for key, run in runs.items()},
         warnings=list(map(warning, comparison.warnings)),

@@ -37,4 +37,5 @@ def of(context: Context) -> Coverage:
     if not context.both_current:
         unseen.append("saved files, optimizer state and the order of evaluated outputs, which format 1 does not hold")
     covered = context.covered
-    return Coverage(context.update, covered.tensors, covered.examples, len(covered.files), len(covered.metrics), unseen)
+    updates = len(context.floor.compared) if context.floor else context.update
+    return Coverage(updates, covered.tensors, covered.examples, len(covered.files), len(covered.metrics), unseen)

@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from parity.compare.alignment import Neutralised
-from parity.compare.comparison import Verdict
+from parity.compare.comparison import PASSES, Verdict
 from parity.compare.curves import Point
 
 _NOT_IN_JSON = ("extra", "curves", "about", "restated")
-EXIT_STATUS: dict[Verdict, int] = {"identical": 0, "close": 0, "diverged": 1, "inconclusive": 3}
+EXIT_STATUS: dict[Verdict, int] = {"identical": 0, "close": 0, "equivalent": 0, "diverged": 1, "inconclusive": 3}
 
 
 @dataclass
@@ -55,6 +55,21 @@ class Replayed:
     neutralised: list[Neutralised]
     unchecked: list[str]
     replay: bool = True
+
+
+@dataclass(frozen=True)
+class Sharpness:
+    """What --equivalent measured. A score is a tensor's gap over its floor."""
+
+    score_limit: float
+    highest_score: float | None
+    smallest_fault: float | None
+    """The share of a gradient that a fault must have to be caught for sure, in the median update..."""
+    smallest_fault_at_worst: float | None
+    """...and in the bluntest."""
+    scores_by_update: list[tuple[int, float]]
+    scores_by_layer: list[tuple[str, float]]
+    equivalent: bool = True
 
 
 @dataclass(frozen=True)
@@ -117,6 +132,7 @@ class About:
     """What only some commands have to say. In the JSON it is all at the top level, and absent where it is None."""
 
     replayed: Replayed | None = None
+    sharpness: Sharpness | None = None
     workload: WorkloadFacts | None = None
     upgraded: Upgraded | None = None
     bisection: Bisection | None = None
@@ -168,7 +184,7 @@ class Result:
 
     @property
     def passed(self) -> bool:
-        return self.verdict in ("identical", "close")
+        return self.verdict in PASSES
 
     @property
     def labels(self) -> list[str]:

@@ -47,10 +47,15 @@ def render(result: Result) -> str:
         if len(result.findings) > 1 or (result.verdict == "inconclusive" and finding.cause not in _NO_VERDICT):
             blocks.append([f"{number}. {finding.cause}, {words.place(finding, result)}"])
         blocks.append(finding_lines(finding, labels))
-    if ((result.passed and result.updates) or about.workload) and about.updated is None and not about.grid:
+    if (
+        ((result.passed and result.updates) or about.workload)
+        and about.updated is None
+        and not (about.grid or about.sharpness)
+    ):
         blocks.append(table([["", *labels], *words.summary_rows(result)]))
     if changed := result.differences.get("versions"):
         blocks.append(table([["packages that differ", *labels], *([name, *pair] for name, pair in changed.items())]))
+    blocks.append(_paragraphs(words.sharpness_lines(result)))
     blocks.append(_paragraphs(words.coverage_lines(result) + words.replay_lines(result)))
     blocks += [warning_lines(result.warnings), _paragraphs([f"Note: {note}" for note in words.notes(result)])]
     footer = [f"data: {about.workload.data} ({about.workload.preset} preset)"] if about.workload else []

@@ -60,6 +60,10 @@ def headline(result: Result) -> str:
         return f"BASELINE {'WRITTEN' if result.about.updated else 'UNCHANGED'}: {extent}"
     if result.verdict == "identical":
         return f"IDENTICAL{given}: {extent} agree bit for bit"
+    if result.verdict == "equivalent":
+        ranks = [side["ranks"] for side in result.sides.values()]
+        layouts = f"on {plural(ranks[0], 'rank')}" + (f" and on {ranks[1]}" if ranks[0] != ranks[1] else "")
+        return f"EQUIVALENT: {plural(result.updates, 'update')} {layouts} differ only by rounding"
     if result.verdict == "close":
         return f"CLOSE{given}: {extent} agree within the tolerance"
     if len(result.findings) > 1:
@@ -80,11 +84,27 @@ def replay_lines(result: Result) -> list[str]:
     return lines if result.coverage else lines + [f"Not checked: {text}." for text in replayed.unchecked]
 
 
+def _share(value: float) -> str:
+    return f"{float(f'{100 * value:.2g}'):.10f}".rstrip("0").rstrip(".") + "%"
+
+
+def sharpness_lines(result: Result) -> list[str]:
+    found = result.about.sharpness
+    if result.verdict != "equivalent" or not (found and found.smallest_fault and found.smallest_fault_at_worst):
+        return []
+    return [
+        f"The highest score is {found.highest_score:.2g}, where a fault scores over {found.score_limit:g}. "
+        f"It would have caught a fault of {_share(found.smallest_fault)} of the gradient in the median update, and of "
+        f"{_share(found.smallest_fault_at_worst)} in any."
+    ]
+
+
 def coverage_lines(result: Result) -> list[str]:
     if not (covered := result.coverage):
         return []
     parts = [f"{plural(covered.updates, 'update')} of {plural(covered.tensors, 'tensor')}"] if covered.updates else []
-    parts += [plural(covered.examples, "evaluated example"), plural(covered.files, "saved file")]
+    if not result.about.sharpness:
+        parts += [plural(covered.examples, "evaluated example"), plural(covered.files, "saved file")]
     if covered.metrics:
         parts.append(plural(covered.metrics, "reported metric"))
     line = f"Covered: {', '.join(parts)}."

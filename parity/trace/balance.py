@@ -13,6 +13,15 @@ _SHARE_OF_MEDIAN = 0.1
 
 
 @lru_cache(maxsize=4096)
+def shape(layout: str) -> list[int]:
+    return [int(size) for size in layout.partition("[")[2].rstrip("]").split(",") if size]
+
+
+def leading(layout: str) -> int:
+    """The first dimension, or 0 for a single number."""
+    return next(iter(shape(layout)), 0)
+
+
 def elements(layout: str) -> int:
     """Of a layout such as `float32[4,12]`."""
     return math.prod(int(size) for size in layout.partition("[")[2].rstrip("]").split(",") if size)

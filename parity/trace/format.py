@@ -11,6 +11,8 @@ from typing import Any
 
 FORMAT, VERSION = "parity-trace", 2
 PROJECTIONS = 3
+BUCKETS, FEATURES = 128, 32
+"""The numbers that --equivalent keeps of a tensor, and of a model's output."""
 MAX_MICRO_BATCHES = 4096
 """An update describes this many one by one."""
 MAX_LAYERS = 20_000

@@ -214,6 +214,16 @@ class Loss(Strict):
     """A gradient scaler's. The value is without it, and the digest with it."""
 
 
+class Swapped(Strict):
+    """What the tape met when it swapped a batch that comes from no DataLoader."""
+
+    changed: bool
+    labels: bool
+    """Whether it was seen where the labels go, so that they were swapped too."""
+    unmatched: str | None = None
+    prepared: tuple[str, str, str] | None = None
+
+
 class Micro(Strict):
     """A backward pass, and the forward passes that it came through."""
 
@@ -242,6 +252,7 @@ class Micro(Strict):
     raw: Values | None = None
     outputs_restored: bool = False
     raw_restored: bool = False
+    swapped: Swapped | None = None
 
     def batch_fields(self) -> list[Field]:
         return [each for batch in self.batches for each in batch.fields]

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from parity.compare.closeness import LAST_BITS
 from parity.compare.comparison import Comparison
 from parity.report.conclusion import Keys, conclude
-from parity.report.result import About, Cell, Result
+from parity.report.result import About, Cell, Finding, Result
 
 LUCK = ("initial-weights", "data-order", "rng")
 """Causes that an unseeded script would show against itself."""
-_WORST_FIRST = ("inconclusive", "diverged", "close", "identical")
+_WORST_FIRST = ("inconclusive", "diverged", "equivalent", "close", "identical")
 
 
 @dataclass
@@ -24,7 +25,18 @@ class Answer:
         return result
 
 
-def suggest_replay(result: Result) -> Result:
+def _by_layout(finding: Finding) -> bool:
+    """Whether another layout, precision or set of kernels could be all that it shows."""
+    last_bits = finding.distance is not None and finding.distance < LAST_BITS and finding.cause != "nondeterminism"
+    return last_bits or finding.cause in ("topology", "accumulation", "precision")
+
+
+def suggest(result: Result) -> Result:
+    if not result.about.sharpness and any(map(_by_layout, result.findings)):
+        result.notes.append(
+            "If the runs are meant to differ in layout, precision or kernels, run again with --equivalent: "
+            "it asks whether they are still the same training."
+        )
     by_luck = any(f.cause in LUCK or (f.cause == "nondeterminism" and f.subject in LUCK) for f in result.findings)
     if by_luck and not result.about.replayed:
         result.notes.append(

@@ -9,7 +9,7 @@ from parity.launch.process import Command
 from parity.launch.sides import Side
 from parity.packages.environments import Uninstallable, build_environment
 from parity.report.result import Bisection, Result, Skipped, Tested
-from parity.verify.answer import Answer, suggest_replay
+from parity.verify.answer import Answer, suggest
 from parity.verify.control import follow_up
 from parity.verify.duel import Reference, reference
 from parity.verify.revisions import Repository
@@ -115,7 +115,7 @@ class Search:
                 self.references[name] = stack.enter_context(first)
             answer = self.tested[points[bad]] = self._judge(points[bad], stack)
             # A script that does not repeat itself would blame whichever point came first.
-            if self._latest and self._latest[1] and not self.runner.rules.replay.replay:
+            if self._latest and self._latest[1] and not self.runner.rules.replay.taped:
                 follow_up(answer.comparison, self._latest[0], self._latest[1], self.runner, same_script=True)
             if answer.comparison.passed:
                 ends = " and ".join(
@@ -144,4 +144,4 @@ class Search:
             tested=[Tested(point, self.tested[point].comparison.verdict) for point in points if point in self.tested],
             skipped=[Skipped(point, self.skipped[point]) for point in points if point in self.skipped],
         )
-        return suggest_replay(answer.result(("good", "bad")))
+        return suggest(answer.result(("good", "bad")))

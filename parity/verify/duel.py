@@ -1,15 +1,18 @@
-"""One side held against others, plainly or under replay."""
+"""One side held against others, plainly or from a tape."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from parity.compare.engine import compare
 from parity.compare.pairing.ranks import RankWithRank
 from parity.launch.sides import Side
+from parity.storage import remove
 from parity.verify.answer import Answer
 from parity.verify.control import follow_up
-from parity.verify.replay import Taped, taped
+from parity.verify.equivalence import Equivalence
+from parity.verify.replay import Replay
 from parity.verify.runner import Recorded, Runner
+from parity.verify.taped import Taped
 
 
 def judge(
@@ -48,6 +51,14 @@ class Reference:
 
 @contextmanager
 def reference(runner: Runner, name: str, side: Side, undone: bool = False) -> Iterator[Reference]:
-    with ExitStack() as stack:
-        tape = stack.enter_context(taped(runner, name, side, undone)) if runner.rules.replay.replay else None
-        yield Reference(runner, tape.first if tape else runner.record(name, side, undone=undone), tape)
+    options, folder = runner.rules.replay, runner.out / f"tape-{name}"
+    if not options.taped:
+        yield Reference(runner, runner.record(name, side, undone=undone), None)
+        return
+    folder.mkdir(0o700)
+    try:
+        tape = (Equivalence if options.equivalent else Replay)(runner, name, side, folder, undone)
+        yield Reference(runner, tape.first, tape)
+    finally:
+        if not options.keep_tape:
+            remove(folder)

@@ -1,10 +1,5 @@
 """Replay: tape the first run, watch the second on its own, then run the second again on the first one's state."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from parity.compare.alignment import Alignment
@@ -16,46 +11,22 @@ from parity.compare.layers import first_layer
 from parity.compare.noise import noise_under_replay
 from parity.compare.pairing.ranks import RankWithRank
 from parity.compare.replay.aligner import Aligner
-from parity.compare.warnings import inspect
-from parity.console import plural, short
-from parity.launch.sides import Side
 from parity.report.result import About, Replayed
-from parity.storage import remove
 from parity.verify.answer import Answer
-from parity.verify.runner import Recorded, Runner
-
-DEFAULT_UPDATES, DEFAULT_GIGABYTES = 200, 8.0
-_FULL_DETAIL = {"for_replay": True}
+from parity.verify.runner import Recorded
+from parity.verify.taped import Taped
 
 
-class Taped:
-    """A first run, with the tape that others are replayed from."""
-
-    def __init__(self, runner: Runner, name: str, side: Side, tape: Path, undone: bool) -> None:
-        options, self.runner, self.tape = runner.rules.replay, runner, tape
-        self.limit = min(filter(None, (options.replay_updates, runner.rules.max_steps)), default=DEFAULT_UPDATES)
-        size = int((options.replay_size or DEFAULT_GIGABYTES) * 1e9)
-        # Layers too, at the first update: this run need not be seeded, so it cannot be run again for them.
-        settings: dict[str, Any] = {
-            "max_steps": self.limit,
-            "tape": str(tape),
-            "tape_bytes": size,
-            "layers_at": 1,
-            **_FULL_DETAIL,
-        }
-        self.first = runner.record(name, side, purpose=", onto the tape", undone=undone, **settings)
-        run = inspect(self.first.trace).run
-        self.stopped = run.stopped
-        # One update more than a finished first run made, to see whether the second would go on.
-        self.steps = run.updates if run.stopped else run.updates + 1
-
-    def watch(self, name: str, side: Side, undone: bool) -> Recorded:
-        """What the second run would have used, had it been left alone."""
-        settings: dict[str, Any] = {"max_steps": self.steps, **_FULL_DETAIL}
-        return self.runner.record(f"{name}-alone", side, purpose=" on its own", undone=undone, **settings)
-
+class Replay(Taped):
     def against(self, name: str, alone: Recorded) -> Answer:
-        runner, first, side, aligner = self.runner, self.first, alone.side, Aligner()
+        answer = self._against(name, alone, Aligner())
+        alignment = answer.comparison.context.alignment
+        if alignment and alignment.wants_swapping:  # The random state alone did not bring the same batches.
+            return self._against(f"{name}-swapped", alone, Aligner(swaps=True))
+        return answer
+
+    def _against(self, name: str, alone: Recorded, aligner: Aligner) -> Answer:
+        runner, first, side = self.runner, self.first, alone.side
         assert side is not None
         plain = compare(first.trace, alone.trace, runner.rules.tolerance, watchers=[aligner])
         other_ranks = first.trace.ranks.keys() != alone.trace.ranks.keys() or any(
@@ -67,16 +38,7 @@ class Taped:
         alignment = aligner.alignment
         if alignment.obstacle:
             return self._finish(plain, alignment, replayed=False)
-        script = self.tape / f"{name}.json"
-        script.touch(0o600)
-        script.write_text(json.dumps({rank: asdict(each) for rank, each in alignment.scripts.items()}))
-        settings: dict[str, Any] = {
-            "max_steps": self.steps,
-            "tape": str(self.tape),
-            "script": str(script),
-            "rerun": True,
-            **_FULL_DETAIL,
-        }
+        settings = self.playback(name, alignment)
         purpose = f" on {plain.context.sides[0]}'s weights, batches and random state"
         replayed = runner.record(name, side, purpose=purpose, **settings)
         comparison = compare(first.trace, replayed.trace, runner.rules.tolerance, RankWithRank(alignment), EveryCause())
@@ -103,29 +65,8 @@ class Taped:
             found.layer = first_layer(found, self.first.trace, again.trace)
 
     def _finish(self, comparison: Comparison, alignment: Alignment, replayed: bool) -> Answer:
-        unchecked, updates = list(alignment.unchecked), self.steps
-        if self.stopped:
-            bound = "--replay-size" if updates < self.limit else "--replay-updates"
-            unchecked.insert(0, f"everything after {plural(updates, 'update')}, the run's length included ({bound})")
         if alignment.obstacle:
             comparison.doubts = [f"Replay is not possible: {alignment.obstacle}."]
             comparison.context.alignment = alignment
             comparison.context.findings, comparison.furthest = alignment.findings[:1], []
-        faults = {found.cause for found in comparison.findings}
-        neutralised = [entry for cause, entry in alignment.neutralised.items() if replayed and cause not in faults]
-        about = About(Replayed(neutralised, unchecked))
-        if self.runner.rules.replay.keep_tape:
-            about.tape = str(self.tape)
-            comparison.remarks.append(f"The tape in {short(self.tape)} holds real data and weights.")
-        return Answer(comparison, about)
-
-
-@contextmanager
-def taped(runner: Runner, name: str, side: Side, undone: bool) -> Iterator[Taped]:
-    tape = runner.out / f"tape-{name}"
-    tape.mkdir(0o700)
-    try:
-        yield Taped(runner, name, side, tape, undone)
-    finally:
-        if not runner.rules.replay.keep_tape:
-            remove(tape)
+        return self.answer(comparison, alignment, replayed)

@@ -13,7 +13,7 @@ from parity.options import OutputOptions
 
 @dataclass(frozen=True)
 class ReplayOptions:
-    """Tell seed noise from real differences."""
+    """Tell luck and rounding from real differences."""
 
     replay: bool = False
     """Give the second run the first one's weights, batches and random state, and list every other difference."""
@@ -23,11 +23,17 @@ class ReplayOptions:
     """Keep the tape under about this many GB. Default: 8."""
     keep_tape: bool = False
     """Keep the tape, which holds real data and weights, in the run folder."""
+    equivalent: bool = False
+    """Ask whether it is the same training on other ranks, accumulation, sharding, kernels or precision."""
+
+    @property
+    def taped(self) -> bool:
+        return self.replay or self.equivalent
 
     def __post_init__(self) -> None:
         bounds = [bound for bound in (self.replay_updates, self.replay_size) if bound is not None]
-        if not self.replay and (bounds or self.keep_tape):
-            raise UsageError("--replay-updates, --replay-size and --keep-tape need --replay.")
+        if not self.taped and (bounds or self.keep_tape):
+            raise UsageError("--replay-updates, --replay-size and --keep-tape need --replay or --equivalent.")
         if not all(0 < bound < 1e9 for bound in bounds):
             raise UsageError("--replay-updates and --replay-size must be above 0.")
 
@@ -71,9 +77,12 @@ class Rules:
         if self.max_steps is not None and self.max_steps < 1:
             raise UsageError(f"--max-steps must be at least 1, not {self.max_steps}.")
         starts = self.starts
-        if self.replay.replay and (starts.no_reruns or starts.finish or starts.inference):
+        if self.replay.equivalent and self.tolerance:
+            raise UsageError("--equivalent measures what rounding explains, and takes no --rtol or --atol.")
+        if self.replay.taped and (starts.no_reruns or starts.finish or starts.inference):
             raise UsageError(
-                "--replay is a rerun on a tape of updates: it takes no --no-reruns, --finish or --inference."
+                f"{'--equivalent' if self.replay.equivalent else '--replay'} is a rerun on a tape of updates: "
+                "it takes no --no-reruns, --finish or --inference."
             )
 
     def check(self) -> None:

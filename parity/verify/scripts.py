@@ -6,7 +6,7 @@ from parity.errors import UsageError
 from parity.launch.sides import CommandLine, Side, command_side, split_command, told_apart
 from parity.report.result import Result
 from parity.storage import new_run_folder, refuse_used
-from parity.verify.answer import suggest_replay
+from parity.verify.answer import suggest
 from parity.verify.duel import reference
 from parity.verify.revisions import Repository
 from parity.verify.rules import Rules
@@ -17,7 +17,7 @@ def _diff(first: Side, second: Side, runner: Runner, same_script: bool, undone: 
     """One after the other: users' scripts may want the same port, files or GPU."""
     runner.commands.append(second.words)
     with reference(runner, "a", first, undone) as recorded:
-        return suggest_replay(recorded.against("b", second, same_script).result())
+        return suggest(recorded.against("b", second, same_script).result())
 
 
 def diff_commands(

@@ -2,7 +2,7 @@
 
 from parity.packages.environments import Environment
 from parity.report.result import Result, Upgraded
-from parity.verify.answer import suggest_replay, worst_of
+from parity.verify.answer import suggest, worst_of
 from parity.verify.duel import judge, reference
 from parity.verify.runner import Runner
 from parity.verify.targets import Target
@@ -25,4 +25,4 @@ def upgrade(runner: Runner, target: Target, old: Environment, new: Environment) 
         results[f"{age}: lightning against accelerate"] = judge(runner, a, b).result(("lightning", "accelerate"))
     result = worst_of(results)
     result.about.upgraded, result.about.workload = Upgraded(old.asked, new.asked), target.facts
-    return suggest_replay(result)
+    return suggest(result)

@@ -51,7 +51,7 @@ def test_the_known_blind_spots(tmp_path, case):
             for form in ("", "safetensors", "wrapped", "deep", "module", "buffer")
         ),
         *((f"saves {form}", "bug", "saved-weights", 12, "2.bias differs") for form in ("private", "scripted", "numpy")),
-        ("swapped-in-file renamed", "bug", "saved-weights", 12, "both.pt: 4 of 8 tensors"),
+        ("swapped-in-file renamed", "bug", "saved-weights", 12, "both.pt: 8 of 8 tensors"),
         ("moved-checkpoints", "bug", "saved-weights", 12, "in best.pt"),
         ("moved-checkpoints linked", "bug", "saved-weights", 12, "in best.pt"),
         ("saves", "half", "saved-weights", 12, "and float16"),

@@ -1,4 +1,4 @@
-"""The pairing of `diff`: each rank against the rank of its number, update by update."""
+"""What is held against what, update by update: rank against rank, or one global batch against the other."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,3 +39,23 @@ class RankWithRank:
             if not context.parted and mine != theirs:
                 context.parted = context.update, min(mine ^ theirs)
             yield {} if context.parted else {number: pairs[number] for number in sorted(mine)}
+
+
+@dataclass
+class GlobalBatch:
+    """Each update as a whole, on any numbers of ranks. Pairs serve for what every rank has alike, such as settings."""
+
+    alignment: Alignment | None = None
+    limit: int | None = None
+
+    def pairs(self, context: Context) -> Pairs:
+        a, b = context.runs
+        return {n: Pair(a.ranks.get(n, a.first), rank, context) for n, rank in b.ranks.items()} if a.first else {}
+
+    def walk(self, context: Context, pairs: Pairs) -> Iterator[Pairs]:
+        while any([run.advance() for run in context.runs]):  # noqa: C419 (both must advance)
+            context.update += 1
+            ended = [rank.number for run in context.runs for rank in run.ranks.values() if not rank.current]
+            if not context.parted and (ended or not pairs):
+                context.parted = context.update, min(ended, default=0)
+            yield {} if context.parted else pairs

@@ -86,15 +86,16 @@ def _is_a_copy(tensor: Tensor, side: Rank) -> bool:
 class Aligner:
     """A watcher of the engine's reading."""
 
-    def __init__(self) -> None:
-        self.alignment = Alignment()
+    def __init__(self, swaps: bool = False) -> None:
+        """With `swaps`, a batch that comes from no DataLoader is swapped where it enters the model."""
+        self.alignment, self._swaps = Alignment(), swaps
         self._habits = _Habits(), _Habits()
 
     def _report(self, context: Context, evidence: Evidence) -> None:
         self.alignment.findings.append(Found(evidence, context.sides, evidence.update or 1))
 
     def _script(self, pair: Pair) -> Script:
-        return self.alignment.scripts.setdefault(pair.a.number, Script())
+        return self.alignment.scripts.setdefault(pair.b.number, Script(sources=[pair.a.number]))
 
     def watch(self, context: Context, pairs: Pairs) -> None:
         self._evaluation(context, pairs)
@@ -117,25 +118,31 @@ class Aligner:
             where = run.first.seeded_at() if run.first else []
             self._report(context, RepeatsItsState(side=run.who, update=update, where=where))
 
-    def _update(self, pair: Pair, averaged_late: bool) -> None:
-        (a, b), alignment, script = pair.sides, self.alignment, self._script(pair)
-        script.window_lengths.append(len(b.update.micro))
+    def _follow(self, pair: Pair) -> None:
+        (a, b), alignment = pair.sides, self.alignment
+        self._script(pair).window_lengths.append(len(b.update.micro))
         if a.update.unusual or b.update.unusual:
             alignment.obstruct("it needs an optimizer's step, outside backward, to put one run back on the other")
-        if averaged_late:  # By hand, after backward, or not at all.
-            script.raw_gradients = False
-        if not any(found.cause == "gradient-sync" for found in alignment.findings) and (evidence := averaging(pair)):
-            evidence.update = a.updates
-            self._report(pair.context, evidence)
         if extra := unpaired(pair):
             side, other, number = extra
             alignment.obstruct(
                 f"the parameters cannot be matched: {side.who} trains {side.name(number)} "
                 f"({side.tensors[number].layout}), and {other.who} has nothing like it"
             )
-        for mine, theirs in zip(a.update.micro, b.update.micro, strict=False):
+
+    def _update(self, pair: Pair, averaged_late: bool) -> None:
+        (a, b), alignment, script = pair.sides, self.alignment, self._script(pair)
+        self._follow(pair)
+        if averaged_late:  # By hand, after backward, or not at all.
+            script.raw_gradients = False
+        if not any(found.cause == "gradient-sync" for found in alignment.findings) and (evidence := averaging(pair)):
+            evidence.update = a.updates
+            self._report(pair.context, evidence)
+        for place, (mine, theirs) in enumerate(zip(a.update.micro, b.update.micro, strict=False), 1):
             if not (mine.calls and theirs.calls):
                 continue
+            if self._swaps and not (mine.batches and theirs.batches):
+                script.loose[f"{a.updates}-{place}"] = [(a.number, f"{a.updates}-{place}", 0, 1, 1)]
             if bool(mine.modes.eval) != bool(theirs.modes.eval):
                 script.other_mode.append(a.updates)
             if mine.rng and theirs.rng and mine.rng != theirs.rng:
@@ -162,6 +169,9 @@ class Aligner:
             if examples_a == examples_b:
                 self.alignment.same_examples.add(update)
 
+    def _same_start(self, pair: Pair, number: int) -> bool:
+        return pair.a.tensors[number].digest == pair.b.tensors[pair.tensors[number]].digest
+
     def _tensors(self, pair: Pair) -> None:
         (a, b), alignment = pair.sides, self.alignment
         unproven = []
@@ -174,7 +184,7 @@ class Aligner:
                 alignment.leave(
                     f"how {mine.model} got its weights, since it first shows itself after training has begun"
                 )
-            if mine.digest == theirs.digest or mine.kind == "cache" or late:
+            if self._same_start(pair, number) or mine.kind == "cache" or late:
                 continue
             drawn = (mine.drawn and theirs.drawn) or not pair.context.both_current
             if mine.layout.partition("[")[2] != theirs.layout.partition("[")[2]:

@@ -21,7 +21,7 @@ class OrderFault(Evidence):
         return {
             "batch size": "The runs use other batch sizes.",
             "shared examples": f"{self.side} gives every rank the same examples, and the other does not.",
-            "no shuffle": f"{self.side} does not shuffle, and the other does not.",
+            "no shuffle": f"{self.side} does not shuffle, and the other does.",
             "same order": f"{self.side} repeats the last epoch's order, and the other does not.",
             "set size": "The training sets have other sizes.",
             "coverage": f"Epoch {self.epoch} covers other examples, not just another order.",
@@ -79,12 +79,16 @@ class Epochs:
 
     def watch(self, run: Run) -> None:
         for rank in run.active:
-            passes = self._passes.setdefault(rank.number, {})
             for batch in (micro.batches[0] for micro in rank.update.micro if micro.batches):
-                number = passes.setdefault(batch.key.partition("-")[0], len(passes))
-                if number == len(self._epochs):
-                    self._epochs.append(Epoch(rank.updates, batch.of))
-                self._epochs[number].add(rank.number, batch)
+                self.add(rank.number, rank.updates, batch)
+
+    def add(self, rank: int, update: int, batch: Batch) -> Epoch:
+        passes = self._passes.setdefault(rank, {})
+        number = passes.setdefault(batch.key.partition("-")[0], len(passes))
+        if number == len(self._epochs):
+            self._epochs.append(Epoch(update, batch.of))
+        self._epochs[number].add(rank, batch)
+        return self._epochs[number]
 
     def finish(self, cut_short: bool) -> list[Epoch]:
         if self._epochs and cut_short:

@@ -73,7 +73,7 @@ def averaging(pair: Pair) -> Evidence | None:
     return NotAveraged(side=pair.b.who if synced[0] else pair.a.who, rows=rows)
 
 
-def _treatment(gradients: Gradients) -> str:
+def treatment(gradients: Gradients) -> str:
     if gradients.clip:
         return f"to {gradients.clip.kind} {gradients.clip.limit!r}"
     return "changed by hand" if gradients.changed else "none"
@@ -90,9 +90,9 @@ def _norm_before(gradients: Gradients) -> float | None:
     return gradients.clip.norm if gradients.clip else None
 
 
-def _other_clipping(pair: Pair, alternatives: list[str]) -> Evidence:
+def other_clipping(pair: Pair, alternatives: list[str]) -> Evidence:
     both = mine, theirs = pair.a.update.gradients, pair.b.update.gradients
-    rows: list[Row] = [["clipping", *map(_treatment, both)]]
+    rows: list[Row] = [["clipping", *map(treatment, both)]]
     if any(map(_norm_before, both)):
         rows.append(["norm before", *(_norm_before(each) or each.sketch[0] for each in both)])
     rows.append(["norm at the step", mine.sketch[0], theirs.sketch[0]])
@@ -112,21 +112,21 @@ def _other_gradients(gaps: list[Gap], pair: Pair) -> Evidence:
 def _at_the_step(pair: Pair) -> Evidence | None:
     """With only the final gradients at hand, tells backward's differences from clipping's."""
     mine, theirs = pair.a.update.gradients, pair.b.update.gradients
-    treated_otherwise = _treatment(mine) != _treatment(theirs)
+    treated_otherwise = treatment(mine) != treatment(theirs)
     if not (gaps := gradient_gaps(pair)):
         if treated_otherwise and (mine.clip or theirs.clip):
-            how = f"{_treatment(mine)} against {_treatment(theirs)}"
+            how = f"{treatment(mine)} against {treatment(theirs)}"
             pair.context.note("clipping", f"Clipping differs ({how}), which changed no gradient.")
         return None
     before = _before_clipping(mine), _before_clipping(theirs)
     if before[0] and before[0] == before[1]:
-        return _other_clipping(pair, [])
+        return other_clipping(pair, [])
     # The probe only samples each tensor, so this is likely rather than sure.
     same_at_first = mine.probe == theirs.probe and (mine.changed or theirs.changed)
     if same_at_first and (treated_otherwise or None in before or _norm_before(mine) != _norm_before(theirs)):
-        return _other_clipping(pair, ["gradient"] if mine.changed and theirs.changed else [])
+        return other_clipping(pair, ["gradient"] if mine.changed and theirs.changed else [])
     if pair.context.inexact and treated_otherwise:
-        return _other_clipping(pair, [])
+        return other_clipping(pair, [])
     return _other_gradients(gaps, pair)
 
 
@@ -150,5 +150,5 @@ def clipping(pair: Pair) -> Evidence | None:
     mine, theirs = pair.a.update.gradients, pair.b.update.gradients
     restored = any(micro.raw_restored for micro in pair.b.update.micro[-1:])
     if restored and (mine.changed or theirs.changed) and pair.gaps(mine, theirs):
-        return _other_clipping(pair, [])
+        return other_clipping(pair, [])
     return None

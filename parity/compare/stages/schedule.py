@@ -33,10 +33,13 @@ class OtherRate(Evidence):
     rates: tuple[Value, Value]
     tensor: str | None
     cadence: Cadence | None
+    by_ranks: bool = False
 
     def sentence(self, a: Who, b: Who) -> str:
         whose = f" of {self.tensor}" if self.tensor else ""
         text = f"The learning rate{whose} is {self.rates[0]!r} in {a}, and {self.rates[1]!r} in {b}."
+        if self.by_ranks and not self.cadence:
+            return f"{text} It follows the number of ranks, though the global batch does not."
         return f"{text} {self.side} {self.cadence}." if self.cadence else text
 
 
@@ -45,12 +48,20 @@ def same_setting(a: Value, b: Value) -> bool:
     return bool(a == b or (isinstance(a, float) and isinstance(b, float) and math.isclose(a, b, rel_tol=1e-13)))
 
 
-def _cadence(side: Rank, ranks: int) -> Cadence | None:
+def _cadence(side: Rank) -> Cadence | None:
     steps, done = side.optimizer.schedule_steps, side.optimizer.steps - 1
     if not isinstance(steps, int) or steps == done:
         return None
-    counts = {"rank": ranks, "micro-batch": len(side.update.micro)}
+    counts = {"rank": side.start.world, "micro-batch": len(side.update.micro)}
     return Cadence(steps, done, [name for name, count in counts.items() if steps == done * count])
+
+
+def _by_ranks(pair: Pair, rates: tuple[Value, Value]) -> bool:
+    """Whether the rates are as the ranks, or as their roots."""
+    ranks = pair.b.start.world / pair.a.start.world
+    if ranks == 1 or "data-order" in pair.context.causes or not all(isinstance(rate, float) for rate in rates):
+        return False
+    return any(math.isclose(rates[1], rates[0] * ranks**power, rel_tol=1e-6) for power in (1, 0.5))
 
 
 def _built_at(side: Rank) -> list[str]:
@@ -73,10 +84,11 @@ def learning_rate(pair: Pair) -> Evidence | None:
         if steps[0] != steps[1]:
             rows.append(["scheduler steps", *steps])
         if steps[0] != steps[1] and NO_SCHEDULER not in steps:
-            world = pair.context.runs[0].world
-            side = a if _cadence(a, world) and not _cadence(b, world) else b
-            cadence = _cadence(side, world)
+            side = a if _cadence(a) and not _cadence(b) else b
+            cadence = _cadence(side)
         tensor = a.name(number) if len(a.optimizer.lr) + len(b.optimizer.lr) > 2 else None
         where = _built_at(a) + _built_at(b)
-        return OtherRate(rates, tensor, cadence, side=side.who, subject="lr", rows=rows, where=where)
+        return OtherRate(
+            rates, tensor, cadence, _by_ranks(pair, rates), side=side.who, subject="lr", rows=rows, where=where
+        )
     return None

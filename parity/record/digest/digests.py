@@ -68,7 +68,7 @@ def _array(size: int) -> Any:
     return ctypes.c_char * size
 
 
-def _memory(tensor: torch.Tensor) -> memoryview:
+def memory_of(tensor: torch.Tensor) -> memoryview:
     """Valid only while `tensor`, a plain CPU tensor, is alive."""
     size = tensor.nbytes
     return memoryview(_array(size).from_address(tensor.data_ptr()) if size else b"").cast("B")
@@ -84,14 +84,14 @@ def copied_together(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
             parts.append(tensors[start].view(-1).view(torch.uint8))
             size, start = size + len(parts[-1]), start + 1
         joined = (torch.cat(parts) if len(parts) > 1 else parts[0]).cpu()
-        memory = _memory(joined)
+        memory = memory_of(joined)
         for part in parts:
             yield memory[: len(part)]
             memory = memory[len(part) :]
 
 
-def _bytes(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
-    return map(_memory, tensors) if all(tensor.is_cpu for tensor in tensors) else copied_together(tensors)
+def memories(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
+    return map(memory_of, tensors) if all(tensor.is_cpu for tensor in tensors) else copied_together(tensors)
 
 
 def combine(*digests: int) -> int:
@@ -121,14 +121,14 @@ def digests(tensors: Sequence[torch.Tensor]) -> list[int]:
 def _digests(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [
         xxh3_64_intdigest(layout(tensor).encode(), xxh3_64_intdigest(memory))
-        for memory, tensor in zip(_bytes(tensors), tensors)
+        for memory, tensor in zip(memories(tensors), tensors)
     ]
 
 
 def row_digests(tensor: torch.Tensor) -> list[int]:
     """One digest for each example of a plain tensor. Integer rows lose their trailing zeros, which are padding."""
     tensor = tensor.cpu()
-    memory = _memory(tensor)
+    memory = memory_of(tensor)
     if not tensor.dim() or not len(memory) or len(tensor) > _MAX_ROWS:
         return [xxh3_64_intdigest(memory)]
     step = len(memory) // len(tensor)
@@ -143,7 +143,7 @@ def probe(tensors: Sequence[torch.Tensor]) -> int:
     dense = [plain(tensor) for tensor in tensors if tensor.layout == torch.strided]
     if not all(tensor.is_cpu for tensor in dense):
         dense = [tensor.view(-1)[:_PROBE_ELEMENTS] for tensor in dense]
-    heads = (memory[: _PROBE_ELEMENTS * tensor.element_size()] for memory, tensor in zip(_bytes(dense), dense))
+    heads = (memory[: _PROBE_ELEMENTS * tensor.element_size()] for memory, tensor in zip(memories(dense), dense))
     return sum(map(xxh3_64_intdigest, heads))
 
 
@@ -155,7 +155,7 @@ def sampled(tensors: Sequence[torch.Tensor]) -> str | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _weights(count: int, salt: int, device: torch.device) -> torch.Tensor:
+def fixed_weights(count: int, salt: int, device: torch.device) -> torch.Tensor:
     """Fixed signed numbers of about unit size, from integer arithmetic so that every machine gets the same."""
     prime = 2_147_483_647
     mixed = (torch.arange(count, device="cpu") * 48_271 + 7919 * salt + 12_345) % prime
@@ -171,7 +171,7 @@ def _fold(tensor: torch.Tensor, folded: torch.Tensor) -> torch.Tensor:
     flat = tensor.view(-1)
     rows, rest = divmod(flat.numel(), _WIDTH)
     if rows:
-        torch.mv(flat[: rows * _WIDTH].view(rows, _WIDTH).t(), _weights(rows, 1, flat.device), out=folded)
+        torch.mv(flat[: rows * _WIDTH].view(rows, _WIDTH).t(), fixed_weights(rows, 1, flat.device), out=folded)
     if rest:
         folded[:rest].add_(flat[-rest:])
     return torch.dot(flat, flat)
@@ -179,13 +179,13 @@ def _fold(tensor: torch.Tensor, folded: torch.Tensor) -> torch.Tensor:
 
 def _fold_and_hash(tensor: torch.Tensor, folded: torch.Tensor) -> tuple[float, int]:
     """`_fold` and the digest, for a float32 tensor on the CPU. A piece at a time, so that memory is read only once."""
-    flat, memory, state, squares = tensor.view(-1), _memory(tensor), xxh3_64(), 0.0
+    flat, memory, state, squares = tensor.view(-1), memory_of(tensor), xxh3_64(), 0.0
     rows, rest = divmod(len(memory) // 4, _WIDTH)
     for first in range(0, rows, _CACHED_ROWS):
         last = min(rows, first + _CACHED_ROWS)
         state.update(memory[first * _WIDTH * 4 : last * _WIDTH * 4])
         piece = flat[first * _WIDTH : last * _WIDTH]
-        folded.addmv_(piece.view(-1, _WIDTH).t(), _weights(rows, 1, flat.device)[first:last])
+        folded.addmv_(piece.view(-1, _WIDTH).t(), fixed_weights(rows, 1, flat.device)[first:last])
         squares += piece.dot(piece).item()
     if rest:
         state.update(memory[-rest * 4 :])
@@ -193,7 +193,7 @@ def _fold_and_hash(tensor: torch.Tensor, folded: torch.Tensor) -> tuple[float, i
             flat = flat[-rest:]
             folded[:rest].add_(flat)
         else:
-            _memory(folded)[: rest * 4] = memory
+            memory_of(folded)[: rest * 4] = memory
         squares += flat.dot(flat).item()
     return squares, xxh3_64_intdigest(layout(tensor).encode(), state.intdigest())
 
@@ -207,7 +207,7 @@ def _summarise_alike(tensors: list[torch.Tensor], in_pieces: bool, digest: bool)
     else:
         squares = torch.stack(list(map(_fold, tensors, folded)))
         found = tuple(_digests(tensors) if digest else [0] * len(tensors))
-    projected = folded @ _weights(_WIDTH * PROJECTIONS, 2, device).view(_WIDTH, PROJECTIONS)
+    projected = folded @ fixed_weights(_WIDTH * PROJECTIONS, 2, device).view(_WIDTH, PROJECTIONS)
     return list(zip(found, torch.cat([squares.sqrt()[:, None], projected], 1).tolist()))
 
 
@@ -219,14 +219,14 @@ def row_measures(tensor: torch.Tensor) -> list[list[float]]:
     count = len(tensor) if tensor.dim() and 0 < len(tensor) <= _MAX_ROWS else 1
     rows, found = tensor.view(count, tensor.numel() // count), []
     width = min(_WIDTH, rows.shape[1])
-    projections = _weights(_WIDTH * PROJECTIONS, 2, tensor.device).view(_WIDTH, PROJECTIONS)[:width]
+    projections = fixed_weights(_WIDTH * PROJECTIONS, 2, tensor.device).view(_WIDTH, PROJECTIONS)[:width]
     with torch._C._DisableAutocast():
         for part in rows.split(max(1, (1 << 22) // max(1, rows.shape[1]))):
             part = part.float().clamp(-1e30, 1e30).asinh_()
             squares = torch.linalg.vector_norm(part, dim=1, keepdim=True).square_()
             if part.shape[1] > _WIDTH:
                 part = torch.nn.functional.pad(part, (0, -part.shape[1] % _WIDTH)).view(len(part), -1, _WIDTH)
-                part = _weights(part.shape[1], 1, part.device) @ part
+                part = fixed_weights(part.shape[1], 1, part.device) @ part
             found += torch.cat([squares, part @ projections], 1).tolist()
     return found
 

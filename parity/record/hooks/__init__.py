@@ -11,12 +11,11 @@ from .lifetime import Lifetime
 
 def install(settings: Record) -> Guard:
     recorder = Recorder(settings)
-    if "tape" in settings:
-        from ..intervene.playback import Playback
-        from ..intervene.tape import Taping
-
-        recorder.companion = Playback(recorder) if "script" in settings else Taping(recorder)
     guard = Lifetime(recorder).guard
     for part in (forward, backward, steps, loading, saving, setup):
         part.attach(guard, recorder)
+    if "tape" in settings or "measures" in settings:
+        from . import taped
+
+        taped.attach(guard, recorder)
     return guard

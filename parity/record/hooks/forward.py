@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..guard import Guard, Hook
+from ..guard import Arguments, Guard, Hook
 from ..observe.models import gathers, has_no_data, is_redirected, is_wrapper
 from ..phases.forward import Forward
 from ..recorder import Recorder
@@ -50,9 +50,9 @@ def attach(guard: Guard, recorder: Recorder) -> None:
             call = phase.calling(model, module, args, kwargs)
         if call is None:
             return
-        threads.calls[thread] = call
+        threads.calls[thread], instead, call.instead = call, call.instead, None
         try:
-            output = yield
+            output = yield instead and Arguments((module, *instead[0]), instead[1])
         finally:
             del threads.calls[thread]
         phase.called(call, module, output)

@@ -27,9 +27,9 @@ def _follow_files(guard: Guard, recorder: Recorder) -> None:
             recorder.saves.removed(whole(path))
 
     def renamed(source: Any, target: Any, *_: Any) -> None:
-        if whole(source) != whole(target):
+        if whole(source) and whole(source) != whole(target):
             copied(source, target)
-            removed(source)
+            recorder.saves.removed(whole(source), renamed=True)
 
     def linked(source: Any, target: Any, *_: Any) -> None:
         copied(os.path.join(os.path.dirname(whole(target)), os.fsdecode(source)), target)

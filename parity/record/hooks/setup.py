@@ -77,7 +77,12 @@ def attach(guard: Guard, recorder: Recorder) -> None:
         guard.wrap(getattr(module, "FlatParamHandle", None), "shard", flattened)
 
     def compiled(*args: Any, **kwargs: Any) -> Hook:
-        if args and callable(args[0]) and not isinstance(args[0], torch.nn.Module):
+        if (
+            args
+            and callable(args[0])
+            and not isinstance(args[0], torch.nn.Module)
+            and "measures" not in recorder.settings
+        ):
             recorder.compiled.append(getattr(args[0], "__name__", "?"))
         yield
 

@@ -1,1 +1,1 @@
-"""Replay: tapes one run, and gives its state to another."""
+"""Replay and equivalence: tapes one run, and gives its state to another."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import json
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Callable
 
 import torch
 
@@ -12,19 +13,25 @@ from ...trace.format import Record, hexed
 from .. import context
 from ..companion import Companion
 from ..digest.digests import is_transformed
+from ..digest.shards import local
 from ..observe import randomness
 from ..observe.calls import Call
 from ..observe.entries import Entry
 from ..observe.loaders import Pass
 from ..recorder import Recorder
+from .loose import Swapper
 from .luck import could_be_redrawn, describe, independent, is_constant, same_distribution
+from .store import Stored, Tape
 from .substitution import random_fields, substitute
-from .tape import Tape
+
+
+def _own(entry: Entry) -> torch.Tensor:
+    return local(entry.tensor).data
 
 
 def _by_luck(entry: Entry, theirs: torch.Tensor) -> bool:
-    mine = entry.tensor.detach().cpu()
-    if torch.equal(theirs.to(mine.dtype), mine):
+    mine = _own(entry).cpu()
+    if torch.equal(theirs.to(mine.dtype), mine) or torch.equal(theirs, mine.to(theirs.dtype)):
         return True
     drawn = independent(theirs, mine) if entry.kind == "parameter" else could_be_redrawn(theirs, mine)
     return drawn and same_distribution(theirs, mine)
@@ -34,29 +41,35 @@ def _copies(entries: list[Entry]) -> dict[Entry, list[torch.Tensor]]:
     """The script's other tensors that hold these values, as a moving average or a target network does at first."""
     by_shape: dict[Any, list[Entry]] = {}
     for entry in entries:
-        by_shape.setdefault((entry.tensor.shape, entry.tensor.dtype), []).append(entry)
+        by_shape.setdefault((_own(entry).shape, entry.tensor.dtype), []).append(entry)
     found: dict[Entry, list[torch.Tensor]] = {}
     for item in gc.get_objects() if entries else ():
         if type(item) not in (torch.Tensor, torch.nn.Parameter) or item.is_meta or item.layout != torch.strided:
             continue
         for entry in () if item.is_nested or is_transformed(item) else by_shape.get((item.shape, item.dtype), ()):
-            if item is not entry.tensor and item.grad_fn is None and torch.equal(item.cpu(), entry.tensor.cpu()):
+            # FSDP frees the memory of the tensors that it gathers.
+            usable = item is not entry.tensor and item.grad_fn is None and item.untyped_storage().size()
+            if usable and torch.equal(item.cpu(), _own(entry).cpu()):
                 found.setdefault(entry, []).append(item)
     return found
 
 
 class Playback(Companion):
+    """What both replay and equivalence give: weights, random state, loose batches and the gradients for the step."""
+
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.tape = recorder, Tape(recorder.settings["tape"])
+        super().__init__(recorder)
+        self.tape = Tape(recorder.settings["tape"])
         with open(recorder.settings["script"]) as file:
             self.scripts = json.load(file)
         self.unlike: dict[int, list[Any]] = {}
         self.random: dict[int, list[str]] = {}
+        self.swapper, self._swapping = Swapper(self.tape), ""
         self.calls_this_turn = 0
         self.evaluation: Record | None = None
         """The random states for the batch that is about to be used, if the other run evaluated it."""
         self.after_step: Record | None = None
-        self._loaded: tuple[Any, Record] = (None, {})
+        self._loaded: tuple[Any, list[Record]] = (None, [])
 
     @property
     def script(self) -> Record:
@@ -65,50 +78,57 @@ class Playback(Companion):
         return script
 
     @property
-    def update(self) -> Record:
+    def updates(self) -> list[Record]:
+        """The current update, on each taped rank that this one draws on."""
         key = (context.rank(), self.recorder.updates + 1)
         if self._loaded[0] != key:
-            self._loaded = key, self.tape.get(f"update{key[1]}") or {"micro": []}
+            found = [self.tape.get(f"update{key[1]}", rank) for rank in self.script["sources"]]
+            self._loaded = key, [update or {"micro": []} for update in found]
         return self._loaded[1]
 
     @property
     def micro(self) -> Record:
-        return next(iter(self.update["micro"][len(self.recorder.window.micros) :]), {})
+        return next(iter(self.updates[0]["micro"][len(self.recorder.window.micros) :]), {})
 
-    def _theirs(self, entries: list[Entry], name: str | None) -> list[tuple[Entry, torch.Tensor]]:
-        tensors, numbers = self.tape.get(name) or {}, self.script["tensors"]
-        pairs = [(entry, tensors.get(numbers.get(str(entry.number)))) for entry in entries]
-        usable = [(entry, t) for entry, t in pairs if t is not None and not torch.nn.parameter.is_lazy(entry.tensor)]
-        return [(entry, tensor) for entry, tensor in usable if tensor.shape == entry.tensor.shape]
+    def change(self, entry: Entry, number: int, stage: str) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """What is done to a taped tensor before it is given."""
+        return None
+
+    def _theirs(self, entries: list[Entry], stored: Stored, stage: str) -> Iterator[tuple[Entry, torch.Tensor]]:
+        for entry in entries:
+            number = self.script["tensors"].get(str(entry.number))
+            if number is not None and not torch.nn.parameter.is_lazy(entry.tensor):
+                gradient = entry.grad if stage in ("raw", "applied") else None
+                tensor = stored.get(number, entry.piece(gradient is not None), self.change(entry, number, stage))
+                if tensor is not None and tensor.shape == local(entry.tensor if gradient is None else gradient).shape:
+                    yield entry, tensor
+
+    def _of_this_update(self, entries: list[Entry], stage: str) -> Iterator[tuple[Entry, torch.Tensor]]:
+        return self._theirs(entries, Stored(self.tape, [update.get(stage) for update in self.updates]), stage)
 
     def starting_values(self, entries: list[Entry]) -> None:
-        stored, numbers, own = self.tape.get("initial") or {}, self.script["tensors"], set(self.script["keeps"])
-        files: dict[str | None, list[Entry]] = {}
+        taped = [self.tape.get("initial", rank) or {} for rank in self.script["sources"]]
+        files: dict[tuple[str | None, ...], list[Entry]] = {}
         for entry in entries:
-            if entry.number not in own:
-                files.setdefault(stored.get(numbers.get(str(entry.number))), []).append(entry)
-        for name, group in files.items():
-            pairs = self._theirs(group, name)
-            redrawn = []
-            for entry, theirs in pairs:
-                if not _by_luck(entry, theirs):
+            number = self.script["tensors"].get(str(entry.number))
+            if entry.number not in self.script["keeps"]:
+                files.setdefault(tuple(names.get(number) for names in taped), []).append(entry)
+        for names, group in files.items():
+            stored, redrawn = Stored(self.tape, list(names)), []
+            for entry, theirs in self._theirs(group, stored, "initial"):
+                if not self.change(entry, 0, "initial") and not _by_luck(entry, theirs):
                     self.unlike[entry.number] = [entry.number, describe(theirs), describe(entry.tensor)]
-                if not torch.equal(theirs.to(entry.tensor), entry.tensor) and not is_constant(entry.tensor):
+                if not torch.equal(theirs.to(_own(entry)), _own(entry)):
                     redrawn.append(entry)
-            copies = _copies(redrawn)
-            for entry, theirs in pairs:
-                for tensor in (entry.tensor, *copies.get(entry, ())):
+            copies = _copies([entry for entry in redrawn if not is_constant(entry.tensor)])
+            for entry, theirs in self._theirs(redrawn, stored, "initial"):
+                for tensor in (_own(entry), *copies.get(entry, ())):
                     tensor.data.copy_(theirs)
 
-    def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
-        key = self.script["batches"].get(source.key)
-        taped = self.tape.get(f"batch{key}") if key else None
-        if taped is None:
-            return value, indices, {"off_tape": True} if key else {}
+    def random_fields(self, source: Pass, iterator: Any, indices: list[int] | None) -> list[str]:
         if source.number not in self.random:
             self.random[source.number] = random_fields(iterator, indices)
-        value, noticed = substitute(iterator, value, taped, self.random[source.number], not source.position)
-        return value, taped["indices"] if "replayed" in noticed else indices, noticed
+        return self.random[source.number]
 
     def between_batches(self) -> None:
         self.calls_this_turn = 0
@@ -119,53 +139,86 @@ class Playback(Companion):
         self.evaluation = self.tape.get(f"random{key}") if key else None
         # For noise that is drawn before the forward pass, and for an evaluation that uses no loader.
         states, self.after_step = self.after_step or (self.evaluation or self.micro).get("since"), None
-        if states:
+        if states and self.script["random_state"]:
             randomness.restore(states)
 
-    def calling(self, grad: bool) -> None:
+    def _swapper(self) -> Swapper:
+        name = f"{self.recorder.updates + 1}-{len(self.recorder.window.micros) + 1}"
+        if name != self._swapping:
+            self._swapping = name
+            self.swapper.begin(self.script["loose"].get(name, []))
+        return self.swapper
+
+    def calling(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        grad = torch.is_grad_enabled()
         if self.evaluation:
             randomness.restore(self.evaluation["before"])
             self.evaluation = None
-        elif grad and not self.calls_this_turn and "before" in self.micro:
+        elif grad and not self.calls_this_turn and "before" in self.micro and self.script["random_state"]:
             randomness.restore(self.micro["before"])
+        return self._swapper().arguments(args, kwargs) if grad else None
 
-    def called(self, call: Call, outputs: list[torch.Tensor]) -> None:
-        if not call.grad:
-            return
-        taped = self.micro.get("calls", {}).get(self.calls_this_turn)
-        self.calls_this_turn += 1
-        if not taped or [t.shape for t in taped["outputs"]] != [t.shape for t in outputs]:
+    def called(self, call: Call, outputs: list[torch.Tensor], last: Any) -> None:
+        self.calls_this_turn += call.grad
+        self._swapper().called(outputs)
+
+    def scoring(self, output: torch.Tensor, target: torch.Tensor, outside: bool) -> Any:
+        return self._swapper().target(target) if outside else None
+
+    def set_gradients(self, entries: list[Entry], stage: str) -> None:
+        for entry, theirs in self._of_this_update(entries, stage):
+            if entry.grad is None and type(entry.tensor) is torch.nn.Parameter:
+                entry.tensor.grad = theirs.to(entry.tensor)
+            elif entry.grad is not None and not entry.grad.is_sparse:
+                local(entry.grad).data.copy_(theirs)
+
+    def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
+        return self._swapper().finish()
+
+    def ends_window(self, micros: int) -> bool:
+        return bool([micros] == self.script["window_lengths"][self.recorder.updates :][:1])
+
+    def stepping(self, entries: list[Entry]) -> None:
+        # LBFGS comes here after each call of its closure, and the tape has only the last one's gradients.
+        if self.ends_window(len(self.recorder.window.micros)):
+            self.set_gradients(entries, "applied")
+
+    def stepped(self, entries: list[Entry]) -> Record:
+        for entry, theirs in self._of_this_update(self.recorder.census.entries, "weights"):
+            _own(entry).copy_(theirs)
+        self.after_step = self.updates[0].get("after")
+        unlike, self.unlike = list(self.unlike.values()), {}
+        return {"unlike": unlike}
+
+
+class Replaying(Playback):
+    """On the same layout: also the other run's very batches, its outputs, and its gradients before clipping."""
+
+    def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
+        key = self.script["batches"].get(source.key)
+        taped = self.tape.get(f"batch{key}") if key else None
+        if taped is None:
+            return value, indices, {"off_tape": True} if key else {}
+        random = self.random_fields(source, iterator, indices)
+        value, noticed = substitute(iterator, value, taped, random, not source.position)
+        return value, taped["indices"] if "replayed" in noticed else indices, noticed
+
+    def called(self, call: Call, outputs: list[torch.Tensor], last: Any) -> None:
+        taped = self.micro.get("calls", {}).get(self.calls_this_turn) if call.grad else None
+        super().called(call, outputs, last)
+        if not taped or [t.shape for t in taped["outputs"]] != [local(t).shape for t in outputs]:
             return
         # An evaluation that forgot no_grad looks much like a training pass, and must keep its own outputs.
         same_mode = call.training == taped["training"] or self.recorder.updates + 1 in self.script["other_mode"]
         if same_mode and set(taped["inputs"]) == {hexed(field.digest) for field in call.inputs}:
             for mine, theirs in zip(outputs, taped["outputs"]):
                 if mine.grad_fn is not None and mine.is_contiguous():
-                    mine.data.copy_(theirs)
+                    local(mine).data.copy_(theirs)
             call.kept = True
 
-    def _set_gradients(self, entries: list[Entry], name: str | None) -> None:
-        for entry, theirs in self._theirs(entries, name):
-            if entry.tensor.grad is None:
-                entry.tensor.grad = theirs.to(entry.tensor)
-            elif not entry.tensor.grad.is_sparse:
-                entry.tensor.grad.data.copy_(theirs)
-
     def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
-        lengths = self.script["window_lengths"][self.recorder.updates :]
-        last = bool(lengths) and len(self.recorder.window.micros) + 1 == lengths[0] and self.script["raw_gradients"]
+        last = self.ends_window(len(self.recorder.window.micros) + 1) and self.script["raw_gradients"]
         if last:
-            self._set_gradients(entries, self.update.get("raw"))
-        return {"outputs_restored": bool(calls) and all(call.kept for call in calls if call.grad), "raw_restored": last}
-
-    def stepping(self, entries: list[Entry]) -> None:
-        # LBFGS comes here after each call of its closure, and the tape has only the last one's gradients.
-        if [len(self.recorder.window.micros)] == self.script["window_lengths"][self.recorder.updates :][:1]:
-            self._set_gradients(entries, self.update.get("applied"))
-
-    def stepped(self, entries: list[Entry]) -> Record:
-        for entry, theirs in self._theirs(self.recorder.census.entries, self.update.get("weights")):
-            entry.tensor.data.copy_(theirs)
-        self.after_step = self.update.get("after")
-        unlike, self.unlike = list(self.unlike.values()), {}
-        return {"unlike": unlike}
+            self.set_gradients(entries, "raw")
+        restored = bool(calls) and all(call.kept for call in calls if call.grad)
+        return super().backward_done(calls, entries) | {"outputs_restored": restored, "raw_restored": last}

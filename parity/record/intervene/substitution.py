@@ -12,7 +12,7 @@ from ..digest.fields import leaves, readable, with_leaves
 from ..observe import randomness
 from .luck import describe, same_treatment
 
-_DRAWS = 16
+DRAWS = 16
 
 
 def remake(iterator: Any, indices: list[int] | None, seed: int | None = None) -> Any:
@@ -31,28 +31,28 @@ def remake(iterator: Any, indices: list[int] | None, seed: int | None = None) ->
         randomness.restore(streams.states)
 
 
-def _draws(iterator: Any, indices: list[int] | None, count: int) -> list[dict[str, torch.Tensor]]:
+def draws_of(iterator: Any, indices: list[int] | None, count: int) -> list[dict[str, torch.Tensor]]:
     return [dict(readable(leaves(remake(iterator, indices, seed)))) for seed in range(count)]
 
 
 def random_fields(iterator: Any, indices: list[int] | None) -> list[str]:
     """The fields that come out differently each time for the same examples, as with augmentation or masking."""
-    draws = _draws(iterator, indices, _DRAWS // 2)
+    draws = draws_of(iterator, indices, DRAWS // 2)
     return [name for name in draws[0] if len(set(digests([draw[name] for draw in draws if name in draw]))) > 1]
 
 
-def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+def equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.numel() != b.numel() or a.shape[:1] != b.shape[:1] or a.is_floating_point() != b.is_floating_point():
         return False
     a, b = a.flatten().double(), b.cpu().flatten().double()
     return bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
-def _pair(theirs: dict[str, torch.Tensor], mine: dict[str, torch.Tensor]) -> dict[str, str]:
+def pair_fields(theirs: dict[str, torch.Tensor], mine: dict[str, torch.Tensor]) -> dict[str, str]:
     """Their name for each of my fields: by name, then by value, then by kind and order."""
     rules = (
         lambda a, b: a == b and not a.replace(".", "").isdigit(),
-        lambda a, b: _equal(theirs[a], mine[b]),
+        lambda a, b: equal(theirs[a], mine[b]),
         lambda a, b: theirs[a].dtype == mine[b].dtype and theirs[a].shape[1:] == mine[b].shape[1:],
         lambda a, b: theirs[a].dtype == mine[b].dtype and theirs[a].dim() == mine[b].dim(),
         lambda a, b: theirs[a].is_floating_point() == mine[b].is_floating_point(),
@@ -66,7 +66,7 @@ def _pair(theirs: dict[str, torch.Tensor], mine: dict[str, torch.Tensor]) -> dic
     return pairs
 
 
-def _fitted(theirs: torch.Tensor, mine: torch.Tensor) -> torch.Tensor:
+def fitted(theirs: torch.Tensor, mine: torch.Tensor) -> torch.Tensor:
     if theirs.dim() and mine.dim() and theirs.shape[1:].numel() == mine.shape[1:].numel():
         theirs = theirs.reshape(len(theirs), *mine.shape[1:])
     return theirs.to(mine.device, mine.dtype)
@@ -76,12 +76,12 @@ def _prepared_otherwise(
     iterator: Any, taped: Record, mine: dict[str, torch.Tensor], pairs: dict[str, str], random: list[str], first: bool
 ) -> list[str] | None:
     """The first field that this script would not have made so: its name, and a description of each side's."""
-    draws = _draws(iterator, taped["indices"], _DRAWS) if random and first else []
+    draws = draws_of(iterator, taped["indices"], DRAWS) if random and first else []
     for name, other in pairs.items():
         a, b, flags = taped["fields"][other], mine[name], (other in taped["random"], name in random)
         if flags[0] != flags[1]:
             return [f"field {name}", *("random" if flag else "the same each time" for flag in flags)]
-        alike = (not draws or same_treatment(a, [draw[name] for draw in draws])) if flags[0] else _equal(a, b)
+        alike = (not draws or same_treatment(a, [draw[name] for draw in draws])) if flags[0] else equal(a, b)
         if not alike:
             return [f"field {name}", *(f"{layout(tensor)}, {describe(tensor)}" for tensor in (a, b))]
     return None
@@ -95,11 +95,11 @@ def substitute(iterator: Any, value: Any, taped: Record, random: list[str], firs
     remade, theirs = remake(iterator, taped["indices"]), taped["fields"]
     base = value if remade is None else remade
     mine = dict(leaves(base))
-    pairs = _pair(theirs, mine)
+    pairs = pair_fields(theirs, mine)
     if remade is None and (len(pairs) < len(mine) or not mine):
         lacking = [f"{name} ({layout(mine[name])})" for name in mine if name not in pairs] or ["no tensors"]
         return value, {"unmatched": f"its batches have {', '.join(lacking)}, unlike the other run's"}
     noticed: Record = {"replayed": "copied" if remade is None else "remade", "augmented": bool(random)}
     if remade is not None and (row := _prepared_otherwise(iterator, taped, mine, pairs, random, first)):
         noticed["prepared"] = row
-    return with_leaves(base, {name: _fitted(theirs[other], mine[name]) for name, other in pairs.items()}), noticed
+    return with_leaves(base, {name: fitted(theirs[other], mine[name]) for name, other in pairs.items()}), noticed

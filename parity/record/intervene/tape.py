@@ -1,133 +1,98 @@
-"""The replay tape: a run's real weights, batches, gradients and random states, for another run to be given."""
+"""Tapes a run's real weights, batches, gradients and random states, for another run to be given."""
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Any
 
 import torch
 
 from ...trace.format import Record, hexed
-from .. import context
 from ..companion import Companion
-from ..digest.digests import combine, digests, plain
 from ..digest.fields import leaves, readable
+from ..digest.shards import local
 from ..observe.calls import Call
 from ..observe.entries import Entry
 from ..observe.loaders import Pass
 from ..observe.randomness import Streams
 from ..recorder import Recorder
+from .loose import data_among
+from .store import Held, Tape
 from .substitution import random_fields
 
-Tensors = dict[int, torch.Tensor]
+_SHARE_FOR_TENSORS = 0.97
 
 
-class Tape:
-    """A folder of `torch.save` files that only their owner can read, and that are loaded with `weights_only`."""
-
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-
-    def _path(self, name: str) -> str:
-        return os.path.join(self.folder, name if name.startswith("tensors-") else f"rank{context.rank()}-{name}")
-
-    def put(self, name: str, value: Any) -> None:
-        scratch = f"{self._path(name)}.{os.getpid()}"
-        with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            torch.save(value, file)
-        os.replace(scratch, self._path(name))
-
-    def get(self, name: str | None) -> Any:
-        if name is None or not os.path.exists(self._path(name)):
-            return None
-        return torch.load(self._path(name), map_location="cpu", weights_only=True)
-
-    def put_tensors(self, tensors: Tensors) -> str:
-        """Named by content, so what the ranks have in common is stored once."""
-        name = f"tensors-{hexed(combine(*tensors, *digests(list(tensors.values()))))}"
-        if not os.path.exists(self._path(name)):
-            self.put(name, {number: plain(tensor).cpu() for number, tensor in tensors.items()})
-        return name
-
-    def size(self) -> int:
-        total = 0
-        for entry in os.scandir(self.folder):
-            try:
-                total += entry.stat().st_size
-            except FileNotFoundError:  # Another rank has just renamed it.
-                continue
-        return total
+def values_of(entries: list[Entry]) -> Held:
+    return {e.number: (e.tensor, e.piece()) for e in entries if not torch.nn.parameter.is_lazy(e.tensor)}
 
 
-def _gradients(entries: list[Entry]) -> Tensors:
-    return {entry.number: entry.tensor.grad for entry in entries if entry.tensor.grad is not None}
+def gradients_of(entries: list[Entry]) -> Held:
+    return {e.number: (gradient, e.piece(gradient=True)) for e in entries if (gradient := e.grad) is not None}
+
+
+def _copies(named: Any) -> dict[str, torch.Tensor]:
+    return {name: tensor.cpu().clone() for name, tensor in readable(named)}
 
 
 class Taping(Companion):
+    """What both replay and equivalence need."""
+
     def __init__(self, recorder: Recorder) -> None:
-        self.recorder, self.tape, self.budget = (
-            recorder,
-            Tape(recorder.settings["tape"]),
-            recorder.settings["tape_bytes"],
-        )
+        super().__init__(recorder)
+        self.tape = Tape(recorder.settings["tape"])
+        self.budget = recorder.settings["tape_bytes"]
         self.initial: dict[int, str] = {}
         self.update: Record = {"micro": []}
-        self.raw: Tensors = {}
         self.random: dict[int, list[str]] = {}
-        self.calls_this_turn = self.size = self.batch_bytes = 0
+        self.loose: Record = {"calls": [], "targets": []}
+        self.size = self.batch_bytes = 0
+
+    def _put_tensors(self, held: Held) -> str | None:
+        return self.tape.put_tensors(held)
+
+    def _put_data(self, name: str, value: Record) -> None:
+        self.batch_bytes += sum(tensor.numel() * tensor.element_size() for _, tensor in leaves(value))
+        if self.size + self.batch_bytes * self.recorder.session.start.get("world", 1) < self.budget:
+            self.tape.put(name, value)
 
     def starting_values(self, entries: list[Entry]) -> None:
-        tensors = {e.number: e.tensor for e in entries if not torch.nn.parameter.is_lazy(e.tensor)}
-        self.initial.update(dict.fromkeys(tensors, self.tape.put_tensors(tensors)))
-        self.tape.put("initial", self.initial)
+        held = values_of(entries)
+        if name := self._put_tensors(held):
+            self.initial.update(dict.fromkeys(held, name))
+            self.tape.put("initial", self.initial)
 
     def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
         if source.number not in self.random:
             self.random[source.number] = random_fields(iterator, indices)
-        fields = {name: tensor.cpu().clone() for name, tensor in readable(leaves(value))}
-        self.batch_bytes += sum(tensor.numel() * tensor.element_size() for tensor in fields.values())
-        if self.size + self.batch_bytes * self.recorder.session.start.get("world", 1) < self.budget:
-            self.tape.put(
-                f"batch{source.key}", {"fields": fields, "indices": indices, "random": self.random[source.number]}
-            )
+        batch = {"fields": _copies(leaves(value)), "indices": indices, "random": self.random[source.number]}
+        self._put_data(f"batch{source.key}", batch)
         return value, indices, {}
 
-    def between_batches(self) -> None:
-        self.calls_this_turn = 0
+    def calling(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if torch.is_grad_enabled():
+            self.loose["calls"].append(_copies(data_among(args, kwargs).items()))
 
-    def called(self, call: Call, outputs: list[torch.Tensor]) -> None:
-        if call.batches and not (call.grad and call.training) and self.size + self.batch_bytes < self.budget:
-            # Evaluation may draw random numbers too, as a VAE's does.
-            self.tape.put(f"random{call.batches[0].key}", {"since": call.since.states, "before": call.streams.states})
-        if not call.grad:
-            return
-        tensors = {name: tensor.cpu().clone() for name, tensor in readable(enumerate(outputs))}  # type: ignore[arg-type]
-        inputs = [hexed(field.digest) for field in call.inputs]
-        call.kept = (
-            self.calls_this_turn,
-            {"outputs": list(tensors.values()), "inputs": inputs, "training": call.training},
-        )
-        self.calls_this_turn += 1
+    def scoring(self, output: torch.Tensor, target: torch.Tensor, outside: bool) -> None:
+        if outside:
+            self.loose["targets"].append(_copies([("target", target)]))
 
     def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
         first = next((call for call in calls if call.grad), None)
-        states = {"since": first.since.states, "before": first.streams.states} if first else {}
-        self.update["micro"].append({"calls": dict(call.kept for call in calls if call.kept), **states})
-        self.raw = {number: gradient.detach().clone() for number, gradient in _gradients(entries).items()}
+        self.update["micro"].append({"since": first.since.states, "before": first.streams.states} if first else {})
+        self._put_data(f"loose{self.recorder.updates + 1}-{len(self.update['micro'])}", self.loose)
+        self.loose = {"calls": [], "targets": []}
         return {}
 
     def stepping(self, entries: list[Entry]) -> None:
-        applied = _gradients(entries)
-        self.update["raw"] = self.tape.put_tensors(
-            {number: self.raw[number] for number in applied if number in self.raw}
-        )
-        self.update["applied"] = self.tape.put_tensors(applied)
+        self.update["applied"] = self._put_tensors(gradients_of(entries))
 
     def stepped(self, entries: list[Entry]) -> Record:
-        self.update["weights"] = self.tape.put_tensors({entry.number: entry.tensor for entry in entries})
+        self.update["weights"] = self._put_tensors(values_of(entries))
         self.update["after"] = Streams().states
         self.tape.put(f"update{self.recorder.updates + 1}", self.update)
-        self.update, self.raw = {"micro": []}, {}
+        self.update = {"micro": []}
         return {}
 
     def stops(self) -> bool:
@@ -136,7 +101,86 @@ class Taping(Companion):
         updates = self.recorder.updates
         notice = 1 if self.recorder.session.start["world"] > 1 else 0
         notices = [int(name[5:]) for name in os.listdir(self.tape.folder) if name.startswith("last-")]
-        if not notices and self.size + (self.size - before) * (1 + notice) > self.budget:
+        if not notices and self.size + self._growth(before) * (1 + notice) > self.budget:
             notices = [updates + notice]
             os.close(os.open(os.path.join(self.tape.folder, f"last-{notices[0]}"), os.O_CREAT, 0o600))
         return bool(notices) and updates >= min(notices)
+
+    def _growth(self, before: int) -> int:
+        return int(self.size - before)
+
+
+class ReplayTaping(Taping):
+    """Also each stage between the batch and the step, which replay puts in place of the other run's."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self.raw: Held = {}
+        self.calls_this_turn = 0
+
+    def between_batches(self) -> None:
+        self.calls_this_turn = 0
+
+    def called(self, call: Call, outputs: list[torch.Tensor], last: Any) -> None:
+        if call.batches and not (call.grad and call.training) and self.size + self.batch_bytes < self.budget:
+            # Evaluation may draw random numbers too, as a VAE's does.
+            self.tape.put(f"random{call.batches[0].key}", {"since": call.since.states, "before": call.streams.states})
+        if not call.grad:
+            return
+        inputs = [hexed(field.digest) for field in call.inputs]
+        taped = {"outputs": list(_copies(enumerate(outputs)).values()), "inputs": inputs, "training": call.training}
+        call.kept = self.calls_this_turn, taped
+        self.calls_this_turn += 1
+
+    def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
+        noticed = super().backward_done(calls, entries)
+        self.update["micro"][-1]["calls"] = dict(call.kept for call in calls if call.kept)
+        self.raw = {n: (local(g).detach().clone(), piece) for n, (g, piece) in gradients_of(entries).items()}
+        return noticed
+
+    def stepping(self, entries: list[Entry]) -> None:
+        self.update["raw"] = self._put_tensors({n: self.raw[n] for n in gradients_of(entries) if n in self.raw})
+        super().stepping(entries)
+
+    def stepped(self, entries: list[Entry]) -> Record:
+        self.raw = {}
+        return super().stepped(entries)
+
+
+def _whole_bytes(entries: list[Entry]) -> int:
+    usable = (entry for entry in entries if not torch.nn.parameter.is_lazy(entry.tensor))
+    return sum(math.prod(entry.shape) * entry.tensor.element_size() for entry in usable)
+
+
+class BoundedTaping(Taping):
+    """Keeps within the limit from the first update on. It goes by whole shapes, so that all ranks stop together."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._weights = self._each_update = 0
+        self._full = False
+
+    def _reckon(self) -> None:
+        """Each update tapes the gradients, the trained weights and the buffers."""
+        census, live = self.recorder.census, self.recorder.optimizers.live()
+        trained = max((_whole_bytes(watched.entries(census)) for watched in live), default=0)
+        self._weights, self._each_update = _whole_bytes(census.entries), 2 * trained + _whole_bytes(census.buffers)
+
+    def _put_tensors(self, held: Held) -> str | None:
+        if not self.recorder.updates:
+            self._reckon()
+            if (needed := self._weights + self._each_update) > self.budget and not self._full:
+                self._full = True
+                self.recorder.blind.add(
+                    f"its first update, whose tape takes {needed / 1e9:.2g} GB: raise --replay-size"
+                )
+        return None if self._full else super()._put_tensors(held)
+
+    def _growth(self, before: int) -> int:
+        """The notice is left with what shapes do not tell, such as batches."""
+        return max(0, self.size - before - self._each_update - (0 if before else self._weights))
+
+    def stops(self) -> bool:
+        self._reckon()
+        coming = self._weights + (self.recorder.updates + 1) * self._each_update
+        return super().stops() or self._full or coming > _SHARE_FOR_TENSORS * self.budget

@@ -92,6 +92,8 @@ class Call:
         self.layers: Record = {}
         self.kept: Any = None
         """For the use of the replay tape."""
+        self.instead: Any = None
+        """Other arguments, which the tape has given for it."""
         self.reached: list[bool] = []
         """Not empty once a backward pass has come through this call."""
         self.aside = False

@@ -113,7 +113,7 @@ class Saves:
         self._told: set[str] = set()
 
     def add(self, path: str | None, found: Record) -> None:
-        key = os.path.abspath(path) if path else len(self._news)
+        key = os.path.abspath(path) if path else object()
         self._news[key] = {**found, "file": context.shown(path)}
         if isinstance(key, str):
             self._files.pop(key, None)
@@ -128,10 +128,13 @@ class Saves:
         for path, found in [(path, self._files[path]) for path in self._under(source)]:
             self.add(target + path[len(source) :], {**found, "where": context.where()})
 
-    def removed(self, gone: str) -> None:
+    def removed(self, gone: str, renamed: bool = False) -> None:
+        """A file that is deleted may have been uploaded first, so it still counts as saved."""
         for path in self._under(gone):
             del self._files[path]
-            self._news.pop(path, None)
+            if (untold := self._news.pop(path, None)) and not renamed:
+                self._news[object()] = untold
+                self._told.add(path)
             if path in self._told:
                 self._told.remove(path)
                 self._news[path] = {"file": context.shown(path), "tensors": [], "unread": 0, "gone": True}

@@ -74,10 +74,9 @@ class Backward:
             recorder.blind.add(f"the compiled function {recorder.compiled[-1]}")
         if recorder.settings.get("for_replay"):
             entries = list({entry: None for watched in live for entry in watched.entries(recorder.census)})
-            micro["raw"] = {
-                w.number: recorder.census.stage(recorder.census.read(w.entries(recorder.census), True), False)
-                for w in live
-            }
+            if "measures" not in recorder.settings:
+                census = recorder.census
+                micro["raw"] = {w.number: census.stage(census.read(w.entries(census), True), False) for w in live}
             micro.update(recorder.companion.backward_done(calls, entries))
         recorder.by_hand.take_gradients(recorder.census, by_hand, returned)
         window.probes = {watched.number: watched.gradient_probe() for watched in live}
@@ -90,6 +89,7 @@ class Backward:
         recorder = self.recorder
         if recorder.window.clip:
             return
+        recorder.companion.clipping()
         before = {}
         for watched in recorder.optimizers.live():
             entries = [entry for entry in watched.entries(recorder.census) if entry.grad is not None]

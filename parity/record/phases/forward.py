@@ -31,8 +31,10 @@ class Forward:
                 recorder.note_initial(model.entries)
             model.trained_on = True
             self._look_for_edits()
-        recorder.companion.calling(torch.is_grad_enabled())
+        instead = recorder.companion.calling(module, args, kwargs)
+        args, kwargs = instead or (args, kwargs)
         call = Call(model, module, args, kwargs, recorder.since)
+        call.instead = instead
         call.batches = recorder.loaders.take({field.digest for field in call.inputs})
         self._turn += bool(call.batches)
         call.turn = self._turn
@@ -65,11 +67,11 @@ class Forward:
 
     def called(self, call: Call, module: torch.nn.Module, output: Any) -> None:
         recorder = self.recorder
-        outputs = call.finish(module, output)
+        last, outputs = call.last_output, call.finish(module, output)
         if call.aside:
             recorder.passes.aside.add(call)
             return
-        recorder.companion.called(call, outputs)
+        recorder.companion.called(call, outputs, last)
         recorder.passes.add(call)
         self._layers += len(call.layers.get("forward", ())) if call.grad else 0
         recorder.session.called(recorder.updates)

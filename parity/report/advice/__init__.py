@@ -4,11 +4,13 @@ import tomllib
 from pathlib import Path
 
 from parity.compare import noise
+from parity.compare.equivalence import dealer
 from parity.compare.evidence import Evidence, Found
 from parity.compare.replay import aligner, epochs, sampling
 from parity.compare.stages import (
     accumulation,
     data,
+    dealt,
     edits,
     evaluation,
     gradients,
@@ -19,6 +21,7 @@ from parity.compare.stages import (
     predictions,
     randomness,
     schedule,
+    scored,
     steps,
     topology,
     trainable,
@@ -33,6 +36,32 @@ def _topic(evidence: Evidence) -> str:
     match evidence:
         case topology.OtherShards():
             return "shards"
+        case dealer.OtherGlobalBatch(repeating=True):
+            return "ranks-see-same-examples"
+        case dealer.OtherGlobalBatch():
+            return "global-batch"
+        case dealt.Unsynchronised(sharded=True):
+            return "unsharded"
+        case dealt.Unsynchronised() if len(evidence.names) < evidence.of:
+            return "outside-the-wrapper"
+        case scored.BatchStatistics():
+            return "batch-statistics"
+        case scored.MeanOfMeans():
+            return "mean-of-means"
+        case scored.InBatchNegatives():
+            return "in-batch-negatives"
+        case scored.OtherScale(like=["micro-batches"]):
+            return "loss-scale"
+        case scored.OtherScale(like=[_, *_]):
+            return "divide-once"
+        case scored.OtherOutputs():
+            return "model-code"
+        case scored.ClipsByShard():
+            return "clip-whole"
+        case scored.OtherGivenWeights():
+            return "weights"
+        case schedule.OtherRate(by_ranks=True, cadence=None):
+            return "rate-by-ranks"
         case initial.Architecture():
             return "architecture"
         case initial.NotAnotherDraw():

@@ -1,0 +1,86 @@
+"""Switches dropout off, since its masks cannot match across shapes or kernels, and notes what it would have done."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from typing import Any, Callable
+
+import torch
+from torch.jit import _builtins
+
+_FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+
+
+class Dropped:
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.compiled: set[str] = set()
+        """Seen only once, while being compiled."""
+        self.training = False
+
+    def calling(self, model: torch.nn.Module) -> None:
+        self.training = torch.is_grad_enabled()
+        for inner in model.modules():
+            if isinstance(inner, torch.nn.RNNBase):
+                rate = vars(inner).setdefault("_parity_dropout", inner.dropout)
+                inner.dropout = 0.0
+                if inner.training and inner.num_layers > 1:
+                    _note("dropout", rate, False, inner.num_layers - 1)
+
+    def take(self) -> dict[str, int]:
+        """How often each rate has been used since the last time, or 0 where that is not known."""
+        counts, self.counts = self.counts, Counter()
+        return dict.fromkeys({*counts, *self.compiled}, 0) if self.compiled else dict(counts)
+
+
+DROPPED = Dropped()
+
+
+def _note(kind: str, rate: float, compiling: bool, times: int = 1) -> bool:
+    name = f"{rate:.6g}" if kind == "dropout" else f"{rate:.6g} ({kind})"
+    if rate and compiling:
+        DROPPED.compiled.add(name)
+    elif rate and (DROPPED.training or torch.is_grad_enabled()) and torch._C._current_graph_task_id() == -1:
+        DROPPED.counts[name] += times
+    return True
+
+
+_note._dynamo_marked_constant = True  # type: ignore[attr-defined] # The compiler calls it, and does not trace it.
+
+
+def _replace(owner: Any, name: str, original: Any, wrapper: Any) -> None:
+    wrapper.__prepare_scriptable__ = lambda: original
+    if operator := _builtins._find_builtin(original):
+        _builtins._register_builtin(wrapper, operator)
+    setattr(owner, name, wrapper)
+
+
+def switch_off(compiling: Callable[[], bool]) -> None:
+    functional = torch.nn.functional
+    # Or the compiler would store a graph without dropout under the key of the user's own.
+    os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+
+    def without(name: str) -> None:
+        original = getattr(functional, name)
+
+        def dropout(
+            input: torch.Tensor, p: float = 0.5, training: bool = "alpha" not in name, inplace: bool = False
+        ) -> Any:
+            if training:
+                _note(name, p, compiling())
+            return original(input, 0.0, False, inplace)
+
+        _replace(functional, name, original, dropout)
+
+    for name in _FUNCTIONS:
+        without(name)
+    attend = functional.scaled_dot_product_attention
+
+    def attention(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kwargs: Any
+    ) -> Any:
+        _note("dropout", dropout_p, compiling())
+        return attend(query, key, value, attn_mask, 0.0, *args, **kwargs)
+
+    _replace(functional, "scaled_dot_product_attention", attend, attention)

@@ -1,0 +1,88 @@
+"""Batches that come from no DataLoader. They are swapped where they enter a model, or one of torch's loss functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...trace.format import Record
+from ..digest.digests import layout
+from ..digest.fields import leaves, with_leaves
+from .rows import Fields, Likeness, Share, joined, other_shift
+from .store import Tape
+from .substitution import equal, pair_fields
+
+
+def data_among(args: Any, kwargs: dict[str, Any]) -> Fields:
+    """Not what an earlier call has made, or a weight."""
+    given = (leaf for key, value in (*enumerate(args), *kwargs.items()) for leaf in leaves(value, str(key)))
+    return {name: tensor for name, tensor in given if type(tensor) is torch.Tensor and not tensor.requires_grad}
+
+
+class Swapper:
+    """Works on one micro-batch at a time."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape, self._likeness = tape, Likeness()
+        self.begin([])
+
+    def begin(self, sources: list[list[Any]]) -> None:
+        """Each source is a rank, the name of its micro-batch, and which of how many examples to take."""
+        self._taped = [(self.tape.get(f"loose{name}", rank), *rows) for rank, name, *rows in sources]
+        self._counts = {"calls": 0, "targets": 0}
+        self._given: Fields = {}
+        self._own: Fields = {}
+        self.noticed: Record = {"changed": False, "labels": False} if sources else {}
+
+    def _shares(self, kind: str) -> list[Share]:
+        place, self._counts[kind] = self._counts[kind], self._counts[kind] + 1
+        if any(taped is None for taped, *_ in self._taped):
+            self.noticed["unmatched"] = "the tape filled up inside an update: raise --replay-size"
+        elif all(place < len(taped[kind]) for taped, *_ in self._taped):
+            return [Share(taped[kind][place], *rows) for taped, *rows in self._taped]
+        elif kind == "calls":
+            self.noticed["unmatched"] = "the runs call their models another number of times for one backward pass"
+        return []
+
+    def _swapped(self, shares: list[Share], own: Fields, label: str) -> Fields:
+        theirs = {name: rows for name in shares[0].fields if (rows := joined(shares, name)) is not None}
+        pairs, new = pair_fields(theirs, own), {}
+        largest = max(own, key=lambda name: own[name].numel())
+        for name, mine in own.items():
+            rows = theirs[pairs[name]] if name in pairs else None
+            if rows is not None and rows.numel() == mine.numel() and mine.dim():
+                given = rows.reshape(mine.shape).to(mine.device, mine.dtype)
+                self._given[label + name], self._own[label + name] = given, mine
+                new.update({} if equal(given.cpu(), mine) else {name: given})
+                if unlike := self._likeness.unlike(label + name, given, mine):
+                    self.noticed["prepared"] = unlike
+            elif name == largest and not label:
+                self.noticed["unmatched"] = f"a model is given {layout(mine)}, and the other run has nothing like it"
+        self.noticed["changed"] |= bool(new)
+        return new
+
+    def arguments(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        shares, own = self._shares("calls") if self._taped else [], data_among(args, kwargs)
+        if not (shares and own and (new := self._swapped(shares, own, ""))):
+            return None
+        positional = tuple(with_leaves(value, new, str(place)) for place, value in enumerate(args))
+        return positional, {key: with_leaves(value, new, key) for key, value in kwargs.items()}
+
+    def target(self, own: torch.Tensor) -> torch.Tensor | None:
+        if not (self._taped and (shares := self._shares("targets"))):
+            return None
+        label = f"loss {self._counts['targets']} "
+        new = self._swapped(shares, {"target": own}, label)
+        self.noticed["labels"] |= f"{label}target" in self._given
+        return new.get("target")
+
+    def called(self, outputs: list[torch.Tensor]) -> None:
+        """A model that returns its loss has been given the labels."""
+        if self._taped and any(not tensor.dim() and tensor.requires_grad for tensor in outputs):
+            self.noticed["labels"] = True
+
+    def finish(self) -> Record:
+        if self._taped and (row := other_shift(self._given, self._own)):
+            self.noticed["prepared"] = row
+        return {"swapped": self.noticed} if self._taped else {}

@@ -1,0 +1,172 @@
+"""Measures each update for --equivalent, before the tape takes or replaces anything."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import math
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
+
+from ...trace.format import BUCKETS, FEATURES, Record
+from ...trace.writer import RankWriter
+from .. import context
+from ..companion import Companion
+from ..digest.buckets import count_sketch, projected
+from ..digest.digests import Unreadable, fixed_weights, memory_of, plain
+from ..digest.fields import leaves
+from ..observe.calls import Call
+from ..observe.entries import Entry
+from ..recorder import Recorder
+from .dealing import Dealing
+from .dropout import DROPPED
+from .store import Held
+from .tape import BoundedTaping, gradients_of, values_of
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def _sketches(held: Held) -> list[list[Any]]:
+    found: list[list[Any]] = []
+    for number, (tensor, piece) in held.items():
+        with contextlib.suppress(Unreadable):
+            if tensor.is_floating_point() or tensor.is_complex():
+                own = plain(tensor)
+                count = (math.prod(piece.whole) if piece else own.numel()) * (1 + own.is_complex())
+                found.append([number, piece.name if piece else "", count_sketch(own, piece)[: 1 + min(count, BUCKETS)]])
+    for each in found:
+        sketch = each.pop().cpu()
+        each.append(base64.b64encode(memory_of(sketch)).decode())
+    return found
+
+
+def _were_halved(gradients: Held) -> bool:
+    """Whether they have come through half precision, as when ranks exchange them compressed."""
+    largest = max((plain(tensor) for tensor, _ in gradients.values()), key=torch.numel, default=torch.empty(0))
+    sample = largest.view(-1)[:: max(1, largest.numel() // 4096)]
+    varied = sample.dtype == torch.float32 and len(sample.unique()) > 32
+    return varied and any(torch.equal(sample.to(dtype).float(), sample) for dtype in _HALVES)
+
+
+def _uses_tf32(modules: list[torch.nn.Module], device: str) -> bool:
+    precision = context.matmul_precision()
+    convolves = device == "cuda" and any(isinstance(inner, (_ConvNd, torch.nn.RNNBase)) for inner in modules)
+    with contextlib.suppress(RuntimeError):
+        convolves = convolves and torch.backends.cudnn.allow_tf32
+    return convolves or precision == "medium" or (device == "cuda" and precision != "highest")
+
+
+class _Output:
+    """One of a model's outputs, summed over its vectors: all, and those that reach the loss, which padding does not."""
+
+    def __init__(self, kind: str, tensor: torch.Tensor) -> None:
+        values = projected(plain(tensor))
+        self.name = f"{kind} {plain(tensor).numel() // len(values)}"
+        # Bent, so that the sum feels more than the mean vector.
+        self._features = (values + fixed_weights(FEATURES, 7, values.device)).asinh()
+        self._used: torch.Tensor | None = None
+        self._gradient = torch.empty(0)
+        tensor.register_hook(self._reached)
+
+    def _reached(self, gradient: torch.Tensor) -> None:
+        with contextlib.suppress(Exception):  # This runs outside the guard.
+            values = projected(plain(gradient))
+            self._gradient, self._used = values.sum(0), (values != 0).any(1)
+
+    def describe(self) -> Record:
+        def summed(rows: torch.Tensor) -> list[Any]:
+            return [len(rows), float(rows.square().sum()), rows.sum(0).tolist()]
+
+        record: Record = {"name": self.name, "all": summed(self._features)}
+        if self._used is not None and len(self._used) == len(self._features):
+            record.update(used=summed(self._features[self._used]), gradient=self._gradient.tolist())
+        return record
+
+
+class Measuring(Companion):
+    """By itself for a run that is left alone, or mixed in before a companion of the tape."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self._writer: RankWriter | None = None
+        self._record: Record = {"passes": []}
+        self._starts: dict[int, list[Any]] = {}
+        self._outputs: list[tuple[Call, list[_Output]]] = []
+        self._choices: list[int] = []
+        self._batch_norm = self._coarse = False
+        self.uncompiled: str | None = None
+        """A compiled function that had to run as it is written."""
+
+    def starting_values(self, entries: list[Entry]) -> None:
+        if "script" not in self.recorder.settings:
+            self._starts.update({each[0]: each for each in _sketches(values_of(entries))})
+        super().starting_values(entries)
+
+    def calling(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        DROPPED.calling(module)
+        return super().calling(module, args, kwargs)
+
+    def called(self, call: Call, outputs: list[torch.Tensor], last: Any) -> None:
+        if call.grad and (module := call.model.module()) is not None:
+            modules, first = list(module.modules()), [tensor for _, tensor in leaves(last)][:1]
+            norms = (m for m in modules if isinstance(m, _BatchNorm) and not isinstance(m, torch.nn.SyncBatchNorm))
+            self._batch_norm = self._batch_norm or any(norm.training for norm in norms)
+            halves = any(t.dtype in _HALVES for t in (*first, *outputs, *(e.tensor for e in call.model.entries)))
+            self._coarse = self._coarse or halves or bool(call.autocast) or _uses_tf32(modules, call.device)
+            largest = sorted((t for t in outputs if t.requires_grad), key=torch.numel)[-1:]
+            found = []
+            for kind, tensor in (*(("last", t) for t in first), *(("output", t) for t in largest)):
+                with contextlib.suppress(Unreadable):
+                    if tensor.requires_grad and tensor.dim() and tensor.numel() and tensor.is_floating_point():
+                        found.append(_Output(kind, tensor))
+            self._outputs.append((call, found))
+        super().called(call, outputs, last)
+
+    def scoring(self, output: torch.Tensor, target: torch.Tensor, outside: bool) -> Any:
+        if output.dim() == 2 and not target.is_floating_point():
+            self._choices.append(output.shape[1])
+        return super().scoring(output, target, outside)
+
+    def _raw(self, entries: list[Entry], at_clip: bool) -> None:
+        gradients = gradients_of(entries)
+        self._record.update(raw=_sketches(gradients), at_clip=at_clip)
+        self._coarse = self._coarse or _were_halved(gradients)
+
+    def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
+        outputs = [output.describe() for call, found in self._outputs if call in calls for output in found]
+        self._outputs = [each for each in self._outputs if each[0] in self.recorder.passes.pending]
+        passes = self._record["passes"]
+        passes.append(
+            {"outputs": outputs, "choices": self._choices[:8], "calls": len(calls), "dropout": DROPPED.take()}
+        )
+        self._choices = []
+        if not isinstance(self, Dealing) or self.ends_window(len(passes)):
+            self._raw(entries, at_clip=False)
+        return super().backward_done(calls, entries)
+
+    def clipping(self) -> None:
+        census = self.recorder.census
+        self._raw([entry for watched in self.recorder.optimizers.live() for entry in watched.entries(census)], True)
+
+    def stepping(self, entries: list[Entry]) -> None:
+        self._record.update(applied=_sketches(gradients_of(entries)), before=_sketches(values_of(entries)))
+        super().stepping(entries)
+
+    def stepped(self, entries: list[Entry]) -> Record:
+        self._writer = self._writer or RankWriter(self.recorder.settings["measures"], context.rank(), trains=True)
+        facts = {"starts": list(self._starts.values()), "batch_norm": self._batch_norm, "coarse": self._coarse}
+        facts["uncompiled"] = self.uncompiled
+        self._writer.write("measures", {**self._record, "after": _sketches(values_of(entries)), **facts})
+        self._record, self._starts, self._batch_norm = {"passes": []}, {}, False
+        return super().stepped(entries)
+
+
+class MeasuredTaping(Measuring, BoundedTaping):
+    pass
+
+
+class MeasuredDealing(Measuring, Dealing):
+    pass

@@ -1,0 +1,100 @@
+"""The tape's files. Only their owner can read them, and none is unpickled unrestricted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import IO, Any, Callable, Optional
+
+import torch
+
+from ...trace.format import hexed
+from .. import context
+from ..digest.digests import combine, digests, memories, memory_of, of_text, plain
+from ..digest.shards import Piece
+
+Held = dict[int, tuple[torch.Tensor, Optional[Piece]]]
+"""By tensor number: what this rank has of it."""
+
+
+class Tape:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    def path(self, name: str, rank: int | None = None) -> str:
+        own = name if name.startswith("tensors-") else f"rank{context.rank() if rank is None else rank}-{name}"
+        return os.path.join(self.folder, own)
+
+    @contextlib.contextmanager
+    def _writing(self, name: str) -> Iterator[IO[bytes]]:
+        scratch = f"{self.path(name)}.{os.getpid()}"
+        with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            yield file
+        os.replace(scratch, self.path(name))
+
+    def put(self, name: str, value: Any) -> None:
+        with self._writing(name) as file:
+            torch.save(value, file)
+
+    def get(self, name: str | None, rank: int | None = None) -> Any:
+        if name is None or not os.path.exists(self.path(name, rank)):
+            return None
+        return torch.load(self.path(name, rank), map_location="cpu", weights_only=True)
+
+    def put_tensors(self, held: Held) -> str:
+        """One after another, and named by content, so that what the ranks have in common is stored once."""
+        tensors, pieces = [plain(tensor) for tensor, _ in held.values()], [piece for _, piece in held.values()]
+        name = f"tensors-{hexed(combine(*held, *digests(tensors), of_text(pieces)))}"
+        if not os.path.exists(self.path(f"{name}-index")):
+            index = {}
+            with self._writing(name) as file:
+                for number, tensor, piece, memory in zip(held, tensors, pieces, memories(tensors)):
+                    index[number] = file.tell(), str(tensor.dtype)[6:], tuple(tensor.shape), piece and tuple(piece)
+                    file.write(memory)
+            self.put(f"{name}-index", index)
+        return name
+
+    def size(self) -> int:
+        total = 0
+        for entry in os.scandir(self.folder):
+            with contextlib.suppress(FileNotFoundError):  # Another rank has just renamed it.
+                total += entry.stat().st_size
+        return total
+
+
+class Stored:
+    """The tensors that some ranks taped at one moment, read one at a time."""
+
+    def __init__(self, tape: Tape, names: list[str | None]) -> None:
+        self._files = [(tape.path(name), tape.get(f"{name}-index")) for name in dict.fromkeys(names) if name]
+
+    def _read(self, path: str, offset: int, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+        if tensor.numel():
+            with open(path, "rb") as file:
+                file.seek(offset)
+                file.readinto(memory_of(tensor))
+        return tensor
+
+    def get(
+        self, number: int | None, wanted: Piece | None, change: Callable[[torch.Tensor], torch.Tensor] | None = None
+    ) -> torch.Tensor | None:
+        """The `wanted` piece of a tensor, whatever pieces it was taped in, after a `change` to the whole."""
+        places: dict[Piece | None, tuple[Any, ...]] = {}
+        for path, index in self._files:
+            if number in index:
+                *place, piece = index[number]
+                places.setdefault(piece and Piece(*piece), (path, *place))
+        if wanted in places and not change:
+            return self._read(*places[wanted])
+        whole = self._read(*places[None]) if None in places else None
+        for piece, where in () if None in places else places.items():
+            assert piece
+            own = self._read(*where)
+            whole = own.new_zeros(piece.whole) if whole is None else whole
+            piece.add_to(whole, own)
+        if whole is None or (wanted and wanted.whole != whole.shape):
+            return None
+        whole = change(whole) if change else whole
+        return wanted.cut(whole) if wanted else whole

@@ -1,0 +1,69 @@
+"""A first run, with the tape that replay and equivalence give to others."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from parity.compare.alignment import Alignment
+from parity.compare.comparison import Comparison
+from parity.compare.warnings import inspect
+from parity.console import plural, short
+from parity.launch.sides import Side
+from parity.report.result import About, Replayed
+from parity.verify.answer import Answer
+from parity.verify.runner import Recorded, Runner
+
+DEFAULT_UPDATES, DEFAULT_GIGABYTES = 200, 8.0
+
+
+class Taped:
+    def __init__(self, runner: Runner, name: str, side: Side, tape: Path, undone: bool) -> None:
+        options, self.runner, self.tape = runner.rules.replay, runner, tape
+        self.limit = min(filter(None, (options.replay_updates, runner.rules.max_steps)), default=DEFAULT_UPDATES)
+        size = int((options.replay_size or DEFAULT_GIGABYTES) * 1e9)
+        # Layers too, at the first update: this run need not be seeded, so it cannot be run again for them.
+        settings: dict[str, Any] = {
+            "max_steps": self.limit,
+            "tape": str(tape),
+            "tape_bytes": size,
+            "layers_at": 1,
+        } | self.settings(name)
+        self.first = runner.record(name, side, purpose=", onto the tape", undone=undone, **settings)
+        run = inspect(self.first.trace).run
+        self.stopped = run.stopped
+        # One update more than a finished first run made, to see whether the second would go on.
+        self.steps = run.updates if run.stopped else run.updates + 1
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """For the recorder, in every run."""
+        return {"for_replay": True}
+
+    def watch(self, name: str, side: Side, undone: bool) -> Recorded:
+        """What the second run would have used, had it been left alone."""
+        settings: dict[str, Any] = {"max_steps": self.steps} | self.settings(f"{name}-alone")
+        return self.runner.record(f"{name}-alone", side, purpose=" on its own", undone=undone, **settings)
+
+    def against(self, name: str, alone: Recorded) -> Answer:
+        raise NotImplementedError
+
+    def playback(self, name: str, alignment: Alignment) -> dict[str, Any]:
+        """The settings of a run that follows the tape."""
+        script = self.tape / f"{name}.json"
+        script.touch(0o600)
+        script.write_text(json.dumps({rank: asdict(each) for rank, each in alignment.scripts.items()}))
+        settings = {"max_steps": self.steps, "tape": str(self.tape), "script": str(script), "rerun": True}
+        return settings | self.settings(name)
+
+    def answer(self, comparison: Comparison, alignment: Alignment, replayed: bool) -> Answer:
+        unchecked, updates = list(alignment.unchecked), self.steps
+        if self.stopped:
+            bound = "--replay-size" if updates < self.limit else "--replay-updates"
+            unchecked.insert(0, f"everything after {plural(updates, 'update')}, the run's length included ({bound})")
+        faults = {found.cause for found in comparison.findings}
+        neutralised = [entry for cause, entry in alignment.neutralised.items() if replayed and cause not in faults]
+        about = About(Replayed(neutralised, unchecked))
+        if self.runner.rules.replay.keep_tape:
+            about.tape = str(self.tape)
+            comparison.remarks.append(f"The tape in {short(self.tape)} holds real data and weights.")
+        return Answer(comparison, about)

@@ -1,0 +1,179 @@
+"""`--equivalent`, on real ranks."""
+
+import forked
+import pytest
+from conftest import compare, outcome, script
+
+from parity.report.terminal import render
+from parity.verify.rules import ReplayOptions, Rules
+
+
+def side(words):
+    """A script's name and its words, where a leading number is that of its ranks."""
+    name, *rest = words.split()
+    ranks = int(rest.pop(0)) if rest and rest[0].isdigit() else None
+    return script(f"layouts/{name}.py", *rest), ranks
+
+
+def equivalent(folder, a, b, **options):
+    (first, mine), (second, theirs) = side(a), side(b)
+    return forked.diff(first, second, folder, Rules(replay=ReplayOptions(equivalent=True, **options)), (mine, theirs))
+
+
+def said(result):
+    return " ".join(render(result).split())
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ("train", "train window=3 other-luck"),
+        ("train window=2", "train 3 fixed-width"),
+        ("train 2", "train other-luck"),
+        ("train", "train 2 fsdp window=2 recompute evaluates other-luck"),
+        ("train 2 fsdp", "train 2 flat"),
+        ("train 2 flat orig evaluates", "train window=2"),
+        ("train", "train 4 fsdp"),
+        ("train no-clip", "train 2 tensor-parallel no-clip"),
+        ("train", "train 2 zero"),
+        ("train no-clip", "train 2 sums-by-hand no-clip"),
+        ("train", "train 2 compressed"),
+        ("train dropout=0.1", "train dropout=0.1 plain-attention fused"),
+        ("train dropout=0.1", "train dropout=0.1 compiled window=2"),
+        ("train dropout=0.1", "train dropout=0.1 compiled-step window=2"),
+        ("train", "train 2 bf16"),
+        ("train", "train bf16-weights"),
+        ("train masks", "train 2 masks"),
+        ("train stream", "train 2 stream"),
+        ("train", "train 2 own-share"),
+        ("train noisy", "train noisy plain-attention"),
+        ("train examples=41", "train 2 examples=41"),
+        ("sliced language", "sliced 2 language window=2"),
+        ("sliced", "sliced window=4 draws=5"),
+        ("sliced own-loss", "sliced own-loss window=2"),
+    ],
+)
+def test_the_same_training_is_equivalent(tmp_path, a, b):
+    result = equivalent(tmp_path, a, b)
+    assert outcome(result) == ("equivalent",), render(result)
+    assert not result.warnings or "stream" in a, render(result)
+    sharpness, coarse = result.about.sharpness, "bf16" in b or "compressed" in b
+    assert sharpness.highest_score < 3
+    assert 0 < sharpness.smallest_fault < (0.3 if coarse else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "causes", "update", "text"),
+    [
+        ("train", "train 2 mean-of-means", "loss", 1, "B takes a mean of means"),
+        ("train window=3 mean-of-means", "train", "loss", 1, "A takes a mean of means"),
+        ("train bf16", "train bf16 window=3 mean-of-means", "loss", 1, "mean of means"),
+        (
+            "train",
+            "train 2 divided=2",
+            "loss",
+            1,
+            "2 times smaller, as when the loss is divided once too often by the number of ranks",
+        ),
+        ("train", "train window=3 divided=3", "loss", 1, "number of micro-batches"),
+        ("train", "train 2 fsdp clip-each-shard", "clipping", 1, "its own shard"),
+        ("train", "train 2 clip=0.31", "clipping", 1, "to norm 0.31"),
+        ("train no-clip", "train 2 fsdp root-left-out no-clip", "gradient-sync", 1, "embedding.weight"),
+        ("train", "train 2 unwrapped", "gradient-sync", 1, "not averaged"),
+        ("train no-clip", "train 2 tensor-parallel tanh no-clip", "forward", 1, "other outputs"),
+        ("train", "train 2 flat detached", "gradient", 1, "block."),
+        ("train", "train window=2 no-zero", "accumulation", 2, "left over"),
+        ("train", "train 2 smoothing=0.001 only-at=5", "loss", 5, "outputs agree"),
+        ("train", "train 2 zero decay=0.0", "optimizer", 1, "weight_decay"),
+        ("train", "train 2 shrinks", "optimizer", 2, "head.weight"),
+        ("train", "train 2 rate-by-ranks", "learning-rate", 1, "follows the number of ranks"),
+        ("train", "train 2 batch=24", "data-order", 1, "12 examples in A, and 24 in B"),
+        ("train", "train 2 same-share", "data-order", 1, "takes the same ones"),
+        ("train masks", "train 2 masks same-share", "data-order", 1, "same examples"),
+        ("train examples=41", "train 2 examples=41 drop-last", "data-order", 4, "5 examples in A"),
+        ("train", "train 2 truncates", "data-content", 1, "another batch"),
+        ("train masks", "train 2 masks mask=0.9", "data-content", 1, "field words"),
+        ("train", "train 2 fsdp frozen", "trainable", 1, "embedding.weight"),
+        ("train dropout=0.1", "train 2 dropout=0.2 compiled", "dropout", 1, "0.2"),
+        ("train", "train 2 epochs=1", "run-length", 5, "after 4 updates"),
+        ("train", "train 2 tanh decay=0.1 rate-by-ranks clip=0.2", "forward clipping learning-rate optimizer", 1, ""),
+        ("sliced batch-norm", "sliced 2 batch-norm", "forward", 1, "over 16 examples in A, and over 8 in B"),
+        ("sliced batch-norm", "sliced batch-norm momentum=0.2", "forward", 1, "running_"),
+        ("sliced contrastive", "sliced 2 contrastive", "loss", 1, "in-batch negatives"),
+        ("sliced language", "sliced 2 language smoothing=0.001", "loss", 1, "losses"),
+        ("sliced language", "sliced 2 language shift=2", "data-content", 1, "shifted by 2"),
+        ("sliced steps=20", "sliced 2 scale=3.0 steps=20", "data-content", None, "another draw"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, a, b, causes, update, text):
+    result = equivalent(tmp_path, a, b)
+    assert result.verdict == "diverged", render(result)
+    assert [finding.cause for finding in result.findings] == causes.split(), render(result)
+    assert update in (None, result.findings[0].update), render(result)
+    assert text in said(result)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options", "reason"),
+    [
+        ("train noisy", "train 2 noisy", {}, "draws random numbers"),
+        ("train", "train noisy", {}, "draws random numbers"),
+        ("sliced own-loss", "sliced 2 own-loss", {}, "labels reach neither"),
+        ("train 2 stream", "train stream", {}, "larger batches first"),
+        ("train", "train 2", {"replay_size": 1e-5}, "raise --replay-size"),
+    ],
+)
+def test_what_cannot_be_paired_is_inconclusive(tmp_path, a, b, options, reason):
+    result = equivalent(tmp_path, a, b, **options)
+    assert result.verdict == "inconclusive", render(result)
+    assert reason in result.reason
+
+
+def test_the_same_bits_need_no_more_runs(tmp_path):
+    assert outcome(equivalent(tmp_path, "train dropout=0.1", "train dropout=0.1 other-luck")) == ("identical",)
+    assert not list(tmp_path.glob("*moved*"))
+
+
+def test_the_tape_keeps_to_its_size(tmp_path):
+    result = equivalent(tmp_path, "train 2 fsdp epochs=20", "train epochs=20", replay_size=5e-4, keep_tape=True)
+    assert result.verdict == "equivalent", render(result)
+    assert "--replay-size" in result.coverage.not_covered[0]
+    assert sum(path.stat().st_size for path in tmp_path.glob("tape-a/*") if path.is_file()) <= 5e5
+
+
+@pytest.mark.parametrize("layout", ["fsdp evaluates", "flat", "flat orig", "tensor-parallel no-clip", "zero"])
+def test_sharded_runs_compare_bit_for_bit(traces, layout):
+    sound, again, other = (traces("layouts/train.py", *layout.split(), word, ranks=2) for word in ("", "again", "tanh"))
+    result = compare(sound, again)
+    assert (result.verdict, result.warnings) == ("identical", []), render(result)
+    assert outcome(compare(sound, other)) == ("diverged", "forward", 1)
+
+
+def test_sharded_runs_are_replayed(tmp_path):
+    a, b = (side(f"train fsdp dropout=0.1 {words}")[0] for words in ("", "other-luck decay=0.1 tanh"))
+    result = forked.diff(a, b, tmp_path, Rules(replay=ReplayOptions(True)), 2)
+    assert [finding.cause for finding in result.findings] == ["forward", "optimizer"], render(result)
+
+
+def test_shards_show_what_ranks_do_apart(traces):
+    sound, whole, partly = (
+        traces("layouts/train.py", "no-clip", *words.split(), ranks=2) for words in ("fsdp", "", "fsdp root-left-out")
+    )
+    assert outcome(compare(whole, sound)) == ("diverged", "topology", 1)
+    assert [warning.cause for warning in compare(partly, partly).warnings] == ["ranks-drift"] * 2
+
+
+@pytest.mark.parametrize(
+    ("words", "changes", "expected"),
+    [
+        ("language", "draws=3", ("identical",)),
+        ("", "draws=3", ("identical",)),
+        ("language", "draws=3 smoothing=0.01", ("diverged", "forward", 1)),
+        ("language", "draws=3 shift=0", ("diverged", "data-content", 1)),
+        ("own-loss", "draws=3", ("inconclusive",)),
+    ],
+)
+def test_replay_swaps_batches_that_come_from_no_loader(tmp_path, words, changes, expected):
+    a, b = side(f"sliced {words}")[0], side(f"sliced {words} {changes}")[0]
+    result = forked.diff(a, b, tmp_path, Rules(replay=ReplayOptions(True)))
+    assert outcome(result) == expected, render(result)
