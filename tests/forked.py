@@ -94,14 +94,15 @@ def finish(processes, patience=240):
     return all(process.exitcode == 0 for process in processes)
 
 
-def record(words, folder, ranks=None, **settings):
+def record(words, folder, ranks=None, label=None, **settings):
     trace, work = folder / "trace", folder / "work"
     trace.mkdir(parents=True)
     settings = {"trace": str(trace), "pulse": str(work), **settings}
     clean = finish(start(words, work, ranks, settings, {"PARITY_METRICS": work / "reported"}))
     assert clean, (work / "log").read_text()[-1500:]
     reported = take_metrics(work / "reported", trace)[0]
-    manifest = Manifest(Path(words[0]).name, list(map(str, words)), "finished", list(range(ranks or 1)), reported)
+    label = label or Path(words[0]).name
+    manifest = Manifest(label, list(map(str, words)), "finished", list(range(ranks or 1)), reported)
     manifest.max_steps, manifest.finish = settings.get("max_steps"), bool(settings.get("finish"))
     write_manifest(trace, manifest)
     return Trace.open(trace)
@@ -126,7 +127,7 @@ class Runner:
         self.runs += 1
         settings = {"max_steps": self.rules.max_steps, **settings}
         ranks = self.ranks[side.label] if isinstance(self.ranks, dict) else self.ranks
-        return Recorded(name, record(side.words, self.out / name, ranks, **settings), side)
+        return Recorded(name, record(side.words, self.out / name, ranks, side.label, **settings), side)
 
 
 def diff(a, b, out, rules, ranks=None):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 WIDTH, HEIGHT = 520, 190
 LEFT, RIGHT, TOP, BOTTOM = 66, 506, 10, 164
+_LOWEST_POWER = -2
 
 Series = list[tuple[int, float | None]]
 
@@ -17,6 +18,27 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     mark: float | None
     """Where the first divergence falls."""
+    limit: float | None = None
+    """The height above which a score is a fault."""
+
+
+@dataclass
+class Bars:
+    rows: list[tuple[str, float, float]]
+    """A name, its score, and the bar's length in percent."""
+    limit: float
+
+
+def _across(update: float, last: int) -> float:
+    return round(LEFT + (RIGHT - LEFT) * (update - 1) / max(1, last - 1), 1)
+
+
+def _x_ticks(last: int) -> list[tuple[float, str]]:
+    return [(_across(x, last), f"{x:,}") for x in sorted({1 + round(n * (last - 1) / 5) for n in range(6)})]
+
+
+def _path(points: list[tuple[float, float]]) -> str:
+    return "M" + "L".join(f"{x} {y}" for x, y in points) + "h0.1" if points else ""
 
 
 def line_chart(title: str, series: list[Series], last: int, mark: int | None) -> Chart | None:
@@ -28,17 +50,45 @@ def line_chart(title: str, series: list[Series], last: int, mark: int | None) ->
     if low == high:
         low, high = (low - abs(low) / 2, high + abs(high) / 2) if low else (0, 1)
 
-    def across(update: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (update - 1) / max(1, last - 1), 1)
-
     def down(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
 
     digits = min(9, max(3, 2 + math.ceil(math.log10(max(abs(low), abs(high)) / (high - low)))))
     return Chart(
         title,
-        ["M" + "L".join(f"{across(x)} {down(y)}" for x, y in points) + "h0.1" if points else "" for points in finite],
+        [_path([(_across(x, last), down(y)) for x, y in points]) for points in finite],
         [(down(value), f"{value:.{digits}g}") for value in (low, (low + high) / 2, high)],
-        [(across(x), f"{x:,}") for x in sorted({1 + round(n * (last - 1) / 5) for n in range(6)})],
-        across(mark) if mark and mark <= last else None,
+        _x_ticks(last),
+        _across(mark, last) if mark and mark <= last else None,
     )
+
+
+def _top_power(scores: list[float]) -> int:
+    return max(2, math.ceil(math.log10(max(1, *scores))))
+
+
+def _share(score: float, top: int) -> float:
+    """Its place on a logarithmic scale."""
+    return (math.log10(max(score, 10.0**_LOWEST_POWER)) - _LOWEST_POWER) / (top - _LOWEST_POWER)
+
+
+def score_chart(scores: list[tuple[int, float]], limit: float, last: int, mark: int | None) -> Chart:
+    top = _top_power([score for _, score in scores])
+
+    def down(score: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * _share(score, top), 1)
+
+    return Chart(
+        "Highest score, by update",
+        [_path([(_across(update, last), down(score)) for update, score in scores])],
+        [(down(10.0**power), f"{10.0**power:g}") for power in range(_LOWEST_POWER, top + 1, 1 + top // 5)],
+        _x_ticks(last),
+        _across(mark, last) if mark and mark <= last else None,
+        down(limit),
+    )
+
+
+def score_bars(scores: list[tuple[str, float]], limit: float) -> Bars:
+    top = _top_power([score for _, score in scores])
+    rows = [(name, score, round(100 * _share(score, top), 1)) for name, score in scores]
+    return Bars(rows, round(100 * _share(limit, top), 1))

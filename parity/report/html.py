@@ -24,8 +24,20 @@ def render_page(template: str, **values: Any) -> str:
     return printable(environment.get_template(template).render(**values))
 
 
+def _first_divergence(result: Result) -> int | None:
+    return min((finding.update for finding in result.findings), default=None)
+
+
+def _scores(result: Result) -> tuple[charts.Chart, charts.Bars] | None:
+    if not ((found := result.about.sharpness) and found.scores_by_update):
+        return None
+    chart = charts.score_chart(found.scores_by_update, found.score_limit, result.updates, _first_divergence(result))
+    return chart, charts.score_bars(found.scores_by_layer, found.score_limit)
+
+
 def _charts(result: Result) -> list[charts.Chart]:
-    points, mark = result.curves, min((finding.update for finding in result.findings), default=None)
+    """None for --equivalent, where each rank's loss and gradient belong to another share of the batch."""
+    points, mark = [] if result.about.sharpness else result.curves, _first_divergence(result)
 
     def both(figure: Callable[[Figures], float | None]) -> list[charts.Series]:
         mine = [(point.update, figure(point.a)) for point in points if point.a]
@@ -62,6 +74,5 @@ def _stage_rows(result: Result) -> list[tuple[str, list[tuple[str, int, int]]]]:
 
 
 def render(result: Result) -> str:
-    return render_page(
-        "result.html", result=result, words=words, box=charts, charts=_charts(result), stages=_stage_rows(result)
-    )
+    drawn = {"charts": _charts(result), "stages": _stage_rows(result), "scores": _scores(result)}
+    return render_page("result.html", result=result, words=words, box=charts, **drawn)

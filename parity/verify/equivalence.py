@@ -10,6 +10,7 @@ from parity.compare.depth import EveryCause
 from parity.compare.engine import compare
 from parity.compare.equivalence.dealer import Dealer
 from parity.compare.equivalence.scores import is_coarse, measure_floor, starting_values
+from parity.compare.evidence import Who
 from parity.compare.floor import BORDERLINE, LIMIT, Floor
 from parity.compare.pairing.ranks import GlobalBatch
 from parity.compare.warnings import inspect
@@ -76,7 +77,8 @@ class Equivalence(Taped):
             folders = [(self._measures(a.name), self._measures(b.name)) for a, b in pairs]
             floor = measure_floor(dealer, folders, coarse)
             comparison = compare(self.first.trace, dealt.trace, floor, GlobalBatch(deepcopy(alignment)), EveryCause())
-            comparison.doubts = [doubt for pair in pairs[1:] for run in pair if (doubt := _fell_short(run, dealer))]
+            moved = (each for pair in pairs[1:] for each in zip(pair, comparison.context.sides, strict=True))
+            comparison.doubts = [doubt for run, who in moved if (doubt := _fell_short(run, who, dealer))]
             if comparison.problems or comparison.doubts or not _wants_more(comparison, dealer, len(pairs)):
                 break
             seed = len(pairs)
@@ -95,7 +97,9 @@ class Equivalence(Taped):
             alignment.leave(f"the gradients, since {alignment.obstacle}")
         elif alignment.obstacle:
             comparison.doubts.append(f"The runs cannot be paired: {alignment.obstacle}.")
-        elif not comparison.findings and not comparison.problems and (not floor.compared or missed > len(dealt) / 2):
+        elif comparison.doubts or comparison.problems:
+            pass
+        elif not comparison.findings and (not floor.compared or missed > len(dealt) / 2):
             comparison.doubts.append(
                 f"The gradients of {missed} of {plural(len(dealt), 'update')} could not be judged: they overflowed, "
                 "or vary so much from run to run that any fault would hide."
@@ -114,9 +118,9 @@ class Equivalence(Taped):
         return answer
 
 
-def _fell_short(run: Recorded, dealer: Dealer) -> str | None:
+def _fell_short(run: Recorded, who: Who, dealer: Dealer) -> str | None:
     """Why a run on moved weights cannot serve."""
-    found = inspect(run.trace).run
+    found = inspect(run.trace, who.label).run
     if problem := found.problem():
         return f"On slightly moved weights, {found.tell(problem)}"
     if found.updates < len(dealer.updates):

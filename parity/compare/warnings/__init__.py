@@ -47,9 +47,9 @@ class Inspection:
     """Why it cannot serve as a record of training."""
 
 
-def inspect(trace: Trace) -> Inspection:
+def inspect(trace: Trace, label: str | None = None) -> Inspection:
     """One run, read to its end."""
-    run = Run(trace)
+    run = Run(trace, label)
     health = Health(run)
     while run.advance():
         health.watch()

@@ -20,6 +20,14 @@ def data_among(args: Any, kwargs: dict[str, Any]) -> Fields:
     return {name: tensor for name, tensor in given if type(tensor) is torch.Tensor and not tensor.requires_grad}
 
 
+def _are_places(target: torch.Tensor) -> bool:
+    """Whether each row's class is its own place in the batch, as with in-batch negatives."""
+    if target.dim() != 1 or len(target) < 2 or target.is_floating_point():
+        return False
+    first = int(target[0])
+    return not first % len(target) and target.tolist() == list(range(first, first + len(target)))
+
+
 class Swapper:
     """Works on one micro-batch at a time."""
 
@@ -69,9 +77,17 @@ class Swapper:
         positional = tuple(with_leaves(value, new, str(place)) for place, value in enumerate(args))
         return positional, {key: with_leaves(value, new, key) for key, value in kwargs.items()}
 
-    def target(self, own: torch.Tensor) -> torch.Tensor | None:
+    def target(self, output: torch.Tensor, own: torch.Tensor) -> torch.Tensor | None:
         if not (self._taped and (shares := self._shares("targets"))):
             return None
+        taped = [target for share in shares for target in share.fields.values()]
+        if all(map(_are_places, (own, *taped))):
+            self.noticed["labels"] = True
+            return None
+        if output.dim() > own.dim() and not own.is_floating_point():
+            classes = output.shape[1 if output.dim() > 1 else 0]
+            if any(bool(((target >= classes) & (target != own.max())).any()) for target in taped):
+                return None  # The loss would refuse them.
         label = f"loss {self._counts['targets']} "
         new = self._swapped(shares, {"target": own}, label)
         self.noticed["labels"] |= f"{label}target" in self._given

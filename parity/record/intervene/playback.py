@@ -47,8 +47,9 @@ def _copies(entries: list[Entry]) -> dict[Entry, list[torch.Tensor]]:
         if type(item) not in (torch.Tensor, torch.nn.Parameter) or item.is_meta or item.layout != torch.strided:
             continue
         for entry in () if item.is_nested or is_transformed(item) else by_shape.get((item.shape, item.dtype), ()):
-            # FSDP frees the memory of the tensors that it gathers.
-            usable = item is not entry.tensor and item.grad_fn is None and item.untyped_storage().size()
+            # FSDP frees the memory of the tensors that it gathers, and keeps views that autograd refuses to look at.
+            computed = (item.requires_grad and item._is_view()) or item.grad_fn is not None
+            usable = item is not entry.tensor and not computed and item.untyped_storage().size()
             if usable and torch.equal(item.cpu(), _own(entry).cpu()):
                 found.setdefault(entry, []).append(item)
     return found
@@ -163,7 +164,7 @@ class Playback(Companion):
         self._swapper().called(outputs)
 
     def scoring(self, output: torch.Tensor, target: torch.Tensor, outside: bool) -> Any:
-        return self._swapper().target(target) if outside else None
+        return self._swapper().target(output, target) if outside else None
 
     def set_gradients(self, entries: list[Entry], stage: str) -> None:
         for entry, theirs in self._of_this_update(entries, stage):
