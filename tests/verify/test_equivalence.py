@@ -1,10 +1,17 @@
 """`--equivalent`, on real ranks."""
 
+import os
+import sys
+from pathlib import Path
+
 import forked
 import pytest
-from conftest import compare, outcome, script
+from conftest import ROOT, cli, command, compare, outcome, script
 
+import parity
+from parity.packages.environments import build_environment
 from parity.report.terminal import render
+from parity.verify.answer import suggest
 from parity.verify.rules import ReplayOptions, Rules
 
 
@@ -18,6 +25,10 @@ def side(words):
 def equivalent(folder, a, b, **options):
     (first, mine), (second, theirs) = side(a), side(b)
     return forked.diff(first, second, folder, Rules(replay=ReplayOptions(equivalent=True, **options)), (mine, theirs))
+
+
+def on_ranks(count, name, *words):
+    return " ".join([f"torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node {count}", *script(name, *words)])
 
 
 def said(result):
@@ -45,6 +56,11 @@ def said(result):
         ("train", "train bf16-weights"),
         ("train masks", "train 2 masks"),
         ("train stream", "train 2 stream"),
+        ("train masters", "train masters window=2 other-luck"),
+        ("frameworks plain", "frameworks 2 lightning fsdp window=2"),
+        ("frameworks plain", "frameworks 2 fabric fsdp window=2"),
+        ("frameworks lightning", "frameworks 2 accelerate window=2"),
+        ("frameworks plain", "frameworks 2 trainer window=2"),
         ("train", "train 2 own-share"),
         ("train noisy", "train noisy fused"),
         ("train examples=41", "train 2 examples=41"),
@@ -121,6 +137,7 @@ def test_a_fault_is_named(tmp_path, a, b, causes, update, text):
         ("train", "train noisy", {}, "draws random numbers"),
         ("sliced own-loss", "sliced 2 own-loss", {}, "labels reach neither"),
         ("train 2 stream", "train stream", {}, "larger batches first"),
+        ("train", "train masters", {}, "nothing like it"),
         ("train", "train 2", {"replay_size": 1e-5}, "raise --replay-size"),
     ],
 )
@@ -128,6 +145,51 @@ def test_what_cannot_be_paired_is_inconclusive(tmp_path, a, b, options, reason):
     result = equivalent(tmp_path, a, b, **options)
     assert result.verdict == "inconclusive", render(result)
     assert reason in result.reason
+
+
+@pytest.mark.network
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("stage=0", "EQUIVALENT"),
+        ("stage=1 window=2 luck=1", "EQUIVALENT"),
+        ("stage=2 bf16", "EQUIVALENT"),
+        ("stage=2 window=2 divided=2 decay=0.1", "DIVERGED in 2 ways: loss, optimizer"),
+        ("stage=0 bf16", "only B steps on master weights"),
+        ("stage=3", "DeepSpeed ZeRO 3"),
+    ],
+)
+def test_deepspeed(monkeypatch, words, expected):
+    packages = build_environment(["deepspeed==0.20.3"], sys.executable).folder
+    monkeypatch.setenv("PYTHONPATH", str(packages))
+    monkeypatch.setenv("PATH", str(packages / "bin"), prepend=os.pathsep)
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    theirs = on_ranks(2, "layouts/frameworks.py", "deepspeed", *words.split())
+    result = parity.diff(command("layouts/frameworks.py", "plain"), theirs, equivalent=True)
+    assert expected.replace(" B ", f" {result.labels[1]} ") in said(result)
+    assert not result.warnings
+
+
+def test_the_command_line_and_its_reports():
+    example = ROOT / "examples/scaled.py"
+    sides = f"python {example}", on_ranks(2, example, "--fsdp")
+    found = cli("diff", "--equivalent", *sides, "--json", "--junit", "junit.xml", expect=1).json
+    assert [(each["cause"], each["values"][0]) for each in found["findings"]] == [
+        ("loss", ["counts", "238", "140 + 98"])
+    ]
+    assert len(found["scores_by_update"]) == 20
+    assert min(score for _, score in found["scores_by_update"]) > found["score_limit"]
+    assert [name for name, _ in found["scores_by_layer"]] == ["0", "1", "4"]
+    page = Path(found["report"]).read_text()
+    assert (page.count('class="gauge"'), page.count('class="limit"')) == (3, 1)
+    assert "mean of means" in Path("junit.xml").read_text()
+    assert not list(Path(found["out"]).glob("tape*"))
+
+
+def test_a_plain_comparison_suggests_it(traces):
+    result = suggest(compare(traces("layouts/train.py"), traces("layouts/train.py", "fsdp", "evaluates", "", ranks=2)))
+    assert [note for note in result.notes if "--equivalent" in note]
 
 
 def test_the_same_bits_need_no_more_runs(tmp_path):

@@ -83,6 +83,18 @@ def _is_a_copy(tensor: Tensor, side: Rank) -> bool:
     return any(other.digest == tensor.digest and not other.loaded for other in side.tensors)
 
 
+def _was_drawn(run: Run, number: int) -> bool:
+    """Of a sharded tensor, only the rank with the last row can tell."""
+    return any(tensor.drawn for rank in run.ranks.values() for tensor in rank.tensors[number : number + 1])
+
+
+def _steps_on_copies(side: Rank) -> bool:
+    """Whether its optimizer has none of a model's tensors, but master weights of their shapes."""
+    trained = [side.tensors[number] for number in side.trained]
+    shapes = {tensor.layout.partition("[")[2] for tensor in side.tensors if tensor.model}
+    return bool(trained) and all(not each.model and each.layout.partition("[")[2] in shapes for each in trained)
+
+
 class Aligner:
     """A watcher of the engine's reading."""
 
@@ -111,6 +123,8 @@ class Aligner:
         for pair in pairs.values():
             self._script(pair).tensors = {theirs: mine for mine, theirs in pair.tensors.items()}
             self._tensors(pair)
+            if len(copying := [side.who for side in pair.sides if _steps_on_copies(side)]) == 1:
+                self.alignment.obstruct(f"only {copying[0]} steps on master weights, and not on its model's own")
         self._epochs(context)
         repeating = [(run, h.repeats_at) for run, h in zip(context.runs, self._habits, strict=True) if h.repeats_at]
         if len(repeating) == 1:
@@ -186,7 +200,7 @@ class Aligner:
                 )
             if self._same_start(pair, number) or mine.kind == "cache" or late:
                 continue
-            drawn = (mine.drawn and theirs.drawn) or not pair.context.both_current
+            drawn = all(map(_was_drawn, pair.context.runs, (number, other))) or not pair.context.both_current
             if mine.layout.partition("[")[2] != theirs.layout.partition("[")[2]:
                 alignment.obstruct(
                     f"the parameters cannot be matched: {a.name(number)} is {mine.layout} in {a.who}, "

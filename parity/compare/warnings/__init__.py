@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from parity.compare.evidence import Evidence, Found
 from parity.compare.runs import Run
 from parity.compare.warnings.order import SameOrderWatch
-from parity.compare.warnings.ranks import DriftWatch, SameExamplesWatch
+from parity.compare.warnings.ranks import Drift, DriftWatch, SameExamplesWatch
 from parity.compare.warnings.training import DropoutWatch, StillWeightsWatch
 from parity.compare.warnings.watch import Watch
 from parity.console import plural
@@ -35,7 +35,9 @@ class Health:
         """Call once the run has been read to its end."""
         run = self.run
         last = [watch.at_end(run) for watch in self._watching] if run.updates else []
-        found = filter(None, (*self._found, *last))
+        found = [each for each in (*self._found, *last) if each]
+        if run.blind_spots():  # What was taken for the weights may be each rank's own shard of them.
+            found = [each for each in found if not isinstance(each, Drift)]
         return [Found(each, (run.who, run.who), each.update or run.updates, each.rank, [each.rank]) for each in found]
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from ...trace.format import Record
 from ..guard import Guard
 from ..recorder import Recorder
-from . import backward, forward, loading, saving, setup, steps
+from . import backward, forward, loading, saving, setup, steps, zero
 from .lifetime import Lifetime
 
 
 def install(settings: Record) -> Guard:
     recorder = Recorder(settings)
     guard = Lifetime(recorder).guard
-    for part in (forward, backward, steps, loading, saving, setup):
+    for part in (forward, backward, steps, loading, saving, setup, zero):
         part.attach(guard, recorder)
     if "tape" in settings or "measures" in settings:
         from . import taped

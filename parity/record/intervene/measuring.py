@@ -152,7 +152,10 @@ class Measuring(Companion):
         self._raw([entry for watched in self.recorder.optimizers.live() for entry in watched.entries(census)], True)
 
     def stepping(self, entries: list[Entry]) -> None:
-        self._record.update(applied=_sketches(gradients_of(entries)), before=_sketches(values_of(entries)))
+        now = {entry.number for entry in entries}
+        for stage, held in (("applied", gradients_of(entries)), ("before", values_of(entries))):
+            earlier = [sketch for sketch in self._record.get(stage, ()) if sketch[0] not in now]
+            self._record[stage] = earlier + _sketches(held)
         super().stepping(entries)
 
     def stepped(self, entries: list[Entry]) -> Record:

@@ -30,7 +30,7 @@ def _own(entry: Entry) -> torch.Tensor:
 
 
 def _by_luck(entry: Entry, theirs: torch.Tensor) -> bool:
-    mine = _own(entry).cpu()
+    mine = _own(entry).to("cpu", None if entry.working_copy is None else entry.working_copy.dtype)
     if torch.equal(theirs.to(mine.dtype), mine) or torch.equal(theirs, mine.to(theirs.dtype)):
         return True
     drawn = independent(theirs, mine) if entry.kind == "parameter" else could_be_redrawn(theirs, mine)
@@ -105,7 +105,8 @@ class Playback(Companion):
                     yield entry, tensor
 
     def _of_this_update(self, entries: list[Entry], stage: str) -> Iterator[tuple[Entry, torch.Tensor]]:
-        return self._theirs(entries, Stored(self.tape, [update.get(stage) for update in self.updates]), stage)
+        names = [name for update in self.updates for name in update.get(stage, ())]
+        return self._theirs(entries, Stored(self.tape, names), stage)
 
     def starting_values(self, entries: list[Entry]) -> None:
         taped = [self.tape.get("initial", rank) or {} for rank in self.script["sources"]]
@@ -125,6 +126,11 @@ class Playback(Companion):
             for entry, theirs in self._theirs(redrawn, stored, "initial"):
                 for tensor in (_own(entry), *copies.get(entry, ())):
                     tensor.data.copy_(theirs)
+            for entry in group:
+                if (working := entry.working_copy) is not None:
+                    number = self.script["tensors"].get(str(entry.number))
+                    if (whole := stored.get(number, None, self.change(entry, number, "initial"))) is not None:
+                        working.data.copy_(whole)
 
     def random_fields(self, source: Pass, iterator: Any, indices: list[int] | None) -> list[str]:
         if source.number not in self.random:
@@ -186,7 +192,7 @@ class Playback(Companion):
 
     def stepped(self, entries: list[Entry]) -> Record:
         for entry, theirs in self._of_this_update(self.recorder.census.entries, "weights"):
-            _own(entry).copy_(theirs)
+            entry.overwrite(theirs)
         self.after_step = self.updates[0].get("after")
         unlike, self.unlike = list(self.unlike.values()), {}
         return {"unlike": unlike}

@@ -52,6 +52,10 @@ class Taping(Companion):
     def _put_tensors(self, held: Held) -> str | None:
         return self.tape.put_tensors(held)
 
+    def _keep(self, stage: str, held: Held) -> None:
+        """An optimizer may take one update's tensors in several steps. The latest file comes first."""
+        self.update.setdefault(stage, []).insert(0, self._put_tensors(held))
+
     def _put_data(self, name: str, value: Record) -> None:
         self.batch_bytes += sum(tensor.numel() * tensor.element_size() for _, tensor in leaves(value))
         if self.size + self.batch_bytes * self.recorder.session.start.get("world", 1) < self.budget:
@@ -86,10 +90,10 @@ class Taping(Companion):
         return {}
 
     def stepping(self, entries: list[Entry]) -> None:
-        self.update["applied"] = self._put_tensors(gradients_of(entries))
+        self._keep("applied", gradients_of(entries))
 
     def stepped(self, entries: list[Entry]) -> Record:
-        self.update["weights"] = self._put_tensors(values_of(entries))
+        self._keep("weights", values_of(entries))
         self.update["after"] = Streams().states
         self.tape.put(f"update{self.recorder.updates + 1}", self.update)
         self.update = {"micro": []}
@@ -139,7 +143,7 @@ class ReplayTaping(Taping):
         return noticed
 
     def stepping(self, entries: list[Entry]) -> None:
-        self.update["raw"] = self._put_tensors({n: self.raw[n] for n in gradients_of(entries) if n in self.raw})
+        self._keep("raw", {n: self.raw[n] for n in gradients_of(entries) if n in self.raw})
         super().stepping(entries)
 
     def stepped(self, entries: list[Entry]) -> Record:

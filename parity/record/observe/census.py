@@ -13,7 +13,7 @@ from ...trace.format import Record, Summary, hexed, pack, rounded, total
 from ..digest.digests import Unreadable, combine, is_transformed, layout, of_text, plain, summarise
 from ..digest.shards import is_distributed
 from .draws import Draws
-from .entries import Entry, FlatEntry
+from .entries import Entry, FlatEntry, PartitionEntry
 
 _WRAPPER_NAMES = {
     "_orig_mod",
@@ -73,6 +73,8 @@ class Census:
         self._flat: dict[int, list[Entry]] = {}
         self.handles: weakref.WeakSet[Any] = weakref.WeakSet()
         """Those of FullyShardedDataParallel's flat parameters that have no entries yet."""
+        self.partitions: list[tuple[torch.Tensor, list[tuple[torch.Tensor, int]]]] = []
+        """Likewise DeepSpeed's, each with its parameters and where they start in it."""
 
     def known(self, module: torch.nn.Module) -> Model | None:
         model = self._models.get(id(module))
@@ -100,6 +102,12 @@ class Census:
             for key, module, _, first_key, first, _ in flat._shared_param_infos:
                 self._sharded.setdefault(module, {})[key] = self._sharded[first][first_key]
             self.handles.discard(handle)
+        while self.partitions:
+            partition, offsets = self.partitions.pop(0)
+            if all(self.is_new(parameter) for parameter, _ in offsets):
+                self._flat[id(partition)] = [self._add(id(p), PartitionEntry(p, partition, at)) for p, at in offsets]
+            else:
+                self.blind.add("sharded parameters (DeepSpeed ZeRO, set up after the model was first called)")
 
     def slot(self, name: str, tensor: torch.Tensor) -> Entry:
         """A weight that may be no parameter, and another tensor after each step. It is then known by its place."""
@@ -192,12 +200,12 @@ class Census:
 
     def note_draws(self, entries: list[Entry]) -> None:
         for entry in entries:
-            entry.drawn = entry.tensor in self.draws
+            entry.drawn = (entry.tensor if entry.working_copy is None else entry.working_copy) in self.draws
 
     def note_initial(self, entries: list[Entry]) -> None:
         for entry in entries:
             if hasattr(entry.tensor, "ds_id"):
-                self.blind.add("sharded parameters (DeepSpeed ZeRO)")
+                self.blind.add("sharded parameters (DeepSpeed ZeRO 3)")
         for number, summary in self.read(entries).items():
             entry, piece = self.entries[number], self.entries[number].piece()
             entry.initial, entry.layout = summary, layout(entry.tensor, entry.shape)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...trace.format import Summary
-from ..digest.shards import Piece, piece_of
+from ..digest.shards import Piece, local, piece_of
 
 
 class Entry:
@@ -32,6 +32,15 @@ class Entry:
     @property
     def grad(self) -> torch.Tensor | None:
         return self.tensor.grad
+
+    @property
+    def working_copy(self) -> torch.Tensor | None:
+        """The whole tensor that the model computes with, where the optimizer steps on another."""
+        return None
+
+    def overwrite(self, values: torch.Tensor) -> None:
+        """What this rank holds."""
+        local(self.tensor).data.copy_(values)
 
     def piece(self, gradient: bool = False) -> Piece | None:
         return piece_of(self.grad if gradient else self.tensor)
@@ -76,6 +85,39 @@ class FlatEntry(Entry):
             return self._shaped(own) if own is not None and own.numel() == self.tensor.numel() else None
         sharded = flat.grad is not None and flat.grad.numel() == self._shard().numel()
         return self._shaped(flat.grad[self._slice]) if sharded else None
+
+    def piece(self, gradient: bool = False) -> Piece | None:
+        return self._piece
+
+
+class PartitionEntry(Entry):
+    """A parameter of which DeepSpeed's ZeRO has copied this rank's share into the flat tensor that it steps on."""
+
+    def __init__(self, parameter: torch.Tensor, partition: torch.Tensor, offset: int) -> None:
+        """The parameter starts `offset` after the partition, which may be negative."""
+        super().__init__("parameter", {"": partition, "whole": parameter}, "")
+        first, last = (min(max(place, 0), partition.numel()) for place in (offset, offset + parameter.numel()))
+        self._slice, span = slice(first, last), (first - offset, last - offset) if last > first else (0, 0)
+        self._piece = Piece(tuple(parameter.shape), ((span,),), True)
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self.holder[""].data[self._slice] if self.holder else torch.empty(0)
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        """There is one only during the step."""
+        gradient = self.holder[""].grad
+        return None if gradient is None else gradient[self._slice]
+
+    @property
+    def working_copy(self) -> torch.Tensor | None:
+        return self.holder.get("whole")
+
+    def overwrite(self, values: torch.Tensor) -> None:
+        """The ranks exchange their shares of the working copy after the step."""
+        super().overwrite(values)
+        self.holder["whole"].data.view(-1)[slice(*self._piece.spans[0][0])].copy_(values)
 
     def piece(self, gradient: bool = False) -> Piece | None:
         return self._piece

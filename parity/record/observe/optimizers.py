@@ -94,9 +94,23 @@ class Watched(Stepper):
         """Before the first step, and after each save or load."""
         self.final_state: Record | None = None
         self._state: Any = None
+        self.all_groups: list[dict[str, Any]] | None = None
+        """Set while a wrapper shows the optimizer one group at a time, and steps on each."""
 
     def groups(self) -> list[dict[str, Any]]:
+        return self.all_groups or self._shown()
+
+    def _shown(self) -> list[dict[str, Any]]:
         return getattr(self.optimizer(), "param_groups", [])
+
+    def in_this_step(self, census: Census) -> list[Entry]:
+        shown = {id(group) for group in self._shown()}
+        members = zip(self.groups(), self.members(census))
+        return [entry for group, entries in members if id(group) in shown for entry in entries]
+
+    @property
+    def has_more_steps(self) -> bool:
+        return bool(self.all_groups) and self._shown()[-1] is not self.groups()[-1]
 
     def _worker(self) -> Any:
         """ZeroRedundancyOptimizer leaves the work, and this rank's share of the state, to another optimizer."""

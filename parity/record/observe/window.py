@@ -23,7 +23,7 @@ class Window:
         """By optimizer: a sample of its gradients, as the last backward pass left them."""
         self.step: Record = {}
         self.inside_backward: list[Watched] = []
-        self.inside_gradients: dict[int, Summary] = {}
+        self.gradients_so_far: dict[int, Summary] = {}
         self._later = self._later_data = self._later_losses = 0
 
     def add(self, micro: Record) -> None:

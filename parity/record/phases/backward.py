@@ -83,7 +83,7 @@ class Backward:
         window.add(micro)
         recorder.between_batches()
         if window.inside_backward:
-            recorder.close(recorder.optimizers.together(window.inside_backward), window.inside_gradients)
+            recorder.close(recorder.optimizers.together(window.inside_backward), window.gradients_so_far)
 
     def clipping(self, kind: str, limit: Any) -> None:
         recorder = self.recorder

@@ -16,11 +16,13 @@ class Step:
         recorder = self.recorder
         recorder.session.open(True, recorder.setup)
         window, watched, known = recorder.window, recorder.optimizers.watch(optimizer), len(recorder.census.entries)
-        entries = watched.entries(recorder.census)
+        entries = watched.in_this_step(recorder.census)
         recorder.census.note_initial(
             [entry for entry in recorder.census.entries[known:] + entries if entry.initial is None]
         )
-        stage = recorder.census.stage(recorder.census.read(entries, gradients=True), changed_only=False)
+        earlier = window.gradients_so_far if watched.all_groups else {}
+        earlier.update(recorder.census.read(entries, gradients=True))
+        stage = recorder.census.stage(earlier, changed_only=False)
         raw = window.probes.get(watched.number)
         stage.update(probe=raw, changed=watched.gradient_probe() != raw)
         if clip := window.clip:
@@ -34,12 +36,12 @@ class Step:
 
     def stepped(self, optimizer: Any, skipped: bool) -> None:
         recorder = self.recorder
+        watched = recorder.optimizers.watch(optimizer)
         if recorder.finish.begun:
             recorder.end_training()
-            return
-        watched = recorder.optimizers.watch(optimizer)
-        watched.stepped()
-        recorder.write_update(watched, skipped)
+        elif not watched.has_more_steps:
+            watched.stepped()
+            recorder.write_update(watched, skipped)
 
     def stepping_inside_backward(self, optimizer: Any) -> None:
         """All the steps inside one backward pass make one update."""
@@ -47,4 +49,4 @@ class Step:
         watched = recorder.optimizers.watch(optimizer)
         watched.stepped()
         recorder.window.inside_backward.append(watched)
-        recorder.window.inside_gradients.update(recorder.census.read(watched.entries(recorder.census), gradients=True))
+        recorder.window.gradients_so_far.update(recorder.census.read(watched.entries(recorder.census), gradients=True))

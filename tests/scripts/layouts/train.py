@@ -48,12 +48,13 @@ if "compiled" in WORDS:
 
 settings = {"lr": 3e-3 * (world if "rate-by-ranks" in WORDS else 1), "weight_decay": number("decay", 0.01)}
 settings["fused"] = "fused" in WORDS or None
+masters = [p.detach().float().clone().requires_grad_() for p in model.parameters() if "masters" in WORDS]
 if "zero" in WORDS:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **settings)
 else:
-    optimizer = torch.optim.AdamW(model.parameters(), **settings)
+    optimizer = torch.optim.AdamW(masters or model.parameters(), **settings)
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
 data, size = sentences(), number("batch", 12) // window // shares
@@ -104,7 +105,11 @@ def update(batches, count, step):
         dist.all_reduce(parameter.grad)
         parameter.grad /= count
     clip()
+    for master, parameter in zip(masters, model.parameters(), strict=False):
+        master.grad, parameter.grad = parameter.grad.float(), None
     optimizer.step()
+    for master, parameter in zip(masters, model.parameters(), strict=False):
+        parameter.data.copy_(master)
     if "no-zero" not in WORDS:
         optimizer.zero_grad()
 
