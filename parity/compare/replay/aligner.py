@@ -125,6 +125,7 @@ class Aligner:
             self._tensors(pair)
             if len(copying := [side.who for side in pair.sides if _steps_on_copies(side)]) == 1:
                 self.alignment.obstruct(f"only {copying[0]} steps on master weights, and not on its model's own")
+                return
         self._epochs(context)
         repeating = [(run, h.repeats_at) for run, h in zip(context.runs, self._habits, strict=True) if h.repeats_at]
         if len(repeating) == 1:

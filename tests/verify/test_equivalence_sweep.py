@@ -1,0 +1,56 @@
+"""The rule behind `--equivalent`, over many seeds: no harmless pair diverges, and a brief fault still shows."""
+
+import itertools
+
+import pytest
+from conftest import outcome
+from test_equivalence import equivalent
+
+from parity.report.terminal import render
+
+pytestmark = [pytest.mark.slow, pytest.mark.network]
+
+TAGGER = [
+    ("train", "train 2 other-luck"),
+    ("train", "train window=3 plain-attention fused"),
+    ("train window=2", "train 2 fsdp recompute"),
+    ("train", "train 2 flat orig"),
+    ("train", "train 2 zero window=2"),
+    ("train no-clip", "train 2 tensor-parallel no-clip"),
+    ("train", "train window=2 bf16"),
+    ("train masks dropout=0.1", "train 2 masks dropout=0.1 bf16"),
+    ("train", "train bf16-weights"),
+    ("train", "train 2 compressed"),
+]
+RESNET = [
+    ("large resnet", "large resnet other-kernels"),
+    ("large resnet", "large resnet channels-last threads=2"),
+    ("large resnet", "large resnet bf16"),
+    ("large resnet frozen-norms", "large 2 resnet frozen-norms"),
+    ("large resnet frozen-norms", "large resnet frozen-norms window=4 other-kernels"),
+    ("large resnet frozen-norms", "large 2 resnet frozen-norms fsdp"),
+]
+LANGUAGE = [
+    ("large", "large window=2 other-kernels"),
+    ("large", "large 2 fsdp"),
+    ("large", "large bf16"),
+    ("large", "large recompute fused threads=2"),
+]
+
+
+def seeded(pairs, count):
+    chosen = enumerate(itertools.islice(itertools.cycle(pairs), count), 1)
+    return [(f"{a} seed={seed}", f"{b} seed={seed}") for seed, (a, b) in chosen]
+
+
+@pytest.mark.parametrize(("a", "b"), [*seeded(LANGUAGE, 8), *seeded(RESNET, 12), *seeded(TAGGER, 80)])
+def test_a_harmless_pair_passes(tmp_path, record_property, a, b):
+    result = equivalent(tmp_path, a, b)
+    record_property("sharpness", result.about.sharpness)
+    assert result.verdict == "equivalent", render(result)
+
+
+@pytest.mark.parametrize(("a", "b"), [RESNET[0], LANGUAGE[0]])
+def test_a_fault_in_one_update_is_found(tmp_path, a, b):
+    result = equivalent(tmp_path, a, f"{b} smoothing=0.001 only-at=2")
+    assert outcome(result) == ("diverged", "loss", 2), render(result)
