@@ -3,6 +3,8 @@
 Run it on an idle machine. Each ratio comes from runs that take turns, round after round. `base` needs 20 GB of memory.
 """
 
+import contextlib
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,7 @@ from pathlib import Path
 from statistics import median
 from typing import Literal
 
+import psutil
 import tyro
 
 from parity.bench.figures import ratio, step_medians
@@ -20,7 +23,7 @@ from parity.bench.timing import Timer, Timing
 from parity.launch.sides import Side
 from parity.seam import RecipeOptions, Training
 
-Part = Literal["steps", "whole", "base"]
+Part = Literal["steps", "whole", "base", "equivalent"]
 _TIMEOUT = 900
 
 
@@ -29,8 +32,8 @@ class Options:
     data: Path
     """The folder with MRPC."""
     rounds: int = 4
-    parts: tuple[Part, ...] = ("steps", "whole", "base")
-    """steps: step times on the small model. whole: whole commands. base: the recorder on BERT-base."""
+    parts: tuple[Part, ...] = ("steps", "whole", "base", "equivalent")
+    """steps: step times on the small model. whole: whole commands. base, equivalent: those on BERT-base."""
 
 
 def show(measure: str, mine: list[float], theirs: list[float], target: str) -> None:
@@ -102,11 +105,42 @@ def base(recipe: RecipeOptions, rounds: int, work: Path) -> None:
     print(f"trace on BERT-base: {max(map(len, lines[2 : 1 + updates])) / 1000:.1f} KB an update and rank; target 16")
 
 
+def watched(work: Path, *words: str) -> tuple[float, int, str]:
+    """A command's seconds, the peak resident bytes of its largest process, and what it printed."""
+    start, peak = time.perf_counter(), 0
+    with (work / "printed").open("w") as printed:
+        process = psutil.Popen(words, stdout=printed, cwd=work)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            peak = max([peak, *(child.memory_info().rss for child in process.children(recursive=True))])
+        time.sleep(0.05)
+    assert process.returncode == 0, (work / "printed").read_text()
+    return time.perf_counter() - start, peak, (work / "printed").read_text()
+
+
+def equivalent(recipe: RecipeOptions, rounds: int, work: Path) -> None:
+    """One round, as it takes minutes."""
+    recipe = replace(recipe, preset="full", padding="longest", warmup_steps=0, max_steps=5, eval_limit=2)
+    Training.prepare("mrpc", recipe)
+    sides = [
+        [sys.executable, "-m", package, "mrpc", *replace(recipe, devices=devices, batch_size=16 // devices).words()]
+        for package, devices in (("lightning_impl", 1), ("accelerate_impl", 2))
+    ]
+    plain = [watched(work, *side) for side in sides]
+    lines = (shlex.join([*side, "--out={out}"]) for side in sides)
+    took, peak, printed = watched(work, sys.executable, "-m", "parity", "diff", "--equivalent", *lines)
+    both, most = sum(run[0] for run in plain), max(run[1] for run in plain)
+    print(f"{printed}--equivalent to two plain runs: {took / both:.2f}; {took:.0f} s to {both:.0f} s; target 3")
+    print(f"its memory to theirs: {peak / most:.2f}; {peak / 1e6:.0f} MB to {most / 1e6:.0f} MB; target 1.5")
+
+
 def main(options: Options) -> None:
     recipe = RecipeOptions(preset="quick", devices=2, data=options.data.absolute())
     for part in options.parts:
         with tempfile.TemporaryDirectory() as work:
-            {"steps": steps, "whole": whole, "base": base}[part](recipe, options.rounds, Path(work))
+            {"steps": steps, "whole": whole, "base": base, "equivalent": equivalent}[part](
+                recipe, options.rounds, Path(work)
+            )
 
 
 if __name__ == "__main__":

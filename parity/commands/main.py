@@ -22,7 +22,7 @@ Did these two training runs do the same thing, and if not, where and why?
 {chr(10).join(f"  {verb:9}{summary}" for verb, summary in VERBS.items())}
 
 parity VERB --help lists a verb's options.
-Exit status: 0 identical or close, 1 diverged, 2 bad usage or input, 3 inconclusive."""
+Exit status: 0 identical, close or equivalent, 1 diverged, 2 bad usage or input, 3 inconclusive."""
 
 
 def main(words: list[str] | None = None) -> int:

@@ -158,6 +158,9 @@ class Recorder:
         for save in self.saves.take():
             writer.write("saved", {"update": self.updates, **save})
 
+    def miss_compiled_step(self) -> None:
+        self.blind.add(f"the compiled function {self.compiled[-1]} (diff --equivalent can compare it)")
+
     def end(self, ending: str) -> None:
         """`ending` is "finished", "stopped", or the name of the exception that ended the script."""
         if self.ended or not (self.session.writer or self.passes.pending or self.blind or self.compiled):
@@ -168,7 +171,7 @@ class Recorder:
             self.passes.flush()
         self._write_between()
         if self.compiled and not self.updates:
-            self.blind.add(f"the compiled function {self.compiled[-1]}")
+            self.miss_compiled_step()
         record = {
             "updates": self.updates,
             "ending": ending,

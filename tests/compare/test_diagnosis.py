@@ -190,7 +190,7 @@ def test_another_number_of_ranks(traces):
         ((TORCH, "explodes"), None, "NaN or infinity"),
         ((TORCH, "vanishes"), None, "cut short"),
         ((TORCH, "breaks-the-recorder"), None, "update 1 onwards (the recorder failed: TypeError)"),
-        (("adversarial.py", "compiled-step"), None, "compiled function iteration"),
+        (("adversarial.py", "compiled-step"), None, "compiled function iteration (diff --equivalent"),
     ],
 )
 def test_what_is_never_identical(traces, words, ranks, reason):

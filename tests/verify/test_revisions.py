@@ -136,6 +136,31 @@ def test_bisect_finds_the_commit(change, status):
     assert not Path("data/trained.txt").exists()
 
 
+ACCUMULATES = """
+import torch
+from project.model import build
+model = build()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for number, x in enumerate(torch.utils.data.DataLoader(torch.arange(36.0).sin().view(18, 2), 6 // {0}), 1):
+    (model(x).square().mean() / {1}).backward()
+    if not number % {0}:
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+
+
+def test_equivalence_across_commits(parity):
+    commits = []
+    for window, divisor in ((1, 1), (3, 3), (3, 1)):
+        Path("train.py").write_text(ACCUMULATES.format(window, divisor))
+        commits.append(commit(f"a window of {window}, divided by {divisor}"))
+    words = ["--good", commits[0], "--bad", "HEAD", "--equivalent", "--json", "--", "python", "train.py"]
+    found = cli("bisect", *words, expect=1).json
+    assert (commits[2].startswith(found["first_bad"]), found["findings"][0]["cause"]) == (True, "loss")
+    Path("train.py").write_text(ACCUMULATES.format(3, 3))
+    assert parity.assert_equivalent("python train.py", rev=commits[0]).verdict == "equivalent"
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -71,7 +71,7 @@ class Backward:
             recorder.finish.sources = [batch.source for call in calls for batch in call.batches]
             micro = describe_forward(calls, recorder.loose, recorder.census.module_names, streams) | micro
         elif recorder.compiled and not recorder.updates:
-            recorder.blind.add(f"the compiled function {recorder.compiled[-1]}")
+            recorder.miss_compiled_step()
         if recorder.settings.get("for_replay"):
             entries = list({entry: None for watched in live for entry in watched.entries(recorder.census)})
             if "measures" not in recorder.settings:
