@@ -179,7 +179,8 @@ def test_the_command_line_and_its_reports():
         ("loss", ["counts", "238", "140 + 98"])
     ]
     assert len(found["scores_by_update"]) == 20
-    assert min(score for _, score in found["scores_by_update"]) > found["score_limit"]
+    # In update 17, both ranks have 113 tokens.
+    assert [update for update, score in found["scores_by_update"] if score < found["score_limit"]] == [17]
     assert [name for name, _ in found["scores_by_layer"]] == ["0", "1", "4"]
     page = Path(found["report"]).read_text()
     assert (page.count('class="gauge"'), page.count('class="limit"')) == (3, 1)

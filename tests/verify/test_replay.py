@@ -92,17 +92,16 @@ def test_unsynced_gradients_are_not_hidden(tmp_path):
     assert causes(result) == {"gradient-sync": 1}, render(result)
 
 
-@pytest.mark.parametrize(
-    ("a", "b", "reason"),
-    [
-        (script(TORCH), script(TORCH, "wider"), "parameters cannot be matched"),
-        (script("adversarial.py"), script("adversarial.py", "reversed"), "no DataLoader"),
-    ],
-)
-def test_what_cannot_be_matched_is_inconclusive(tmp_path, a, b, reason):
-    result = replay(a, b, tmp_path)
+def test_what_cannot_be_matched_is_inconclusive(tmp_path):
+    result = replay(script(TORCH), script(TORCH, "wider"), tmp_path)
     assert result.verdict == "inconclusive"
-    assert reason in result.reason
+    assert "parameters cannot be matched" in result.reason
+
+
+@pytest.mark.parametrize(("change", "expected"), [("reversed", set()), ("rescaled", {"data-content"})])
+def test_two_models_with_no_loader(tmp_path, change, expected):
+    result = replay(script("adversarial.py"), script("adversarial.py", change), tmp_path)
+    assert (result.passed, set(causes(result))) == (not expected, expected), render(result)
 
 
 def test_the_tape_is_bounded_and_private(tmp_path):
