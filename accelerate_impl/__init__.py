@@ -1,1 +1,1 @@
-"""The three workloads as a raw Accelerate loop: `python -m accelerate_impl WORKLOAD`."""
+"""Workloads as a raw Accelerate loop: `python -m accelerate_impl WORKLOAD`."""

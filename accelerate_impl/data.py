@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch.utils.data import DataLoader, Sampler
 
-from parity.training.plan import Plan
 from parity.workloads.examples import Examples, epoch_order
 from parity.workloads.recipe import Recipe
 
@@ -13,26 +12,25 @@ from parity.workloads.recipe import Recipe
 class EpochOrder(Sampler[int]):
     """The whole data set's order. A DistributedSampler would be sharded a second time by `prepare`."""
 
-    def __init__(self, recipe: Recipe, size: int) -> None:
-        self.recipe, self.size, self.epoch = recipe, size, 0
+    def __init__(self, recipe: Recipe, examples: Examples) -> None:
+        self.recipe, self.examples = recipe, examples
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        self.examples.epoch = epoch
 
     def __len__(self) -> int:
-        return self.size
+        return len(self.examples)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(epoch_order(self.recipe, self.size, self.epoch))
+        return iter(epoch_order(self.recipe, len(self.examples), self.examples.epoch))
 
 
-def make_loader(plan: Plan, split: str, order: EpochOrder | None = None) -> DataLoader:
-    examples = Examples(plan.recipe, plan.prepared, split)
+def make_loader(recipe: Recipe, examples: Examples, order: EpochOrder | None = None) -> DataLoader:
     return DataLoader(
         examples,
-        plan.recipe.batch_size,
+        recipe.batch_size,
         sampler=order,
         collate_fn=examples.collate,
-        num_workers=plan.recipe.num_workers,
+        num_workers=recipe.num_workers,
         generator=torch.Generator(),  # Or each iter() would draw from the stream that dropout uses.
     )

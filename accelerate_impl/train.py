@@ -5,22 +5,33 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import AutocastKwargs, DistributedDataParallelKwargs, gather_object
+from accelerate.utils import AutocastKwargs, DistributedDataParallelKwargs
 
+from accelerate_impl.checkpoints import PortableAccelerator
 from accelerate_impl.data import EpochOrder, make_loader
-from accelerate_impl.evaluation import evaluate
+from accelerate_impl.kgt5 import Kgt5Task
+from accelerate_impl.mrpc import MrpcTask
+from accelerate_impl.polarity import PolarityTask
+from accelerate_impl.task import GeneralTask, Task
 from accelerate_impl.tracking import CsvTracker
 from parity.errors import RunFailed
-from parity.training.checkpoint import random_state, state
+from parity.training.checkpoint.state import Start
 from parity.training.journal import Journal
 from parity.training.plan import DDP_SETTINGS, Plan
-from parity.workloads.models import build_model, export_model
-from parity.workloads.optimizers import build_optimizer, build_schedule
+from parity.workloads.examples import load_examples
+from parity.workloads.kgt5 import Kgt5
+from parity.workloads.models import build_model, build_schedule, export_model
+from parity.workloads.mrpc import Mrpc
+from parity.workloads.polarity import Polarity
+
+WRITTEN_OUT: dict[type, type[Task]] = {Mrpc: MrpcTask, Polarity: PolarityTask, Kgt5: Kgt5Task}
 
 
-def make_accelerator(plan: Plan, log_folder: Path) -> Accelerator:
+def make_accelerator(plan: Plan, start: Start, log_folder: Path) -> PortableAccelerator:
     recipe = plan.recipe
-    accelerator = Accelerator(
+    accelerator = PortableAccelerator(
+        plan,
+        start,
         cpu=recipe.accelerator == "cpu",  # Without it, ranks on a CPU form no group and each trains alone.
         mixed_precision="no" if recipe.precision == "fp32" else recipe.precision,
         gradient_accumulation_steps=recipe.accumulate,
@@ -42,24 +53,45 @@ def require_ddp(accelerator: Accelerator, model: Any, ranks: int) -> None:
         )
 
 
-def train(plan: Plan) -> None:
-    recipe, start = plan.recipe, state.Start.load(plan)
-    journal = Journal(plan, start.position)
-    position = journal.position
-    accelerator = make_accelerator(plan, journal.log_folder)
+@torch.no_grad()
+def evaluate(accelerator: Accelerator, task: Task, network: Any, loader: Any, journal: Journal) -> None:
+    network.eval()
+    gathered = []
+    for batch in loader:
+        with accelerator.autocast():  # `prepare` wraps only `forward`, and decoding calls the encoder directly.
+            scores = task.scores(network, batch)
+        gathered.append(accelerator.gather_for_metrics(scores))  # Drops the examples that only fill the last batches.
+        journal.alive()
+    network.train()
+    scores = {name: torch.cat([part[name] for part in gathered]).cpu() for name in gathered[0]}
+    metrics = task.metrics(scores) | {"examples": len(next(iter(scores.values())))}
+    predictions = scores["prediction"].tolist() if "prediction" in scores else None
+    accelerator.log(journal.evaluated(metrics, predictions), step=journal.position.update)
 
-    network = build_model(recipe, plan.prepared)
-    start.restore_model(network)
-    optimizer = build_optimizer(recipe, network.to(accelerator.device).parameters())
-    start.restore_optimizer(optimizer)
-    schedule = build_schedule(recipe, optimizer, plan.schedule_length, position.update)
-    order = EpochOrder(recipe, plan.prepared.train)
+
+def train(plan: Plan) -> None:
+    workload, recipe, start = plan.workload, plan.recipe, Start.load(plan)
+    task = WRITTEN_OUT.get(type(workload), GeneralTask)(workload)
+    position, journal = start.position, Journal(plan, start.position)
+    accelerator = make_accelerator(plan, start, journal.log_folder)
+
+    if accelerator.is_local_main_process:
+        workload.prepare()
+    accelerator.wait_for_everyone()
+    train_set, validation_set = load_examples(workload)
+    order, network = EpochOrder(recipe, train_set), build_model(workload).to(accelerator.device)
+    optimizer = workload.build_optimizer(network)
+    schedule = build_schedule(workload, optimizer, plan.schedule_length, position.update)
     model, optimizer, schedule, loader, validation = accelerator.prepare(
-        network, optimizer, schedule, make_loader(plan, "train", order), make_loader(plan, "validation")
+        task.trained(network),
+        optimizer,
+        schedule,
+        make_loader(recipe, train_set, order),
+        make_loader(recipe, validation_set),
     )
     require_ddp(accelerator, model, recipe.ranks)
-    start.restore_scaler(accelerator.scaler)
-    start.seed_rank(accelerator.process_index)
+    accelerator.keep(network, optimizer)
+    accelerator.load_state()
     losses: list[torch.Tensor] = []
 
     def reduce_loss() -> None:
@@ -67,24 +99,16 @@ def train(plan: Plan) -> None:
             journal.add_loss(float(accelerator.gather(torch.stack(losses)).double().sum()))
             losses.clear()
 
-    def save() -> None:
-        states = gather_object([random_state.capture()])
-        if accelerator.is_main_process:
-            state.save(plan, position, network, optimizer, accelerator.scaler, states)
-
-    def validate() -> None:
-        accelerator.log(journal.evaluated(*evaluate(accelerator, network, validation, journal)), step=position.update)
-
     journal.started()
     if journal.finished:
-        validate()
+        evaluate(accelerator, task, network, validation, journal)
     while not journal.finished:
         order.set_epoch(position.epoch)  # Older releases of Accelerate do not pass the epoch down to the sampler.
         batches = accelerator.skip_first_batches(loader, position.batch) if position.batch else loader
         batches.set_epoch(position.epoch)
         for batch in batches:
             with accelerator.accumulate(model):
-                loss = model(**batch).loss
+                loss = task.loss(model, batch)
                 accelerator.backward(loss)
                 if accelerator.sync_gradients and recipe.clip:
                     accelerator.clip_grad_norm_(model.parameters(), recipe.clip)
@@ -104,14 +128,14 @@ def train(plan: Plan) -> None:
                 break
             if journal.save_due and not journal.epoch_done:
                 reduce_loss()
-                save()
+                accelerator.save_state()
         reduce_loss()
-        validate()
+        evaluate(accelerator, task, network, validation, journal)
         if journal.save_due:
-            save()
+            accelerator.save_state()
 
     if plan.export and accelerator.is_main_process:
-        export_model(network, plan.prepared, Path(plan.out, "model"))
+        export_model(workload, network, Path(plan.out, "model"))
     for tracker in accelerator.trackers:  # Not end_training(), which would also destroy the process group.
         tracker.finish()
     journal.close()

@@ -65,7 +65,7 @@ def steps(recipe: RecipeOptions, rounds: int, work: Path) -> None:
     recipe = replace(recipe, max_steps=65, eval_limit=32)
     sides = three_sides(Training.prepare("mrpc", recipe))
     sides["recorded"] = sides["bare"]
-    for name, changed in {"original": replace(recipe, padding="max"), "tuned": replace(recipe, fused=True)}.items():
+    for name, changed in {"original": recipe.with_values(padding="max"), "tuned": replace(recipe, fused=True)}.items():
         sides[name] = three_sides(Training.prepare("mrpc", changed))["accelerate"]
     timings = take_turns(sides, rounds, 5, work)
     medians = {name: step_medians(runs) for name, runs in timings.items()}
@@ -120,7 +120,7 @@ def watched(work: Path, *words: str) -> tuple[float, int, str]:
 
 def equivalent(recipe: RecipeOptions, rounds: int, work: Path) -> None:
     """One round, as it takes minutes."""
-    recipe = replace(recipe, preset="full", padding="longest", warmup_steps=0, max_steps=5, eval_limit=2)
+    recipe = recipe.with_values(preset="full", padding="longest", warmup_steps=0, max_steps=5, eval_limit=2)
     Training.prepare("mrpc", recipe)
     sides = [
         [sys.executable, "-m", package, "mrpc", *replace(recipe, devices=devices, batch_size=16 // devices).words()]
@@ -135,7 +135,7 @@ def equivalent(recipe: RecipeOptions, rounds: int, work: Path) -> None:
 
 
 def main(options: Options) -> None:
-    recipe = RecipeOptions(preset="quick", devices=2, data=options.data.absolute())
+    recipe = RecipeOptions(preset="quick", devices=2, own={"data": options.data.absolute()})
     for part in options.parts:
         with tempfile.TemporaryDirectory() as work:
             {"steps": steps, "whole": whole, "base": base, "equivalent": equivalent}[part](

@@ -1,1 +1,1 @@
-"""The three workloads in Lightning: `python -m lightning_impl WORKLOAD`."""
+"""Workloads in Lightning: `python -m lightning_impl WORKLOAD`."""

@@ -1,46 +1,63 @@
-"""Logging, stopping and checkpoints, on Lightning's public hooks.
-
-Lightning's own checkpoint restores neither random state nor the place in the data. So a resumed run is a new `fit`
-that is handed the saved state, and the journal counts updates and epochs across both.
-"""
+"""Counts updates and epochs across resumes, logs, and says when to save and to stop."""
 
 from typing import Any
 
 import lightning as L
 import torch
 
-from lightning_impl.base import WorkloadModule
-from parity.training.checkpoint import random_state, state
+from lightning_impl.metrics import ExactSum
+from parity.training.journal import Journal
 
 
-class Bookkeeping(L.Callback):
-    def __init__(self, module: WorkloadModule) -> None:
-        self.module, self.journal, self.steps_seen = module, module.journal, 0
+class Progress(L.Callback):
+    """Not ModelCheckpoint, which saves before an epoch's validation: a run resumed from there would skip it."""
 
-    def on_fit_start(self, trainer: L.Trainer, *_: Any) -> None:
-        self.module.start.restore_scaler(getattr(trainer.precision_plugin, "scaler", None))
+    def __init__(self, journal: Journal) -> None:
+        self.journal, self.steps_seen = journal, 0
+        self.losses: list[torch.Tensor] = []
+        self.predictions: list[torch.Tensor] = []
 
-    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+    def on_train_start(self, *_: Any) -> None:
+        self.journal.started()
+
+    def on_train_batch_end(self, trainer: L.Trainer, module: L.LightningModule, *_: Any) -> None:
         journal = self.journal
+        self.losses.append(trainer.callback_metrics["train_loss"])
         journal.batch_done()
         if trainer.global_step == self.steps_seen:  # Still accumulating.
             return
         self.steps_seen = trainer.global_step
         journal.update_done()
         if journal.loss_due:
-            journal.add_loss(self.module.reduce_train_loss())
+            self._reduce_losses(module)
             self._log(trainer, journal.recent_loss())
         if journal.finished:
             trainer.should_stop = True  # Unlike max_steps, this validates before it stops.
         elif journal.save_due and not journal.epoch_done:
-            journal.add_loss(self.module.reduce_train_loss())
+            self._reduce_losses(module)
             self._save(trainer)
 
-    def on_validation_epoch_end(self, trainer: L.Trainer, *_: Any) -> None:
-        self.journal.add_loss(self.module.reduce_train_loss())
-        self._log(trainer, self.journal.evaluated(*self.module.validation_results()))
+    def on_validation_batch_end(self, trainer: L.Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        self.predictions += [] if outputs is None else [outputs]
+        self.journal.alive()
+
+    def on_validation_end(self, trainer: L.Trainer, module: Any) -> None:
+        self._reduce_losses(module)
+        logged = trainer.callback_metrics.items()
+        metrics = {name.removeprefix("val_"): float(value) for name, value in logged if name.startswith("val_")}
+        predictions = module.gather_in_order(self.predictions).tolist() if self.predictions else None
+        self.predictions.clear()
+        self._log(trainer, self.journal.evaluated(metrics, predictions))
         if self.journal.save_due and self.steps_seen:
             self._save(trainer)
+
+    def _reduce_losses(self, module: L.LightningModule) -> None:
+        """Only when they are wanted: `self.log(sync_dist=True)` would make the ranks meet on every step."""
+        if self.losses:
+            total = ExactSum().to(module.device)
+            total.update(torch.stack(self.losses))
+            self.journal.add_loss(float(total.compute()))
+            self.losses.clear()
 
     def _log(self, trainer: L.Trainer, row: dict[str, float]) -> None:
         for logger in trainer.loggers:
@@ -48,11 +65,4 @@ class Bookkeeping(L.Callback):
             logger.save()
 
     def _save(self, trainer: L.Trainer) -> None:
-        states = [random_state.capture()] * trainer.world_size
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(states, states[0])
-        if trainer.is_global_zero:
-            scaler = getattr(trainer.precision_plugin, "scaler", None)
-            state.save(
-                self.journal.plan, self.journal.position, self.module.model, trainer.optimizers[0], scaler, states
-            )
+        trainer.save_checkpoint(str(self.journal.plan.checkpoints), weights_only=False)

@@ -1,12 +1,14 @@
-"""A LightningDataModule for each workload."""
+"""What the DataModules share: dealing an order's batches to the ranks."""
+
+from collections.abc import Callable
+from typing import Any
 
 import lightning as L
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from parity.training.journal import Position
-from parity.training.plan import Plan
-from parity.workloads.examples import Examples, epoch_order
+from parity.workloads.interface import Workload
 
 
 def deal(order: list[int], batch_size: int, rank: int, ranks: int) -> list[list[int]]:
@@ -17,46 +19,30 @@ def deal(order: list[int], batch_size: int, rank: int, ranks: int) -> list[list[
     return [filled[start : start + batch_size] for start in range(rank * batch_size, total, round_size)]
 
 
-class WorkloadData(L.LightningDataModule):
+class DealtData(L.LightningDataModule):
     """Deals batches itself, because Lightning's DistributedSampler strides over examples and always shuffles.
 
     The Trainer asks for a new training loader each epoch, which starts at `position`. That is all resuming needs.
     """
 
-    def __init__(self, plan: Plan, position: Position) -> None:
+    def __init__(self, workload: Workload, position: Position) -> None:
         super().__init__()
-        self.plan, self.position = plan, position
+        self.workload, self.recipe, self.position = workload, workload.recipe, position
 
-    def setup(self, stage: str) -> None:
-        self.train_set = Examples(self.plan.recipe, self.plan.prepared, "train")
-        self.validation_set = Examples(self.plan.recipe, self.plan.prepared, "validation")
+    def prepare_data(self) -> None:
+        self.workload.prepare()
 
-    def train_dataloader(self) -> DataLoader:
-        order = epoch_order(self.plan.recipe, len(self.train_set), self.position.epoch)
-        return self._loader(self.train_set, order, skip=self.position.batch)
+    def shuffled(self, size: int) -> list[int]:
+        generator = torch.Generator().manual_seed(self.recipe.seed + self.position.epoch)
+        return torch.randperm(size, generator=generator).tolist()
 
-    def val_dataloader(self) -> DataLoader:
-        return self._loader(self.validation_set, list(range(len(self.validation_set))))
-
-    def _loader(self, examples: Examples, order: list[int], skip: int = 0) -> DataLoader:
+    def loader(self, examples: Dataset, collate: Callable[..., Any], order: list[int], skip: int = 0) -> DataLoader:
         assert self.trainer is not None
-        batches = deal(order, self.plan.recipe.batch_size, self.trainer.global_rank, self.trainer.world_size)
+        batches = deal(order, self.recipe.batch_size, self.trainer.global_rank, self.trainer.world_size)
         return DataLoader(
             examples,
             batch_sampler=batches[skip:],
-            collate_fn=examples.collate,
-            num_workers=self.plan.recipe.num_workers,
+            collate_fn=collate,
+            num_workers=self.recipe.num_workers,
             generator=torch.Generator(),  # Or each iter() would draw from the stream that dropout uses.
         )
-
-
-class MrpcData(WorkloadData):
-    """Sentence pairs, shuffled each epoch."""
-
-
-class PolarityData(WorkloadData):
-    """Single sentences, in the order of the seeded split."""
-
-
-class Kgt5Data(WorkloadData):
-    """Prompts and answers, two for each triple, shuffled each epoch."""

@@ -11,11 +11,13 @@ from parity.errors import UsageError
 if TYPE_CHECKING:
     from parity.api import check, compare_traces, diff, require
     from parity.report.result import Finding, Result
+    from parity.workloads.interface import Workload
 
-__all__ = ["Finding", "Result", "UsageError", "check", "compare_traces", "diff", "require"]
+__all__ = ["Finding", "Result", "UsageError", "Workload", "check", "compare_traces", "diff", "require"]
+_HOMES = {"Finding": "parity.report.result", "Result": "parity.report.result", "Workload": "parity.workloads.interface"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'parity' has no attribute {name!r}")
-    return getattr(importlib.import_module("parity.report.result" if name[0].isupper() else "parity.api"), name)
+    return getattr(importlib.import_module(_HOMES.get(name, "parity.api")), name)

@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from parity.cli import parse
+from parity.cli import Flat
 from parity.compare.closeness import Tolerance
-from parity.launch.sides import split_command, split_words
+from parity.launch.sides import is_program, split_command, split_words
 from parity.report import terminal
 from parity.report.files import write_reports
 from parity.report.result import Result
-from parity.seam import WORKLOADS, RecipeOptions
+from parity.seam import Named, RecipeOptions, is_reference, parse_with_workload
 from parity.verify.baselines import check_target
 from parity.verify.rules import ReplayOptions, Rules, StartOptions
 from parity.verify.scripts import diff_commands
@@ -20,6 +21,12 @@ from parity.verify.targets import Target
 
 StrPath: TypeAlias = str | os.PathLike[str]
 CommandLine: TypeAlias = str | Sequence[StrPath]
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    workload: Named[str]
+    recipe: Flat[RecipeOptions]
 
 
 def _path(path: StrPath | None) -> Path | None:
@@ -79,9 +86,11 @@ def check(
 ) -> Result:
     """Compare a command, or a workload with its options, with its baseline. With `update`, write the baseline."""
     words = split_words(target)
-    if words and words[0] in WORKLOADS:
+    if words and is_reference(words[0]) and not is_program(words[0], _path(cwd)):
         limit = [] if max_steps is None else [f"--max-steps={max_steps}"]
-        chosen = Target(words[0], parse(RecipeOptions, words[1:] + limit, words[0]))
+        if cwd and ".py" in words[0]:
+            words[0] = os.path.join(cwd, words[0])
+        chosen = Target(words[0], parse_with_workload(_Chosen, words + limit, words[0]).recipe)
     else:
         chosen = Target(command=split_command(target, _path(cwd)))
     starts = StartOptions(finish, inference, tuple(map(Path, shared)), no_reruns=not reruns)

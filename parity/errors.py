@@ -1,8 +1,12 @@
-"""The two kinds of failure that reach users as a message, never as a traceback."""
+"""The kinds of failure that reach users as a message, never as a traceback."""
 
 
 class UsageError(ValueError):
     """Bad usage or bad input, refused before any training. Exit status 2."""
+
+
+class Unavailable(UsageError):
+    """A public source could not be fetched."""
 
 
 class RunFailed(RuntimeError):

@@ -13,20 +13,32 @@ from parity.launch.sides import Side
 from parity.report.result import WorkloadFacts
 from parity.storage import new_run_folder, refuse_used
 from parity.trace.secrets import redacted
+from parity.training.arguments import Named, find_workload, parse_with_workload
 from parity.training.journal import Journal, Position
 from parity.training.options import SavingOptions
 from parity.training.plan import Plan
 from parity.training.planning import headline, make_plan
 from parity.training.ranks import ranks_command, same_plan
-from parity.workloads.options import WORKLOADS, RecipeOptions, Workload, flag
-from parity.workloads.recipe import cores
-from parity.workloads.sources import weight_files
+from parity.workloads.options import RecipeOptions, flag
+from parity.workloads.registry import CHOICES, is_reference, load
+from parity.workloads.settling import cores
 
-__all__ = ["BACKENDS", "WORKLOADS", "RecipeOptions", "SavingOptions", "Training", "Workload", "flag", "standalone_side"]
+__all__ = [
+    "BACKENDS",
+    "CHOICES",
+    "Named",
+    "RecipeOptions",
+    "SavingOptions",
+    "Training",
+    "find_workload",
+    "flag",
+    "is_reference",
+    "parse_with_workload",
+    "standalone_side",
+]
 
 BACKENDS = ("lightning", "accelerate")
 _PACKAGES = {"lightning": "lightning_impl", "accelerate": "accelerate_impl", "bare": "parity.bare_ddp"}
-_SMALL_MODEL_BYTES = 100 << 20
 _BYTES_FOR_A_SMALL_RANK = 2 << 30
 
 
@@ -84,14 +96,12 @@ class Training:
             checkpoints = str(work / "checkpoints") if plan.checkpoints else None
             return ranks_command(package, replace(plan, out=str(work), checkpoints=checkpoints), peers, first_gpu)
 
-        return Side(backend, redacted(["python", "-m", package, plan.recipe.workload, *plan.words]), command)
+        return Side(backend, redacted(["python", "-m", package, *plan.words]), command)
 
     def _copies_fit(self, copies: int) -> bool:
         """Whether so many runs surely fit in main memory at once. Only a small model's needs are known."""
-        weights = self._plan.prepared.weights
-        size = sum(file.stat().st_size for file in weight_files(Path(weights))) if weights else 0
-        small = not self._plan.recipe.model_size and size < _SMALL_MODEL_BYTES
-        return small and psutil.virtual_memory().available > copies * self.devices * _BYTES_FOR_A_SMALL_RANK
+        needed = copies * self.devices * _BYTES_FOR_A_SMALL_RANK
+        return self._plan.prepared.small and psutil.virtual_memory().available > needed
 
     def two_fit_together(self) -> bool:
         """Whether two backends may run at once. It changes no bit, only the time."""
@@ -112,7 +122,12 @@ class Training:
 
 def standalone_side(backend: str, workload: str, options: RecipeOptions) -> Side:
     """Through the backend's own launcher, which prepares the data with whatever packages it finds."""
-    start = ["-m", _PACKAGES[backend], workload, *replace(options, preset=options.preset or "quick").words()]
+    start = [
+        "-m",
+        _PACKAGES[backend],
+        workload,
+        *replace(options, preset=options.preset or next(iter(load(workload).presets))).words(),
+    ]
     return Side(
         backend,
         redacted(["python", *start]),

@@ -12,11 +12,9 @@ from torch.utils.data import DataLoader
 from parity.errors import UsageError
 from parity.training.journal import Journal, Position
 from parity.training.plan import DDP_SETTINGS, Plan
-from parity.workloads.examples import Batch, Examples, epoch_order
-from parity.workloads.models import build_model, export_model, seed_everything
-from parity.workloads.optimizers import build_optimizer, build_schedule
+from parity.workloads.examples import Examples, epoch_order, load_examples, on_device
+from parity.workloads.models import Objective, build_model, build_schedule, export_model, seed_everything
 from parity.workloads.recipe import Recipe
-from parity.workloads.scoring import HITS, LinkScorer, classify
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -39,51 +37,37 @@ def _from_all_ranks(value: Any) -> list[Any]:
     return values
 
 
-def _metrics(workload: str, scores: Batch) -> dict[str, float]:
-    scores = {name: values.double() for name, values in scores.items()}
-    if workload == "kgt5":
-        metrics = {"hits@1": scores["hit"].mean(), "loss": scores["loss"].sum() / scores["tokens"].sum()}
-        if "rank" in scores:
-            metrics["filtered_mrr"] = scores["rank"].reciprocal().mean()
-            metrics |= {f"filtered_hits@{k}": scores["rank"].le(k).double().mean() for k in HITS}
-    else:
-        predicted, actual = scores["prediction"], scores["label"]
-        metrics = {"accuracy": predicted.eq(actual).double().mean(), "loss": scores["loss"].mean()}
-        if workload == "mrpc":
-            metrics["f1"] = 2 * predicted.dot(actual) / (predicted + actual).sum().clamp(min=1)
-    return {name: float(value) for name, value in metrics.items()} | {"examples": len(scores["loss"])}
-
-
 def train(plan: Plan) -> None:
     if plan.start:
         raise UsageError("the bare loop keeps no checkpoints, and cannot start from one.")
-    recipe, rank = plan.recipe, int(os.environ["RANK"])
+    workload, recipe, rank = plan.workload, plan.recipe, int(os.environ["RANK"])
     device = torch.device("cpu")
     if recipe.accelerator == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    model = network = build_model(recipe, plan.prepared).to(device)
+    network = build_model(workload).to(device)
+    model: Any = Objective(workload, network)
     if recipe.ranks > 1:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        model = torch.nn.parallel.DistributedDataParallel(network, **DDP_SETTINGS)
-    optimizer = build_optimizer(recipe, network.parameters())
-    schedule = build_schedule(recipe, optimizer, plan.schedule_length, 0)
+        model = torch.nn.parallel.DistributedDataParallel(model, **DDP_SETTINGS)
+    optimizer = workload.build_optimizer(network)
+    schedule = build_schedule(workload, optimizer, plan.schedule_length, 0)
     scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "fp16")
     dtype = _DTYPES.get(recipe.precision)
     autocast = torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
-    training, validation = (Examples(recipe, plan.prepared, split) for split in ("train", "validation"))
-    score = LinkScorer(plan.prepared, recipe.mrr) if recipe.workload == "kgt5" else classify
+    training, validation = load_examples(workload)
     journal = Journal(plan, Position())
     seed_everything(recipe.seed + rank)
 
     while not journal.finished:
         network.train()
-        loader = _loader(recipe, training, epoch_order(recipe, len(training), journal.position.epoch), rank)
+        training.epoch = journal.position.epoch
+        loader = _loader(recipe, training, epoch_order(recipe, len(training), training.epoch), rank)
         losses = []
         for number, batch in enumerate(loader, 1):
             closes = number % recipe.accumulate == 0 or number == len(loader)
-            with contextlib.nullcontext() if closes or model is network else model.no_sync():
+            with contextlib.nullcontext() if closes or recipe.ranks == 1 else model.no_sync():
                 with autocast:
-                    loss = model(**{name: value.to(device) for name, value in batch.items()}).loss
+                    loss = model(on_device(batch, device))
                 scaler.scale(loss / recipe.accumulate).backward()
             losses.append(loss.detach())
             journal.batch_done()
@@ -105,13 +89,14 @@ def train(plan: Plan) -> None:
         mine = []
         with torch.no_grad(), autocast:
             for batch in _loader(recipe, validation, list(range(len(validation))), rank):
-                scores = score(network, {name: value.to(device) for name, value in batch.items()})
+                scores = workload.scores(network, on_device(batch, device))
                 mine.append({name: values.cpu() for name, values in scores.items()})
                 journal.alive()
         dealt = [scores for turn in zip(*_from_all_ranks(mine), strict=True) for scores in turn]
         scores = {name: torch.cat([part[name] for part in dealt])[: len(validation)] for name in dealt[0]}
-        journal.evaluated(_metrics(recipe.workload, scores), scores["prediction"].tolist())
+        metrics = workload.metrics(scores) | {"examples": len(next(iter(scores.values())))}
+        journal.evaluated(metrics, scores["prediction"].tolist() if "prediction" in scores else None)
 
     if plan.export and rank == 0:
-        export_model(network, plan.prepared, Path(plan.out, "model"))
+        export_model(workload, network, Path(plan.out, "model"))
     journal.close()

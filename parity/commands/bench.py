@@ -2,12 +2,12 @@ from dataclasses import dataclass, replace
 
 from parity.as_json import to_json
 from parity.bench.rounds import bench
-from parity.cli import Flat, Positional, parse, print_json
+from parity.cli import Flat, print_json
 from parity.console import say
 from parity.errors import UsageError
 from parity.options import OutputOptions
 from parity.report.bench import render_html, render_text
-from parity.seam import RecipeOptions, Training, Workload
+from parity.seam import Named, RecipeOptions, Training, parse_with_workload
 from parity.storage import new_run_folder, refuse_used
 
 _DEFAULT_STEPS = 60
@@ -20,7 +20,7 @@ class Bench:
     --devices takes several counts, as in --devices 1 2 4.
     """
 
-    workload: Positional[Workload]
+    workload: Named[str]
     recipe: Flat[RecipeOptions]
     output: Flat[OutputOptions]
     rounds: int = 4
@@ -44,7 +44,7 @@ def _device_counts(words: list[str]) -> tuple[list[str], list[int]]:
 
 def main(words: list[str]) -> int:
     words, more = _device_counts(words)
-    args = parse(Bench, words, "parity bench")
+    args = parse_with_workload(Bench, words, "parity bench")
     if args.rounds < 2:
         raise UsageError("--rounds must be at least 2, to give an interval.")
     refuse_used(args.output.out)

@@ -1,12 +1,12 @@
 from dataclasses import dataclass
 
-from parity.cli import Flat, Positional, parse
+from parity.cli import Flat
 from parity.commands.output import ReportOptions, deliver
 from parity.compare.closeness import Tolerance
 from parity.console import say
 from parity.errors import UsageError
 from parity.launch.nodes import NodeOptions, Peers
-from parity.seam import RecipeOptions, SavingOptions, Training, Workload
+from parity.seam import Named, RecipeOptions, SavingOptions, Training, parse_with_workload
 from parity.verify.backends import compare_backends
 from parity.verify.rules import Rules, StartOptions
 from parity.verify.runner import Runner
@@ -16,7 +16,7 @@ from parity.verify.runner import Runner
 class Run:
     """Train a workload on Lightning and on Accelerate, and compare every update on every rank."""
 
-    workload: Positional[Workload]
+    workload: Named[str]
     recipe: Flat[RecipeOptions]
     saving: Flat[SavingOptions]
     nodes: Flat[NodeOptions]
@@ -29,7 +29,7 @@ class Run:
 
 
 def main(words: list[str]) -> int:
-    args = parse(Run, words, "parity run")
+    args = parse_with_workload(Run, words, "parity run")
     if args.saving.save_prefix:
         raise UsageError("--save-prefix is for one backend alone. Here each side keeps its checkpoints under --out.")
 

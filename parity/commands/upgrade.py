@@ -5,7 +5,7 @@ from parity.commands.output import deliver
 from parity.commands.target import TargetOptions, parse_target
 from parity.errors import UsageError
 from parity.packages.environments import build_environment
-from parity.seam import WORKLOADS
+from parity.seam import is_reference
 from parity.storage import new_run_folder, refuse_used
 from parity.verify.rules import ReplayOptions, Rules
 from parity.verify.runner import Runner
@@ -35,7 +35,7 @@ def _regroup(words: list[str]) -> list[str]:
         if name in ("--old", "--new"):
             current = name
             groups[name] += [value] if value else []
-        elif current and word in WORKLOADS:
+        elif current and is_reference(word):
             groups[""].insert(0, word)
         else:
             current = "" if word.startswith("-") else current

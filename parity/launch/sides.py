@@ -43,6 +43,15 @@ def split_words(command: CommandLine) -> list[str]:
         raise UsageError(f"cannot split the command {command!r}: {str(error).lower()}.") from None
 
 
+def is_program(word: str, cwd: Path | None = None) -> bool:
+    """Whether it is a script that runs by itself, as ./train.py may."""
+    found = shutil.which(os.path.join(cwd or "", word) if os.sep in word else word)
+    if found is None:
+        return False
+    with open(found, "rb") as file:
+        return file.read(2) == b"#!"
+
+
 def split_command(command: CommandLine, cwd: Path | None = None) -> Command:
     """Split as a shell splits words. Leading NAME=value words set the environment; nothing else of a shell applies."""
     if cwd and not cwd.is_dir():

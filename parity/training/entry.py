@@ -11,13 +11,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from parity.cli import Flat, Positional, guarded, parse, print_json
+from parity.cli import Flat, guarded, print_json
 from parity.console import printable, say, short, table
 from parity.errors import RunFailed, UsageError
 from parity.launch.nodes import NodeOptions, Peers
 from parity.launch.process import Job, die_with_parent, supervise
 from parity.options import OutputOptions
 from parity.storage import CLAIM, new_run_folder, refuse_used
+from parity.training.arguments import Named, parse_with_workload
 from parity.training.checkpoint import resume, store
 from parity.training.display import Display
 from parity.training.options import SavingOptions
@@ -25,14 +26,14 @@ from parity.training.plan import Plan
 from parity.training.planning import headline, make_plan
 from parity.training.rank import run_rank
 from parity.training.ranks import ranks_command, same_plan
-from parity.workloads.options import RecipeOptions, Workload
+from parity.workloads.options import RecipeOptions
 
 
 @dataclass(frozen=True)
 class Train:
     """Train one workload on this backend alone."""
 
-    workload: Positional[Workload]
+    workload: Named[str]
     recipe: Flat[RecipeOptions]
     saving: Flat[SavingOptions]
     nodes: Flat[NodeOptions]
@@ -46,7 +47,9 @@ def main(package: str) -> None:
         run_rank(Plan.loads(Path(sys.argv[2]).read_text()), f"{package}.train")
         return
     start = _join if "RANK" in os.environ and "MASTER_PORT" in os.environ else _launch
-    sys.exit(guarded(lambda words: start(package, parse(Train, words, f"python -m {package}")), sys.argv[1:]))
+    sys.exit(
+        guarded(lambda words: start(package, parse_with_workload(Train, words, f"python -m {package}")), sys.argv[1:])
+    )
 
 
 def _refuse_anothers(kept: Path | str | None, start: str | None) -> None:

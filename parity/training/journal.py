@@ -29,7 +29,7 @@ class Position:
 
 def _float32(value: float) -> float:
     """Backends average in different ways, and agree to float32's precision."""
-    return value if isinstance(value, int) or abs(value) > 3e38 else struct.unpack("f", struct.pack("f", value))[0]
+    return value if abs(value) > 3e38 else struct.unpack("f", struct.pack("f", value))[0]
 
 
 class Journal:
@@ -90,25 +90,26 @@ class Journal:
         self._event(line=f"update {position.update}: mean loss {mean:.6g}")
         return {"epoch": position.epoch + 1, "train_loss": mean}
 
-    def evaluated(self, metrics: dict[str, float], predictions: list[int]) -> dict[str, float]:
+    def evaluated(self, metrics: dict[str, float], predictions: list[Any] | None) -> dict[str, float]:
         """Note an evaluation, and close the epoch if it is over. Returns the row to log."""
         position, expected = self.position, self.plan.prepared.validation
-        assert metrics["examples"] == len(predictions) == expected, f"evaluated {len(predictions)} of {expected}"
-        metrics = {name: _float32(value) for name, value in metrics.items()}
+        assert metrics["examples"] == expected, f"evaluated {metrics['examples']} of {expected}"
+        metrics = {name: _float32(float(value)) for name, value in metrics.items()} | {"examples": expected}
         row = {f"val_{name}": value for name, value in metrics.items()}
         if position.batch:
             epoch, train_loss = position.epoch + 1, position.epoch_loss / (position.batch * self.plan.recipe.ranks)
         else:  # Resumed with nothing left to train.
             epoch, train_loss = position.epoch, position.history[-1]["train_loss"]
         metrics["train_loss"] = _float32(train_loss)
-        if self.plan.recipe.workload == "polarity":
-            metrics["best_accuracy"] = max(entry["accuracy"] for entry in [*position.history, metrics])
+        for name in self.plan.workload.best:
+            metrics[f"best_{name}"] = max(entry[name] for entry in [*position.history, metrics] if name in entry)
         seconds, self._since = time.perf_counter() - self._since, time.perf_counter()
         figures = ", ".join(f"{name.replace('_', ' ')} {value:.6g}" for name, value in metrics.items())
         self._event(line=f"epoch {epoch}, update {position.update}: {figures}, {seconds:.1f} s")
         if self.writes and (path := os.environ.get("PARITY_METRICS")):
             with open(path, "a") as file:
-                print(json.dumps({"update": position.update, **metrics, "predictions": predictions}), file=file)
+                listed = {"predictions": predictions} if predictions else {}
+                print(json.dumps({"update": position.update, **metrics, **listed}), file=file)
         if self.epoch_done:
             position.history.append(
                 {"epoch": epoch, "update": position.update, **metrics, "seconds": round(seconds, 2)}

@@ -12,7 +12,7 @@ class SavingOptions:
     """Checkpoints and logs."""
 
     save_steps: int | None = None
-    """Save a checkpoint every N updates. Default: 5000 for kgt5, else only at the end."""
+    """Save a checkpoint every N updates. Default: only at the end, and for kgt5 every 5000."""
     max_checkpoints: int | None = None
     """Keep the newest K checkpoints. Default: 5."""
     save_prefix: str | None = None

@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from parity.storage import atomically
-from parity.workloads.prepare import Prepared
-from parity.workloads.recipe import Recipe
+from parity.workloads.interface import Workload
+from parity.workloads.recipe import Prepared, Recipe
+from parity.workloads.settling import instantiate
 
 DDP_SETTINGS: dict[str, Any] = {
     # This also stops DDP from rebuilding its buckets after the first step, which on three or more ranks changes the
@@ -23,6 +25,8 @@ SAVING = ("save_steps", "max_checkpoints", "loss_steps", "tensorboard")
 
 @dataclass(frozen=True)
 class Plan:
+    reference: str
+    """Where the workload is to be found."""
     recipe: Recipe
     prepared: Prepared
     out: str = ""
@@ -41,7 +45,11 @@ class Plan:
     """Why the offline preset stands in for the default one."""
     notices: list[str] = field(default_factory=list)
     words: list[str] = field(default_factory=list)
-    """The options that give this recipe, for reports."""
+    """The workload and its options as the user gave them, for reports."""
+
+    @cached_property
+    def workload(self) -> Workload:
+        return instantiate(self.reference, self.recipe, self.prepared)
 
     @property
     def epoch_batches(self) -> int:
@@ -59,13 +67,10 @@ class Plan:
     def describe(self) -> dict[str, Any]:
         """What was trained on what, for results."""
         recipe = self.recipe
-        model = (
-            recipe.model or (f"T5-{recipe.model_size}" if recipe.model_size else "a tiny model") + ", random weights"
-        )
         return {
             "workload": recipe.workload,
             "preset": recipe.preset,
-            "model": model,
+            "model": self.prepared.model,
             "data": self.prepared.source,
             "train_examples": self.prepared.train,
             "fallback": self.fallback,
@@ -73,12 +78,12 @@ class Plan:
         }
 
     def dumps(self) -> str:
-        return json.dumps(asdict(self), indent=1)
+        return json.dumps(asdict(self) | {"recipe": self.recipe.values()}, indent=1)
 
     @classmethod
     def loads(cls, text: str) -> "Plan":
         values = json.loads(text)
-        return cls(**values | {"recipe": Recipe(**values["recipe"]), "prepared": Prepared(**values["prepared"])})
+        return cls(**values | {"recipe": Recipe.of(values["recipe"]), "prepared": Prepared(**values["prepared"])})
 
     def save(self) -> Path:
         path = Path(self.out, "plan.json")

@@ -5,66 +5,65 @@ from dataclasses import replace
 from pathlib import Path
 
 from parity.console import plural, say
-from parity.errors import UsageError
+from parity.errors import Unavailable, UsageError
 from parity.launch.devices import choose_accelerator
 from parity.training.checkpoint import resume
 from parity.training.options import SavingOptions
 from parity.training.plan import Plan
+from parity.training.trial import survey
 from parity.workloads.options import RecipeOptions
-from parity.workloads.prepare import find_sources, prepare
-from parity.workloads.recipe import make_recipe
-from parity.workloads.sources import Unavailable
+from parity.workloads.registry import anchored, load
+from parity.workloads.settling import make_recipe
 
 
 def make_plan(
-    workload: str, options: RecipeOptions, saving: SavingOptions | None = None, nodes: int = 1, fall_back: bool = True
+    reference: str, options: RecipeOptions, saving: SavingOptions | None = None, nodes: int = 1, fall_back: bool = True
 ) -> Plan:
     """A plan that still lacks its run folder. Data is fetched and prepared on the way."""
-    saving = saving or SavingOptions()
-    options.check(workload)
+    saving, kind, named = saving or SavingOptions(), load(reference), options.named()
+    options.check()
     saving.check()
     if saving.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs the tensorboard package: pip install tensorboard")
     resumed, notices = resume.newest(saving.resume) if saving.resume else (None, [])
     if resumed:
-        options = resume.inherit(workload, options, resumed.recipe)
+        options = resume.inherit(reference, options, resumed.recipe)
         saving = replace(saving, **{name: getattr(saving, name) or value for name, value in resumed.saving.items()})
     accelerator = choose_accelerator(options.accelerator, options.devices or 1)
-    recipe, fallback = make_recipe(workload, options, accelerator, nodes), None
+    recipe, fallback = make_recipe(reference, options, accelerator, nodes), None
     if resumed:
-        resume.check_recipe(recipe, resumed)
+        resume.check_recipe(kind, recipe, resumed)
     try:
-        sources = find_sources(recipe)
+        prepared = survey(reference, recipe, list(named))
     except Unavailable as error:
-        if not fall_back or options.preset or options.dataset or options.model_size or saving.load_checkpoint:
+        if not fall_back or options.preset or saving.load_checkpoint or not (preset := kind._fallback(named)):
             raise _with_advice(error) from None
-        recipe, fallback = make_recipe(workload, replace(options, preset="offline"), accelerator, nodes), str(error)
+        recipe, fallback = make_recipe(reference, replace(options, preset=preset), accelerator, nodes), str(error)
         try:
-            sources = find_sources(recipe)
-        except Unavailable as named:
-            raise _with_advice(named) from None
-        say(f"Using the offline preset: {fallback}.")
-    prepared = prepare(recipe, sources)
+            prepared = survey(reference, recipe, list(named))
+        except Unavailable as again:
+            raise _with_advice(again) from None
+        say(f"Using the {preset} preset: {fallback}.")
     plan = Plan(
+        anchored(reference),
         recipe,
         prepared,
-        save_steps=saving.save_steps or (5000 if workload == "kgt5" else None),
+        save_steps=saving.save_steps or kind._saving.get("save_steps"),
         max_checkpoints=saving.max_checkpoints or Plan.max_checkpoints,
-        loss_steps=saving.loss_steps or (500 if workload == "kgt5" else 50),
+        loss_steps=saving.loss_steps or kind._saving.get("loss_steps", Plan.loss_steps),
         tensorboard=saving.tensorboard,
         fallback=fallback,
         notices=notices + prepared.notices,
-        words=replace(options, preset=recipe.preset).words(),  # type: ignore[arg-type]
+        words=[reference, *replace(options, preset=recipe.preset).words()],
     )
-    if options.dataset and options.data and Path(prepared.source).name.lower() != options.dataset.lower():
-        plan.notices.append(f"--data holds a graph itself, so --dataset {options.dataset} chose nothing.")
     if resumed and resumed.folder:
-        resume.check_data(prepared, resumed)
+        plan.notices.extend(resume.check_data(prepared, resumed))
         plan = replace(plan, start=str(resumed.folder), exact=True)
-    elif saving.load_checkpoint:
+    if saving.load_checkpoint or (resumed and plan.start and resumed.code != prepared.code):
         from parity.training.checkpoint.loose import check_fit
 
-        plan = replace(plan, start=str(check_fit(resume.locate(saving.load_checkpoint, "--load-checkpoint"), plan)))
+        path = resume.locate(saving.load_checkpoint, "--load-checkpoint") if saving.load_checkpoint else plan.start
+        plan = replace(plan, start=str(check_fit(Path(path or ""), plan)))
     for notice in plan.notices:
         say(notice)
     return plan

@@ -11,8 +11,9 @@ from parity.launch.process import Command
 from parity.launch.torchrun import torchrun
 from parity.storage import CLAIM
 from parity.training.plan import Plan
+from parity.training.trial import survey
 from parity.workloads.options import RecipeOptions, flag
-from parity.workloads.prepare import find_sources, prepare
+from parity.workloads.settling import make_recipe
 
 
 def ranks_command(package: str, plan: Plan, peers: Peers | None = None, first_gpu: int = 0) -> Command:
@@ -29,13 +30,15 @@ def same_plan(peers: Peers, settle: Callable[[], Plan], workload: str, options: 
 
 
 def _check(plan: Plan, workload: str, options: RecipeOptions) -> str:
-    asked = replace(options, data=None, model=None, accelerator=None).named() | {"workload": workload}
-    if other := [flag(name) for name, value in asked.items() if getattr(plan.recipe, name) != value]:
+    recipe = plan.recipe
+    mine = make_recipe(workload, replace(options, preset=options.preset or recipe.preset), recipe.accelerator).values()
+    asked = ["workload", *(name for name, value in options.named().items() if not isinstance(value, Path))]
+    if other := [flag(name) for name in asked if recipe.values().get(name) != mine[name]]:
         raise UsageError(f"{', '.join(other)} must be the same on every machine.")
     if not Path(plan.out, CLAIM).exists():
         raise UsageError(f"the run folder {plan.out} is not visible. Put --out on storage that all machines share.")
     choose_accelerator(plan.recipe.accelerator, plan.recipe.devices)
-    here = prepare(plan.recipe, find_sources(plan.recipe))
+    here = survey(plan.reference, recipe, [])
     if replace(here, source=plan.prepared.source) != plan.prepared:
         raise UsageError("the data, the model or the caches differ from machine 0's, in content or in path.")
     return ""

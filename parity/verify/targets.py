@@ -11,7 +11,7 @@ from parity.launch.sides import Side, command_side
 from parity.launch.staging import search_path
 from parity.packages.environments import Environment, interpreter_of
 from parity.report.result import WorkloadFacts
-from parity.seam import BACKENDS, RecipeOptions, Training, flag, standalone_side
+from parity.seam import BACKENDS, CHOICES, RecipeOptions, Training, flag, standalone_side
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Target:
 
     def __post_init__(self) -> None:
         if (self.workload is None) == (self.command is None):
-            raise UsageError("give one target: a workload (mrpc, polarity or kgt5), or -- and then your own command.")
+            raise UsageError(f"give one target: a workload ({CHOICES}), or -- and then your own command.")
         if self.command and (unused := [flag(name) for name in self.recipe.named() if name != "max_steps"]):
             raise UsageError(f"{', '.join(unused)} is for a workload. Give your command its own options, after --.")
 

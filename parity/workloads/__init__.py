@@ -1,1 +1,1 @@
-"""What every backend is given: recipes, data, tokens, models and optimizers. No training loop lives here."""
+"""What a workload is, and the three that are built in."""

@@ -1,77 +1,88 @@
-"""Prepared examples as a torch data set, the padding of a batch, and each epoch's order."""
+"""A workload's examples, each with random streams of its own, and each epoch's order."""
 
-from collections.abc import Iterable
-from pathlib import Path
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from safetensors import safe_open
+import xxhash
 from torch.utils.data import Dataset
 
-from parity.workloads.prepare import Prepared
-from parity.workloads.recipe import ANSWER_LIMIT, INPUT_LIMIT, Recipe
-
-IGNORED = -100
-"""The label that the loss leaves out."""
-
-Batch = dict[str, torch.Tensor]
+from parity.errors import UsageError
+from parity.workloads.interface import Workload
+from parity.workloads.recipe import Recipe
 
 
-class Ragged:
-    """Rows of different lengths."""
-
-    def __init__(self, values: np.ndarray, offsets: np.ndarray) -> None:
-        self.values, self.offsets = values, offsets
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return self.values[self.offsets[index] : self.offsets[index + 1]]
+def _seed(*keys: object) -> None:
+    seed = xxhash.xxh3_64_intdigest(repr(keys).encode())
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+    torch.default_generator.manual_seed(seed)
 
 
-def load_columns(prepared: Prepared, part: str) -> dict[str, Ragged]:
-    with safe_open(Path(prepared.folder, "tokens.safetensors"), "numpy") as file:
-        names = [name for name in sorted(file.keys()) if name.startswith(part) and not name.endswith(".offsets")]
-        return {name.split("/")[1]: Ragged(file.get_tensor(name), file.get_tensor(f"{name}.offsets")) for name in names}
+@contextmanager
+def _apart() -> Iterator[None]:
+    """Whatever is drawn inside leaves no mark on the streams that the model uses."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
 
-def pad(rows: Iterable[np.ndarray], value: int, width: int | None = None) -> torch.Tensor:
-    rows = list(rows)
-    padded = np.full((len(rows), width or max(map(len, rows))), value, dtype=np.int64)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
-    # A copy in torch's own memory: its kernels may round differently on arrays that are aligned otherwise.
-    return torch.tensor(padded)
+class Drawn(NamedTuple):
+    example: Any
+    number: int
 
 
-class Examples(Dataset[dict[str, np.ndarray]]):
-    def __init__(self, recipe: Recipe, prepared: Prepared, split: str) -> None:
-        self.columns = load_columns(prepared, split)
-        self.size = prepared.train if split == "train" else prepared.validation
-        self.pad_id, self.fixed = prepared.pad_id, recipe.padding == "max"
-        self.seq2seq = recipe.workload == "kgt5"
-        self.numbered = self.seq2seq and split == "validation"
+class Examples(Dataset[Drawn]):
+    """What an example draws depends on the seed, the epoch and its index, and not on who reads it, or when.
+
+    Otherwise a loader that fetches ahead, as Accelerate's does, would take the numbers that dropout was to get.
+    """
+
+    def __init__(self, workload: Workload, split: str, source: Any, limit: int | None = None) -> None:
+        self.workload, self.split, self.source, self.epoch = workload, split, source, 0
+        self.size = min(len(source), limit or len(source))
 
     def __len__(self) -> int:
         return self.size
 
-    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        return {name: column[index] for name, column in self.columns.items()} | {"query": np.array([index])}
+    def __getitem__(self, index: int) -> Drawn:
+        return self.__getitems__([index])[0]
 
-    def collate(self, examples: list[dict[str, np.ndarray]]) -> Batch:
-        def column(name: str, value: int, limit: int) -> torch.Tensor:
-            return pad((example[name] for example in examples), value, limit if self.fixed else None)
+    def __getitems__(self, indices: list[int]) -> list[Drawn]:
+        if not self.workload._draws:
+            return [Drawn(self.source[index], index) for index in indices]
+        drawn = []
+        with _apart():
+            for index in map(int, indices):
+                _seed(self.workload.recipe.seed, self.split, self.epoch, index)
+                drawn.append(Drawn(self.source[index], index))
+        return drawn
 
-        batch = {"input_ids": column("input_ids", self.pad_id, INPUT_LIMIT)}
-        lengths = torch.tensor([len(example["input_ids"]) for example in examples])
-        batch["attention_mask"] = (torch.arange(batch["input_ids"].shape[1]) < lengths[:, None]).long()
-        if "token_type_ids" in self.columns:
-            batch["token_type_ids"] = column("token_type_ids", 0, INPUT_LIMIT)
-        batch["labels"] = column("labels", IGNORED, ANSWER_LIMIT) if self.seq2seq else column("labels", 0, 1)[:, 0]
-        if self.numbered:
-            batch["query"] = column("query", 0, 1)[:, 0]
-        return batch
+    def collate(self, drawn: list[Drawn]) -> Any:
+        examples = [each.example for each in drawn]
+        if not self.workload._draws:
+            return self.workload.collate(examples)
+        with _apart():
+            _seed(self.workload.recipe.seed, self.split, self.epoch, [each.number for each in drawn])
+            return self.workload.collate(examples)
+
+
+def load_examples(workload: Workload) -> tuple[Examples, Examples]:
+    """The same on every rank."""
+    with _apart():
+        _seed(workload.recipe.seed)
+        both = workload.examples()
+    if not (isinstance(both, tuple | list) and len(both) == 2 and all(hasattr(each, "__len__") for each in both)):
+        raise UsageError("examples must return two data sets, for training and validation, each with a length.")
+    train, validation = both
+    return Examples(workload, "train", train), Examples(workload, "validation", validation, workload.recipe.eval_limit)
 
 
 def epoch_order(recipe: Recipe, size: int, epoch: int) -> list[int]:
@@ -79,3 +90,13 @@ def epoch_order(recipe: Recipe, size: int, epoch: int) -> list[int]:
     if not recipe.shuffle:
         return list(range(size))
     return torch.randperm(size, generator=torch.Generator().manual_seed(recipe.seed + epoch)).tolist()
+
+
+def on_device(batch: Any, device: torch.device) -> Any:
+    if hasattr(batch, "to"):
+        return batch.to(device)
+    if isinstance(batch, dict):
+        return {name: on_device(value, device) for name, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        return getattr(batch, "_make", type(batch))(on_device(value, device) for value in batch)
+    return batch

@@ -1,14 +1,12 @@
 """The recipe options as users give them. `None` leaves the choice to the preset."""
 
 import math
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Literal, get_args
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+import tyro
 
 from parity.errors import UsageError
-
-Workload = Literal["mrpc", "polarity", "kgt5"]
-WORKLOADS: tuple[Workload, ...] = get_args(Workload)
 
 _RANGES = {
     "devices": (1, 256),
@@ -28,22 +26,24 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _words(name: str, value: object) -> list[str]:
+    if isinstance(value, bool):
+        return [flag(name if value else f"no_{name}")]
+    return [flag(name), *map(str, value)] if isinstance(value, tuple | list) else [f"{flag(name)}={value}"]
+
+
 @dataclass(frozen=True)
 class RecipeOptions:
     """What to train. Options that you leave out come from the preset."""
 
-    preset: Literal["quick", "full", "offline"] | None = None
-    """quick (default): a small model on the real data. full: the original recipe. offline: all generated here."""
+    preset: str | None = None
+    """One of the workload's. Built in: quick (default), full (the original recipe) and offline (all generated)."""
     devices: int | None = None
     """Ranks on each machine. Default: 1."""
     accelerator: Literal["auto", "cpu", "cuda", "gpu"] | None = None
     """Default: auto, which is CUDA where there is a GPU."""
     threads: int | None = None
     """CPU threads for each rank. Default: the cores divided by the ranks, and 1 for the offline preset."""
-    data: Path | None = None
-    """A folder or file with the data. Default: the public source, fetched once."""
-    model: str | None = None
-    """A Hub name or a local folder to start from."""
     seed: int | None = None
     """Seeds the weights, the order of examples and dropout."""
     epochs: int | None = None
@@ -57,7 +57,7 @@ class RecipeOptions:
     warmup_steps: int | None = None
     """Updates over which the learning rate rises from zero."""
     optimizer: Literal["adamw", "adam", "adafactor"] | None = None
-    """For kgt5, adam is AdamW with eps 1e-6 and no weight decay."""
+    """With its defaults, unless the workload builds it otherwise."""
     fused: bool = False
     """Use torch's fused Adam kernel."""
     accumulate: int | None = None
@@ -66,29 +66,28 @@ class RecipeOptions:
     """Clip gradients to this norm."""
     precision: Literal["fp32", "bf16", "fp16"] | None = None
     """bf16 and fp16 are mixed precision. fp16 needs CUDA."""
-    padding: Literal["max", "longest"] | None = None
-    """Pad to the length limit, or to the longest example in the batch."""
     num_workers: int | None = None
     """Loader processes for each rank."""
     eval_limit: int | None = None
     """Evaluate only the first N validation examples."""
-    dataset: str | None = None
-    """kgt5: codex-s, codex-m, codex-l, or the name of a folder under data/."""
-    model_size: Literal["small", "base", "large", "3b", "11b"] | None = None
-    """kgt5: train a T5 of this size from random weights."""
-    mrr: bool = False
-    """kgt5: also rank every entity, for filtered MRR and hits@1/3/10."""
+    own: tyro.conf.Suppress[dict[str, Any]] = field(default_factory=dict)
+    """Those of the workload's own options that the user gave."""
 
-    def named(self) -> dict[str, object]:
+    def named(self) -> dict[str, Any]:
         """The options that the user gave."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if value is not None and value is not False}
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "own"}
+        return {name: value for name, value in values.items() if value is not None and value is not False} | self.own
+
+    def with_values(self, **values: Any) -> "RecipeOptions":
+        common = {each.name for each in fields(self)} & values.keys()
+        own = self.own | {name: value for name, value in values.items() if name not in common}
+        return replace(self, **{name: values[name] for name in common}, own=own)
 
     def words(self) -> list[str]:
         """These options as command-line words."""
-        return [flag(name) if value is True else f"{flag(name)}={value}" for name, value in self.named().items()]
+        return [word for name, value in self.named().items() for word in _words(name, value)]
 
-    def check(self, workload: str) -> None:
+    def check(self) -> None:
         named, problems = self.named(), []
         for name, (low, high) in _RANGES.items():
             if name in named and not low <= getattr(self, name) <= high:
@@ -96,11 +95,5 @@ class RecipeOptions:
         for name in ("learning_rate", "clip"):
             if name in named and not 0 < getattr(self, name) < math.inf:
                 problems.append(f"{flag(name)} must be a number above 0, not {named[name]}")
-        if workload != "kgt5":
-            problems += [f"{flag(name)} is only for kgt5" for name in ("dataset", "model_size", "mrr") if name in named]
-        if self.model is not None and self.model_size:
-            problems.append("--model and --model-size both choose the model; give one")
-        if self.model is not None and not self.model.strip():
-            problems.append("--model is empty")
         if problems:
             raise UsageError("; ".join(problems) + ".")

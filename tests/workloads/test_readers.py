@@ -9,12 +9,12 @@ import datasets
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from parity.workloads.prepare import READERS, read_corpus
+from parity.workloads.readers.polarity import clean
 
 from parity.errors import UsageError
 from parity.workloads.files import text
 from parity.workloads.files.delimited import split_rows
-from parity.workloads.prepare import READERS, read_corpus
-from parity.workloads.readers.polarity import clean
 
 HEADER = ["sentence1", "sentence2", "label"]
 ROWS = [

@@ -12,6 +12,7 @@ import forked
 import pytest
 import torch
 from conftest import FIXTURES
+from parity.workloads.optimizers import build_optimizer
 from safetensors.torch import load_file
 
 from parity.errors import RunFailed, UsageError
@@ -19,7 +20,6 @@ from parity.training.checkpoint import store
 from parity.training.options import SavingOptions
 from parity.training.planning import make_plan
 from parity.workloads.models import build_model
-from parity.workloads.optimizers import build_optimizer
 from parity.workloads.options import RecipeOptions
 
 BACKENDS = ("lightning_impl", "accelerate_impl")

@@ -9,6 +9,7 @@ import datasets
 import pytest
 import torch
 from conftest import cli
+from parity.workloads.scoring import LinkScorer, filtered_rank
 
 from lightning_impl.data import deal
 from parity.errors import UsageError
@@ -17,7 +18,6 @@ from parity.workloads.examples import IGNORED, Examples
 from parity.workloads.models import build_model, export_model
 from parity.workloads.options import RecipeOptions
 from parity.workloads.recipe import make_recipe
-from parity.workloads.scoring import LinkScorer, filtered_rank
 
 
 def test_presets_follow_the_number_of_ranks():

@@ -4,13 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-import transformers
 
 from parity.errors import UsageError
 from parity.training.checkpoint import resume
 from parity.training.checkpoint.state import Start
 from parity.training.plan import Plan
-from parity.workloads.models import model_class
+from parity.workloads.models import build_model
+from parity.workloads.registry import blamed
 
 
 def check_fit(path: Path, plan: Plan) -> Path:
@@ -21,18 +21,20 @@ def check_fit(path: Path, plan: Plan) -> Path:
         path = found.folder
         plan.notices.extend(notices)
     start, recipe = Start.load(replace(plan, start=str(path))), plan.recipe
-    transformers.logging.set_verbosity_error()
-    with torch.device("meta"):
-        model = model_class(recipe).from_config(transformers.AutoConfig.from_pretrained(plan.prepared.folder))
+    with blamed(plan.reference):
+        model = build_model(plan.workload)
+        optimizer = plan.workload.build_optimizer(model)
     _check_weights(path, start.weights, model)
-    _check_moments(path, start, list(model.parameters()), recipe.optimizer)
+    _check_moments(path, start, optimizer)
+    if plan.exact:
+        return path
     done = start.position.update
     if recipe.max_steps and recipe.max_steps <= done:
         raise UsageError(f"{path} is at update {done}, and --max-steps {recipe.max_steps} counts those too. Raise it.")
     if recipe.decay and plan.schedule_length <= done:
         raise UsageError(
             f"{path} is at update {done}, and this recipe's learning rate reaches zero at {plan.schedule_length}. "
-            "Raise --epochs, or start afresh by giving --model the run's exported model folder."
+            "Raise --epochs, or start afresh from the run's exported model."
         )
     return path
 
@@ -49,8 +51,8 @@ def _check_weights(path: Path, weights: dict[str, torch.Tensor], model: torch.nn
     if problems:
         more = f", and {len(problems) - 1} more" if len(problems) > 1 else ""
         raise UsageError(
-            f"{path} does not fit this model: {problems[0]}{more}. Give the --preset, --model or --model-size that "
-            "it was trained with (the original KGT5 script's is --preset full)."
+            f"{path} does not fit this model: {problems[0]}{more}. Give the preset and the options that it was "
+            "trained with (the original KGT5 script's is --preset full)."
         )
     first_names: dict[int, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -59,11 +61,15 @@ def _check_weights(path: Path, weights: dict[str, torch.Tensor], model: torch.nn
             raise UsageError(f"{path} does not fit this model: {name} and {first} differ there, and are tied here.")
 
 
-def _check_moments(path: Path, start: Start, parameters: list[torch.nn.Parameter], optimizer: str) -> None:
+def _check_moments(path: Path, start: Start, optimizer: torch.optim.Optimizer) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    name = type(optimizer).__name__
     for index, entry in start.moments.items():
         saved = "adafactor" if "RMS" in entry else "adam" if "exp_avg" in entry else "another optimizer"
-        if not optimizer.startswith(saved):
-            raise UsageError(f"{path} holds the state of {saved}, and this run uses --optimizer {optimizer}.")
+        if start.optimizer and start.optimizer != name and not {start.optimizer, name} <= {"Adam", "AdamW"}:
+            raise UsageError(f"{path} holds the state of {start.optimizer.lower()}, and this run uses {name}.")
+        if start.optimizer is None and saved not in name.lower():
+            raise UsageError(f"{path} holds the state of {saved}, and this run uses {name}.")
         moment = entry.get("exp_avg_sq")
         if index not in range(len(parameters)) or (moment is not None and moment.shape != parameters[index].shape):
             raise UsageError(f"{path} does not fit this model: its optimizer state is for other parameters.")

@@ -1,21 +1,22 @@
 """Finds the checkpoint to resume, and refuses a run that would not continue it exactly."""
 
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from parity.console import short
 from parity.errors import UsageError
 from parity.storage import CLAIM
 from parity.training.checkpoint import store
 from parity.training.plan import SAVING
+from parity.workloads.interface import Workload
 from parity.workloads.options import RecipeOptions, flag
-from parity.workloads.prepare import Prepared
-from parity.workloads.recipe import Recipe
+from parity.workloads.recipe import Prepared, Recipe
+from parity.workloads.registry import load, name_of
 
-# These change no bit of the weights. The data and its tokens are compared by content, so the files may move.
-_FREE = {"max_steps", "num_workers", "eval_limit", "mrr", "data", "dataset", "devices"}
+# These change no bit of the weights.
+_FREE = {"max_steps", "num_workers", "eval_limit", "devices"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Resumed:
     saving: dict[str, Any]
     update: int = 0
     data_digest: str = ""
+    code: str = ""
 
 
 def locate(path: Path, option: str) -> Path:
@@ -56,7 +58,8 @@ def newest(path: Path, option: str = "--resume") -> tuple[Resumed | None, list[s
             damage.append(str(error))
             continue
         notices = [f"{problem}; using {short(candidate)} instead." for problem in damage]
-        return Resumed(candidate, state["recipe"], state["saving"], state["position"]["update"], state["data"]), notices
+        update, code = state["position"]["update"], state.get("code", "")
+        return Resumed(candidate, state["recipe"], state["saving"], update, state["data"], code), notices
     if damage:
         raise UsageError(f"{path} has no whole checkpoint: {'; '.join(damage)}.")
     if plan.get("start"):
@@ -69,23 +72,25 @@ def newest(path: Path, option: str = "--resume") -> tuple[Resumed | None, list[s
     raise UsageError(f"{option} {path} holds no checkpoint.{hint}")
 
 
-def inherit(workload: str, options: RecipeOptions, stored: dict[str, Any]) -> RecipeOptions:
+def inherit(reference: str, options: RecipeOptions, stored: dict[str, Any]) -> RecipeOptions:
     """`options`, with those that the user left out taken from the run being resumed. It then runs to its end."""
-    if stored["workload"] != workload:
-        raise UsageError(f"--resume: the run's workload is {stored['workload']}, not {workload}.")
-    named = options.named()
-    names = {field.name for field in fields(options)} - named.keys() - {"max_steps"}
-    kept = {name: stored[name] for name in names if stored.get(name) is not None}
-    if "data" in kept:
-        kept["data"] = Path(kept["data"])
-    return replace(options, **kept)
+    if stored["workload"] != name_of(reference):
+        raise UsageError(f"--resume: the run's workload is {stored['workload']}, not {name_of(reference)}.")
+    kind = load(reference)
+    preset = kind.presets.get(stored["preset"], {})
+    own = {each.name for each in fields(kind) if each.name in preset or stored.get(each.name) != each.default}
+    names = ({each.name for each in fields(options)} | own) - options.named().keys() - {"max_steps"}
+    return options.with_values(**{name: stored[name] for name in names if stored.get(name) is not None})
 
 
-def check_recipe(recipe: Recipe, resumed: Resumed) -> None:
+def check_recipe(kind: type[Workload], recipe: Recipe, resumed: Resumed) -> None:
     then, conflicts = resumed.recipe, []
-    for name, now in asdict(recipe).items():
+    # Examples are compared by content, so files may move.
+    paths = {name for name, hint in get_type_hints(kind).items() if Path in (hint, *get_args(hint))}
+    free = _FREE.union(kind._free, paths)
+    for name, now in recipe.values().items():
         more_epochs = name == "epochs" and not recipe.decay and now > then[name]
-        if name in then and name not in _FREE and not more_epochs and now != then[name]:
+        if name in then and name not in free and not more_epochs and now != then[name]:
             label = "the number of ranks (--devices, --nnodes)" if name == "ranks" else flag(name)
             conflicts.append(f"{label} was {then[name]} and is now {now}")
     if recipe.max_steps and recipe.max_steps < resumed.update:
@@ -96,9 +101,11 @@ def check_recipe(recipe: Recipe, resumed: Resumed) -> None:
         )
 
 
-def check_data(prepared: Prepared, resumed: Resumed) -> None:
+def check_data(prepared: Prepared, resumed: Resumed) -> list[str]:
+    """Returns notices."""
     if prepared.digest != resumed.data_digest:
         raise UsageError(
-            f"--resume cannot continue exactly: the data set ({prepared.source}; --data, --dataset) does not give the "
-            "examples that the run trained on. To go on regardless, use --load-checkpoint."
+            f"--resume cannot continue exactly: the data set ({prepared.source}) does not give the examples that the "
+            "run trained on. To go on regardless, use --load-checkpoint."
         )
+    return ["The workload's file has changed since the checkpoint was saved."] if prepared.code != resumed.code else []

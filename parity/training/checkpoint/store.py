@@ -13,8 +13,10 @@ from safetensors import SafetensorError
 from parity.errors import RunFailed, UsageError
 from parity.storage import atomically, file_digest, remove
 
-VERSION = 1
+VERSION = 2
 STATE, WEIGHTS, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
+BUFFERS = "buffers.safetensors"
+_FILES = {1: (WEIGHTS, OPTIMIZER), 2: (WEIGHTS, OPTIMIZER, BUFFERS)}
 _FORMAT = "parity-checkpoint"
 
 
@@ -50,7 +52,7 @@ def write(folder: Path, update: int, state: dict[str, Any], write_tensors: Calla
         with atomically(target) as scratch:
             scratch.mkdir()
             write_tensors(scratch)
-            files = {name: file_digest(scratch / name) for name in (WEIGHTS, OPTIMIZER)}
+            files = {name: file_digest(scratch / name) for name in _FILES[VERSION]}
             state = json.loads(json.dumps({"format": _FORMAT, "version": VERSION, **state, "files": files}))
             (scratch / STATE).write_text(json.dumps(state | {"checksum": _checksum(state)}))
             for path in (*scratch.iterdir(), scratch):
@@ -74,7 +76,7 @@ def read_state(folder: Path, verify: bool = True) -> dict[str, Any]:
             )
         if state.pop("checksum") != _checksum(state):
             raise Damaged(f"{folder} is damaged: {STATE} does not match its checksum")
-        for name in (WEIGHTS, OPTIMIZER) if verify else ():
+        for name in _FILES[state["version"]] if verify else ():
             if file_digest(folder / name) != state["files"][name]:
                 raise Damaged(f"{folder} is damaged: {name} does not match its checksum")
     except UsageError:

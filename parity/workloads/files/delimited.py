@@ -1,69 +1,79 @@
 """Delimited text to rows of cells.
 
-The `csv` module lets one stray quote swallow the rows after it, in silence. Here a cell counts as quoted only if it is
-quoted properly, and any other quote is part of the text.
+Left to itself, `csv` lets one stray quote swallow the rows after it. So its reading of a row is taken only where a CSV
+writer could have written that row, and any other quote is part of the text.
 """
 
+import csv
 import re
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-_MAX_CELL_LINES = 1000
-
-
-@cache
-def _quoted_cell(delimiter: str) -> re.Pattern[str]:
-    return re.compile(f' *"((?:[^"]++|"")*+)" *(?={re.escape(delimiter)}|\\Z)')
+from parity.workloads.files.text import MAX_FILE_BYTES, split_lines
 
 
-def split_line(line: str, delimiter: str) -> tuple[list[str], bool]:
-    """The cells of one row, and whether it has a stray quote."""
-    if '"' not in line:
-        return line.split(delimiter), False
-    cells, stray, start = [], False, 0
-    while start <= len(line):
-        if quoted := _quoted_cell(delimiter).match(line, start):
-            cells.append(quoted[1].replace('""', '"'))
-            end = quoted.end()
-        else:
-            end = line.find(delimiter, start)
-            end = len(line) if end < 0 else end
-            cells.append(line[start:end])
-            stray = stray or '"' in cells[-1]
-        start = end + 1
-    return cells, stray
+class Cells(NamedTuple):
+    cells: list[str]
+    source: str
+    """The line or lines that they came from."""
+    stray: bool = False
 
 
-def _rows(lines: list[str], first: int, delimiter: str, width: int) -> Iterator[tuple[int, list[str], bool]]:
-    index = first
-    while index < len(lines):
-        cells, stray = split_line(lines[index], delimiter)
-        end = index + 1
-        if stray and lines[index].count('"') % 2:
-            # A quoted cell may hold line breaks. It runs to the line that closes the quote.
-            following = range(end, min(len(lines), index + _MAX_CELL_LINES))
-            if (last := next((i for i in following if lines[i].count('"') % 2), None)) is not None:
-                span = lines[index : last + 1]
-                joined, still_stray = split_line("\n".join(span), delimiter)
-                separate_rows = all(len(split_line(line, delimiter)[0]) >= width for line in span if line.strip())
-                if not still_stray and not separate_rows:
-                    cells, stray, end = joined, False, last + 1
-        yield index + 1, cells, stray
-        index = end
+def _parsed(lines: Iterable[str], delimiter: str) -> Cells | None:
+    taken: list[str] = []
+
+    def take() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    try:
+        cells = next(csv.reader(take(), delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return None
+    source = "".join(taken)
+    quoted = ('"' + cell.replace('"', '""') + '"' for cell in cells if '"' in cell)
+    return Cells(cells, source, not all(cell in source for cell in quoted))
 
 
-def split_rows(lines: list[str], first: int, delimiter: str, width: int) -> list[tuple[int, list[str]]]:
-    """The rows from line index `first` on that are not blank, each with its line number."""
-    rows = list(_rows(lines, first, delimiter, width))
-    plain = [line.split(delimiter) for line in lines[first:]] if delimiter == "\t" else []
-    strays = sum(stray for _, _, stray in rows)
-    if plain and strays and strays >= sum(any(_needed_quotes(cell) for cell in cells) for cells in plain):
-        # Tab-separated files such as GLUE's are written with no quoting, so there even "a whole cell" keeps its quotes.
-        rows = [(number, cells, False) for number, cells in enumerate(plain, first + 1)]
-    return [(number, [cell.strip() for cell in cells]) for number, cells, _ in rows if "".join(cells).strip()]
+def _unquoted(line: str, delimiter: str) -> Cells:
+    return Cells(next(csv.reader([line], delimiter=delimiter, quoting=csv.QUOTE_NONE)), line, '"' in line)
 
 
-def _needed_quotes(cell: str) -> bool:
-    """Whether a cell was clearly quoted by a spreadsheet: it doubles a quote, or wraps a bare number."""
-    quoted = _quoted_cell("\t").fullmatch(cell)
-    return bool(quoted and ('""' in quoted[1] or quoted[1].isdigit()))
+def split_line(line: str, delimiter: str) -> Cells:
+    """Forgiving of spaces after a closing quote."""
+    csv.field_size_limit(MAX_FILE_BYTES - 1)
+    for form in (line, re.sub(f'" +(?={re.escape(delimiter)}|$)', '"', line)):
+        if (row := _parsed([form], delimiter)) and (form is line or not row.stray):
+            return row._replace(source=line)
+    return _unquoted(line, delimiter)
+
+
+def _rows(text: str, start: int, delimiter: str) -> Iterator[Cells]:
+    while line := next(split_lines(text, start), ""):
+        row = _parsed(split_lines(text, start), delimiter) if '"' in line else _unquoted(line, delimiter)
+        row = row if row and not row.stray else split_line(line, delimiter)
+        start += len(row.source)
+        yield row
+
+
+def _uses_no_quoting(text: str, start: int) -> bool:
+    """Tab-separated files such as GLUE's are written so, and there even "a whole cell" keeps its quotes."""
+    strays = needed = 0
+    for row in _rows(text, start, "\t") if '"' in text else ():
+        strays += row.stray
+        numbers = (f'"{cell}"' in row.source for cell in row.cells if cell.isdigit())
+        needed += not row.stray and ('"' in "".join(row.cells) or any(numbers))
+    return strays >= max(1, needed)
+
+
+def split_rows(text: str, start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows from character `start` on that are not blank, each with its line number."""
+    csv.field_size_limit(MAX_FILE_BYTES - 1)
+    number, rows = text.count("\n", 0, start) + 1, _rows(text, start, delimiter)
+    if delimiter == "\t" and _uses_no_quoting(text, start):
+        rows = (_unquoted(line, delimiter) for line in split_lines(text, start))
+    for row in rows:
+        if any(cells := [cell.strip() for cell in row.cells]):
+            yield number, cells
+        number += row.source.count("\n")

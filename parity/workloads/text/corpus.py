@@ -1,4 +1,4 @@
-"""One reader for each workload: `locate` names the files under a path, and `read` turns them into a `Corpus`."""
+"""Examples as text, before they are tokenised."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +9,8 @@ Files = dict[str, list[Path]]
 
 Example = dict[str, Any]
 
+INPUT_LIMIT, ANSWER_LIMIT = 128, 32
+
 
 @dataclass
 class Corpus:
@@ -16,9 +18,9 @@ class Corpus:
     validation: list[Example]
     notices: list[str] = field(default_factory=list)
     entities: list[str] = field(default_factory=list)
-    """kgt5: every entity's name."""
+    """Of a graph: every entity's name."""
     answers: list[list[int]] = field(default_factory=list)
-    """kgt5: for each validation query, its own answer and then the other true ones, as places in `entities`."""
+    """For each validation query, its own answer and then the other true ones, as places in `entities`."""
 
 
 def hold_out(examples: list[Example], seed: int) -> Corpus:

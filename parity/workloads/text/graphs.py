@@ -1,18 +1,26 @@
 """A knowledge graph as prompts and answers: CoDEx's triples, KGT5's own folder, or tables of either."""
 
-from collections import defaultdict
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from parity.errors import UsageError
+from parity.workloads.files.records import parse_json
 from parity.workloads.files.splits import find_file, find_splits, nearby
-from parity.workloads.files.tables import Row, parse_json, read_table
-from parity.workloads.files.text import read_lines, read_text, tidy
-from parity.workloads.readers import Corpus, Files
+from parity.workloads.files.tables import Row, read_table, share_of_names
+from parity.workloads.files.text import Reading, tidy
+from parity.workloads.text.corpus import Corpus, Files
 
-_TRIPLES = {"head": ["subject"], "relation": ["predicate"], "tail": ["object"]}
-_PROMPTS = {"prompt": ["input", "inputs"], "answer": ["target", "output", "outputs"]}
+_TRIPLES = {
+    "head": ["subject", "source", "src", "from"],
+    "relation": ["predicate", "rel", "property"],
+    "tail": ["object", "target", "dst", "to"],
+}
+_PROMPTS = {"prompt": ["input", "inputs", "question", "source"], "answer": ["target", "output", "outputs"]}
+_ROWS_FOR_A_RELATION = 5
 _NAMES = {"id": ["entity", "relation"], "label": ["name"]}
 
 
@@ -43,12 +51,12 @@ def locate(path: Path, dataset: str | None) -> Files:
     raise UsageError(f"{path} has no graph. Expected train.txt and valid.txt there, or under {name}/.")
 
 
-def _names(paths: list[Path]) -> dict[str, str]:
+def _names(reading: Reading, paths: list[Path]) -> dict[str, str]:
     if not paths:
         return {}
     if (path := paths[0]).suffix.lower() != ".json":
-        return {row.text("id"): row.text("label") for row in read_table(path, _NAMES, headless=True)}
-    entries = parse_json(path, read_text(path))
+        return {row.text("id"): row.text("label") for row in read_table(reading, path, _NAMES, headless=True)}
+    entries = parse_json(path, reading.text(path))
     if not isinstance(entries, dict):
         raise UsageError(f'{path}, line 1: expected an object such as {{"Q1": {{"label": "a name"}}}}.')
     labels = {key: entry.get("label") if isinstance(entry, dict) else entry for key, entry in entries.items()}
@@ -58,7 +66,7 @@ def _names(paths: list[Path]) -> dict[str, str]:
 def _queries(row: Row, entities: dict[str, str], relations: dict[str, str]) -> list[Query]:
     if "prompt" in row.cells:
         return [Query((row.text("prompt"),), row.text("prompt"), row.text("answer"))]
-    head, relation, tail = map(row.text, _TRIPLES)
+    head, relation, tail = (sys.intern(row.text(column)) for column in _TRIPLES)
     link = relations.get(relation, relation)
     return [
         Query(("tail", head, relation), f"predict tail: {entities.get(head, head)} | {link} |", tail),
@@ -71,19 +79,32 @@ def _unlabelled(kind: str, ids: Iterable[str], names: dict[str, str]) -> list[st
     return [f"{missing:,} {kind} ids have no label, and stand for themselves."] if missing else []
 
 
-def read(files: Files, seed: int) -> Corpus:
-    entities, relations = _names(files["entities"]), _names(files["relations"])
-    splits = {
-        split: [
-            query
-            for path in files.get(split, [])
-            for row in read_table(path, _TRIPLES, _PROMPTS, headless=True)
-            for query in _queries(row, entities, relations)
-        ]
-        for split in ("train", "validation", "test")
-    }
+def _refuse_headers(firsts: list[Row], queries: list[Query]) -> None:
+    """Under names that we do not know, a header is a first row that has nothing in common with the other rows."""
+    triples = [(*query.question[1:], query.answer) for query in queries if query.question[:-2] == ("tail",)]
+    uses = Counter(chain.from_iterable(triples))
+    uses.subtract(row.text(column) for row in firsts for column in row.cells)
+    telling = len(triples) > _ROWS_FOR_A_RELATION * len({triple[1] for triple in triples})
+    worded = sum(" " in query.prompt for query in queries) >= max(_ROWS_FOR_A_RELATION, len(queries) - len(firsts))
+    for row in firsts:
+        cells, layout = list(map(row.text, row.cells)), _PROMPTS if "prompt" in row.cells else _TRIPLES
+        alone = worded and " " not in cells[0] if layout is _PROMPTS else telling and not any(map(uses.get, cells))
+        if alone or share_of_names(cells, layout) > 0.5:
+            raise row.error(f"this looks like a header. Begin the file with one that reads {', '.join(layout)}")
+
+
+def read(files: Files, reading: Reading) -> Corpus:
+    entities, relations = _names(reading, files["entities"]), _names(reading, files["relations"])
+    splits: dict[str, list[Query]] = {"train": [], "validation": [], "test": []}
+    firsts: dict[Path, Row] = {}
+    for split, queries in splits.items():
+        for path in files.get(split, []):
+            for row in read_table(reading, path, _TRIPLES, _PROMPTS, headless=True):
+                firsts.setdefault(path, row)
+                queries += _queries(row, entities, relations)
     every = [query for queries in splits.values() for query in queries]
-    listed = [line for path in files["entity strings"] for _, line in read_lines(path)]
+    _refuse_headers([row for row in firsts.values() if row.headless], every)
+    listed = [line for path in files["entity strings"] for _, line in reading.lines(path)]
     from_triples = [query for query in every if len(query.question) > 1]
     ids = dict.fromkeys([*([] if from_triples else listed), *(query.answer for query in every)])
     place = {entity: index for index, entity in enumerate(ids)}

@@ -9,15 +9,14 @@ import tokenizers
 import transformers
 
 from parity.errors import UsageError
-from parity.workloads.readers import Corpus
-from parity.workloads.recipe import Recipe
-from parity.workloads.sources import fetch_model
+from parity.workloads.text.corpus import Corpus
+from parity.workloads.text.sources import fetch_model
 
 _MAX_GENERATED_VOCABULARY = 8000
 
 
 def _texts(corpus: Corpus) -> list[str]:
-    examples = corpus.train + corpus.validation
+    examples = (*corpus.train, *corpus.validation)
     texts = [value for example in examples for value in example.values() if isinstance(value, str)]
     return list(dict.fromkeys(texts + corpus.entities))
 
@@ -66,37 +65,17 @@ def _small_t5(vocabulary: int, width: int) -> Any:
     )
 
 
-def _pretrained(recipe: Recipe, folder: Path, corpus: Corpus) -> tuple[Any, Any]:
+def _pretrained(name: str | None, folder: Path) -> tuple[Any, Any]:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), config
     except Exception as error:  # Each tokenizer's loader fails in its own way.
-        raise UsageError(f"cannot load the model {recipe.model or folder}: {str(error).splitlines()[0]}") from None
-    if recipe.workload == "kgt5":
-        if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
-            raise UsageError(
-                f"--model {recipe.model} is a {config.model_type}; kgt5 needs an encoder-decoder such as T5."
-            )
-        return tokenizer, config
-    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or config.is_encoder_decoder:
-        raise UsageError(f"--model {recipe.model} is a {config.model_type}; {recipe.workload} needs one such as BERT.")
-    if config.num_labels != 2:
-        corpus.notices.append(f"{recipe.model} has a head for {config.num_labels} labels; a new one for 2 replaces it.")
-    config.num_labels, config.problem_type = 2, "single_label_classification"
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
-    if tokenizer.pad_token is None:
-        raise UsageError(f"--model {recipe.model} has no token to pad with.")
-    config.pad_token_id = tokenizer.pad_token_id
-    return tokenizer, config
+        raise UsageError(f"cannot load the model {name or folder}: {str(error).splitlines()[0]}") from None
 
 
-def choose(recipe: Recipe, folder: Path | None, corpus: Corpus) -> tuple[Any, Any]:
-    """The tokenizer and the configuration."""
+def classifier(name: str | None, folder: Path | None, corpus: Corpus) -> tuple[Any, Any]:
     if folder is None:
-        tokenizer = _word_tokenizer(corpus, seq2seq=recipe.workload == "kgt5")
-        if recipe.workload == "kgt5":
-            return tokenizer, _small_t5(len(tokenizer), 32)
+        tokenizer = _word_tokenizer(corpus, seq2seq=False)
         return tokenizer, transformers.BertConfig(
             vocab_size=len(tokenizer),
             hidden_size=32,
@@ -106,11 +85,30 @@ def choose(recipe: Recipe, folder: Path | None, corpus: Corpus) -> tuple[Any, An
             max_position_embeddings=128,
             initializer_range=0.1,
         )
-    tokenizer, config = _pretrained(recipe, folder, corpus)
-    if recipe.model:
+    tokenizer, config = _pretrained(name, folder)
+    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or config.is_encoder_decoder:
+        raise UsageError(f"--model {name} is a {config.model_type}; this workload needs one such as BERT.")
+    if config.num_labels != 2:
+        corpus.notices.append(f"{name} has a head for {config.num_labels} labels; a new one for 2 replaces it.")
+    config.num_labels, config.problem_type = 2, "single_label_classification"
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if tokenizer.pad_token is None:
+        raise UsageError(f"--model {name} has no token to pad with.")
+    config.pad_token_id = tokenizer.pad_token_id
+    return tokenizer, config
+
+
+def seq2seq(name: str | None, size: str | None, folder: Path | None, corpus: Corpus) -> tuple[Any, Any]:
+    if folder is None:
+        tokenizer = _word_tokenizer(corpus, seq2seq=True)
+        return tokenizer, _small_t5(len(tokenizer), 32)
+    tokenizer, config = _pretrained(name, folder)
+    if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        raise UsageError(f"--model {name} is a {config.model_type}; this workload needs an encoder-decoder such as T5.")
+    if name:
         return tokenizer, config
-    if recipe.model_size:
-        sized = fetch_model(f"google-t5/t5-{recipe.model_size}", weights=False)
-        return tokenizer, transformers.AutoConfig.from_pretrained(sized)
+    if size:
+        return tokenizer, transformers.AutoConfig.from_pretrained(fetch_model(f"google-t5/t5-{size}", weights=False))
     tokenizer = _cut_vocabulary(tokenizer, corpus)
     return tokenizer, _small_t5(len(tokenizer), 64)

@@ -1,5 +1,6 @@
-"""What a model makes of each example in a validation batch. Gathering and averaging are each backend's own work."""
+"""What a model makes of each query in a batch: its answer, and the rank of the right one."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,18 +8,10 @@ import xxhash
 from torch.nn.functional import cross_entropy
 from transformers.modeling_outputs import BaseModelOutput
 
-from parity.workloads.examples import IGNORED, Batch, load_columns, pad
-from parity.workloads.prepare import Prepared
-from parity.workloads.recipe import ANSWER_LIMIT
+from parity.workloads.text.corpus import ANSWER_LIMIT
+from parity.workloads.text.tokens import IGNORED, Batch, load_columns, pad
 
-HITS = (1, 3, 10)
 _LOGITS_AT_ONCE = 1 << 24
-
-
-def classify(model: Any, batch: Batch) -> Batch:
-    logits = model(**{name: value for name, value in batch.items() if name != "labels"}).logits.float()
-    loss = cross_entropy(logits, batch["labels"], reduction="none")
-    return {"loss": loss, "prediction": logits.argmax(-1), "label": batch["labels"]}
 
 
 def _summed_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -36,8 +29,8 @@ def filtered_rank(scores: torch.Tensor, answers: list[int]) -> float:
 class LinkScorer:
     """Greedy answers and, on request, the filtered rank of the right one."""
 
-    def __init__(self, prepared: Prepared, rank_entities: bool) -> None:
-        self.graph = load_columns(prepared, "graph") if rank_entities else None
+    def __init__(self, folder: Path, rank_entities: bool) -> None:
+        self.graph = load_columns(folder, "graph") if rank_entities else None
         if self.graph:
             entities = self.graph["entities"]
             self.entities = pad((entities[index] for index in range(len(entities))), IGNORED)

@@ -2,7 +2,7 @@
 
 import random
 
-from parity.workloads.readers import Corpus, Example
+from parity.workloads.text.corpus import Corpus, Example
 
 _TRAIN, _VALIDATION = 403, 61
 _FILLER = ["the", "a", "film", "story", "cast", "plot", "scene", "was", "seems", "quite", "and", "rather", "so"]
@@ -23,8 +23,9 @@ def _labelled(rng: random.Random, pairs: bool) -> Example:
     return {"text": _sentence(rng, _CUES[label]), "label": label}
 
 
-def _graph(rng: random.Random) -> Corpus:
+def graph(seed: int) -> Corpus:
     """Whether a person is a junior decides the town, the trade and the language."""
+    rng = random.Random(seed)
     facts = {"lives in": "town", "works as": "trade", "speaks": "tongue"}
     triples = [
         (f"person{number} junior" if junior else f"person{number}", relation, f"{kind}{junior}")
@@ -49,9 +50,7 @@ def _graph(rng: random.Random) -> Corpus:
     return Corpus(examples[:_TRAIN], examples[-_VALIDATION:], entities=entities, answers=answers)
 
 
-def generate(workload: str, seed: int) -> Corpus:
+def labelled(seed: int, pairs: bool) -> Corpus:
     rng = random.Random(seed)
-    if workload == "kgt5":
-        return _graph(rng)
-    examples = [_labelled(rng, pairs=workload == "mrpc") for _ in range(_TRAIN + _VALIDATION)]
+    examples = [_labelled(rng, pairs) for _ in range(_TRAIN + _VALIDATION)]
     return Corpus(examples[:_TRAIN], examples[_TRAIN:])

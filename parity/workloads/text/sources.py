@@ -7,16 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from parity.console import say
-from parity.errors import UsageError
+from parity.errors import Unavailable, UsageError
 from parity.storage import cache_folder, cached, text_digest
 
 CODEX = "https://raw.githubusercontent.com/tsafavi/codex/3132e426c2a6b643b70bad679905a3a6270be440"
-HUB_DATA = {"mrpc": ("nyu-mll/glue", "mrpc/"), "polarity": ("cornell-movie-review-data/rotten_tomatoes", "")}
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model"]
-
-
-class Unavailable(UsageError):
-    """A public source could not be fetched."""
 
 
 def _reason(error: BaseException) -> str:
@@ -75,15 +70,8 @@ def fetch_model(name: str, weights: bool) -> Path:
     return _from_hub(name, "model", [_DESCRIPTIONS + patterns for patterns in formats], whole)
 
 
-def fetch_data(workload: str, dataset: str | None) -> tuple[Path, str]:
-    """The folder with a workload's public data, and what to call it."""
-    if workload == "kgt5":
-        assert dataset is not None
-        if (local := Path("data", dataset)).is_dir():
-            return local.absolute(), str(local)
-        return _fetch_codex(dataset), f"{dataset} from tsafavi/codex"
-    name, prefix = HUB_DATA[workload]
-    splits = ("train", "validation") if workload == "mrpc" else ("train", "validation", "test")
+def fetch_table(name: str, prefix: str, splits: tuple[str, ...]) -> tuple[Path, str]:
+    """The folder with a data set of the Hub's, and what to call it."""
 
     def whole(folder: Path) -> bool:
         return all(any((folder / prefix).rglob(f"{split}*.parquet")) for split in splits)
@@ -91,7 +79,7 @@ def fetch_data(workload: str, dataset: str | None) -> tuple[Path, str]:
     return _from_hub(name, "dataset", [[f"{prefix}*.parquet"]], whole), f"{name} from the Hub"
 
 
-def _fetch_codex(dataset: str) -> Path:
+def fetch_codex(dataset: str) -> Path:
     import http.client
     import urllib.request
 

@@ -1,0 +1,111 @@
+"""What a workload gives. Importing this loads no framework."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from parity.workloads.recipe import Prepared, Recipe
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass
+class Workload(ABC):
+    """A model, its examples, its loss and its scores. The fields of a dataclass subclass are its own options."""
+
+    presets: ClassVar[dict[str, dict[str, Any]]] = {"default": {}}
+    """Values of recipe options and of its own, by preset. The first is the default.
+
+    A value may be a function of the number of ranks.
+    """
+    best: ClassVar[tuple[str, ...]] = ()
+    """Metrics whose highest value so far is reported too."""
+
+    _recipe: ClassVar[Recipe]
+    _prepared: ClassVar[Prepared]
+    _free: ClassVar[tuple[str, ...]] = ()
+    """Its options, besides paths, that a resumed run may change."""
+    _saving: ClassVar[dict[str, int]] = {}
+    _draws: ClassVar[bool] = True
+    """Whether reading or collating examples may draw random numbers."""
+
+    @property
+    def recipe(self) -> Recipe:
+        """The settled values of the recipe options, such as `seed` and `learning_rate`."""
+        return self._recipe
+
+    def prepare(self) -> None:  # noqa: B027
+        """Download or write whatever `examples` and `build_model` read. It may be called more than once."""
+
+    @abstractmethod
+    def build_model(self) -> torch.nn.Module:
+        """The model at the start of training. The random streams have just been seeded."""
+
+    @abstractmethod
+    def examples(self) -> tuple[Any, Any]:
+        """The training and the validation examples, each with a length and indices.
+
+        The global random streams are seeded for this call, and anew for each example that is read, so a data set may
+        augment with them.
+        """
+
+    def collate(self, examples: list[Any]) -> Any:
+        """A batch of these examples."""
+        from torch.utils.data import default_collate
+
+        return default_collate(examples)
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Any) -> torch.Tensor:
+        """The mean loss of a training batch."""
+
+    @abstractmethod
+    def scores(self, model: Any, batch: Any) -> dict[str, torch.Tensor]:
+        """Tensors with one row for each example of a validation batch."""
+
+    def metrics(self, scores: dict[str, torch.Tensor]) -> dict[str, float]:
+        """From the scores of all validation examples, in their order. By default, the mean of each."""
+        return {name: float(values.double().mean()) for name, values in scores.items() if name != "prediction"}
+
+    def build_optimizer(self, model: Any) -> torch.optim.Optimizer:
+        """By default, as `--optimizer`, `--learning-rate` and `--fused` say."""
+        import torch
+
+        rate, fused = self.recipe.learning_rate, self.recipe.fused or None
+        if self.recipe.optimizer == "adafactor":
+            from transformers.optimization import Adafactor
+
+            own = rate is None
+            return Adafactor(model.parameters(), lr=rate, scale_parameter=own, relative_step=own, warmup_init=own)
+        assert rate is not None
+        kind = torch.optim.AdamW if self.recipe.optimizer == "adamw" else torch.optim.Adam
+        return kind(model.parameters(), rate, fused=fused)
+
+    def decay(self, done: int, total: int) -> float:
+        """The share of the learning rate, after `done` of the `total` updates that follow the warm-up."""
+        return 1.0
+
+    def export(self, model: Any, folder: Path) -> None:
+        """Write the trained model into this empty folder."""
+        from safetensors.torch import save_file
+
+        weights = {name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()}
+        save_file(weights, folder / "model.safetensors")
+
+    def _survey(self) -> Prepared | None:
+        """What a plan needs to know, if that can be told without a trial run."""
+        return None
+
+    @classmethod
+    def _choose(cls, preset: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
+        """The recipe's values, from its preset's and those that the user named."""
+        return preset | named
+
+    @classmethod
+    def _fallback(cls, named: dict[str, Any]) -> str | None:
+        """The preset that stands in when a default source cannot be fetched."""
+        return None

@@ -1,0 +1,1 @@
+"""What the built-in workloads share: text is fetched, read and tokenised once, for a model of transformers."""
