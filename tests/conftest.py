@@ -13,6 +13,7 @@ from hypothesis import settings
 
 from parity.compare import engine
 from parity.report.conclusion import conclude
+from parity.workloads.options import RecipeOptions
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -83,6 +84,11 @@ def wait_for(pattern, process):
     while not any(path.stat().st_size for path in Path().glob(pattern)):
         assert process.poll() is None, process.communicate()
         time.sleep(0.05)
+
+
+def recipe_options(**values):
+    """Recipe options, and a workload's own."""
+    return RecipeOptions().with_values(**values)
 
 
 def script(name, *changes):

@@ -94,11 +94,11 @@ def finish(processes, patience=240):
     return all(process.exitcode == 0 for process in processes)
 
 
-def record(words, folder, ranks=None, label=None, **settings):
+def record(words, folder, ranks=None, label=None, env=None, **settings):
     trace, work = folder / "trace", folder / "work"
     trace.mkdir(parents=True)
     settings = {"trace": str(trace), "pulse": str(work), **settings}
-    clean = finish(start(words, work, ranks, settings, {"PARITY_METRICS": work / "reported"}))
+    clean = finish(start(words, work, ranks, settings, {"PARITY_METRICS": work / "reported", **(env or {})}))
     assert clean, (work / "log").read_text()[-1500:]
     reported = take_metrics(work / "reported", trace)[0]
     label = label or Path(words[0]).name

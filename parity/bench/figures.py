@@ -28,27 +28,37 @@ def step_medians(rounds: list[Timing]) -> list[float]:
     return [median(timing.steps) for timing in rounds]
 
 
+def figures_of(rounds: list[Timing], examples_per_update: float) -> dict[str, Any]:
+    steps = [step for timing in rounds for step in timing.steps]
+    waits = [timing.waiting for timing in rounds if timing.waiting is not None]
+    return {
+        "startup_seconds": median(timing.start_up for timing in rounds),
+        "step_seconds_median": median(steps),
+        "step_seconds_p95": quantiles(steps, n=20, method="inclusive")[-1],
+        "examples_per_second": examples_per_update / fmean(steps) or None,
+        "data_wait_seconds": median(waits) if waits else None,
+        "data_wait_share": fmean(waits) / fmean(steps) if waits else None,
+        "evaluation_seconds": median(timing.evaluation for timing in rounds),
+        "peak_memory_bytes": [max(peaks) for peaks in zip(*(t.memory for t in rounds), strict=True)],
+        "peak_gpu_memory_bytes": rounds[0].gpu_memory if any(rounds[0].gpu_memory) else None,
+    }
+
+
 def summarise(timings: dict[str, list[Timing]], devices: int, examples_per_update: float) -> list[dict[str, Any]]:
     """One row for each backend."""
-    rows = []
-    for backend, rounds in timings.items():
-        steps = [step for timing in rounds for step in timing.steps]
-        rows.append(
-            {
-                "backend": backend,
-                "devices": devices,
-                "startup_seconds": median(timing.start_up for timing in rounds),
-                "step_seconds_median": median(steps),
-                "step_seconds_p95": quantiles(steps, n=20, method="inclusive")[-1],
-                "examples_per_second": examples_per_update / fmean(steps),
-                "data_wait_seconds": median(timing.waiting for timing in rounds),
-                "evaluation_seconds": median(timing.evaluation for timing in rounds),
-                "peak_memory_bytes": [max(peaks) for peaks in zip(*(t.memory for t in rounds), strict=True)],
-                "peak_gpu_memory_bytes": rounds[0].gpu_memory if any(rounds[0].gpu_memory) else None,
-                "step_to_bare": ratio(step_medians(rounds), step_medians(timings[BARE])),
-            }
-        )
-    return rows
+    return [
+        {
+            "backend": backend,
+            "devices": devices,
+            **figures_of(rounds, examples_per_update),
+            "step_to_bare": ratio(step_medians(rounds), step_medians(timings[BARE])),
+        }
+        for backend, rounds in timings.items()
+    ]
+
+
+def measurable(found: dict[str, float]) -> bool:
+    return not found["low"] <= 1 <= found["high"] and abs(found["ratio"] - 1) >= _MATTERS
 
 
 def add_scaling(rows: list[dict[str, Any]]) -> None:
@@ -67,7 +77,7 @@ def recommend(lightning_to_accelerate: dict[int, dict[str, float]]) -> tuple[str
         f"on {plural(devices, 'device')}, Lightning's step takes {found['ratio']:.2f} times Accelerate's "
         f"(95% interval {found['low']:.2f} to {found['high']:.2f})"
     )
-    if found["low"] <= 1 <= found["high"] or abs(found["ratio"] - 1) < _MATTERS:
+    if not measurable(found):
         wide = " More --rounds would narrow that." if found["high"] / found["low"] > 1.2 else ""
         return None, f"There is no measurable difference: {figures}.{wide} Choose by the features that you need."
     faster = "accelerate" if found["ratio"] > 1 else "lightning"

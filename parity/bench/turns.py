@@ -24,7 +24,7 @@ def finish(side: Watched, timeout: float, tick: Callable[[], None] = lambda: Non
 
 
 def _require_success(side: Watched) -> None:
-    if failure := side.job.failure():
+    if failure := side.failure():
         raise RunFailed(f"{side.side.label} {failure}")
 
 
@@ -57,7 +57,7 @@ def relay(starts: list[Start], ranks: int, folder: Path, timeout: float) -> None
                     watch()
                 os.read(pipe, 1)
             sides.append(start({"wait": names[place], "wake": names[(place + 1) % len(names)]}))
-            stack.callback(sides[-1].job.end)
+            stack.callback(sides[-1].close)
         for side, following in zip(sides, [*pipes[1:], []], strict=True):
             finish(side, timeout, watch)
             for pipe in following:

@@ -13,7 +13,7 @@ VERBS = {
     "check": "compare a run with its committed baseline",
     "upgrade": "compare a run under two sets of package versions",
     "bisect": "find the commit, or the release of a package, that changed the numbers",
-    "bench": "time Lightning, Accelerate and bare DDP on one recipe",
+    "bench": "time a workload on each backend, or any training commands",
 }
 _HELP = f"""usage: parity VERB [options]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from parity.console import some
-from parity.launch.files.footprint import STRAY, Care, Footprint
+from parity.launch.files.footprint import STRAY, Care
 from parity.launch.git import state_of
 from parity.launch.sides import Side
 from parity.launch.watched import Places, Watched
@@ -18,14 +18,11 @@ from parity.trace.manifest import take_metrics, write_manifest
 from parity.trace.reader import Trace
 from parity.trace.schema import End, Manifest, Start
 
-_ABORT_AT_EXIT = "terminate called without an active exception"
 _ABORT_NOTE = "a rank aborted in gloo's teardown, after its work was done. Call destroy_process_group before exit."
 
 
 class Recording(Watched):
     """Call `close` however it ends, and then `finish` for the trace."""
-
-    tidies_up = True
 
     def __init__(
         self,
@@ -36,7 +33,7 @@ class Recording(Watched):
         care: Care | None = None,
         leads: bool = True,
     ) -> None:
-        self.trace, self.footprint, self._leads = trace, Footprint(), leads
+        self.trace, self._leads = trace, leads
         self.manifest = manifest = Manifest(side.label, side.words, "running", ranks=[], metrics=0)
         manifest.max_steps = settings.get("max_steps")
         manifest.finish, manifest.inference = bool(settings.get("finish")), bool(settings.get("inference"))
@@ -55,29 +52,16 @@ class Recording(Watched):
             raise
         self._bad_metrics: int | None = None
 
-    def close(self) -> None:
-        """Ends the job, undoes it if it was ours, and removes the scratch folder, which may hold the user's text."""
-        self.job.end()
-        if not self.scratch.exists():
-            return
-        self._read_pulses()
-        if self.files:
-            self.footprint = self.files.finish(self.places.work.with_name(f"{self.places.work.name}-displaced"))
-        try:
-            if self._leads:
-                self.manifest.metrics, self._bad_metrics = take_metrics(self.scratch / "metrics.jsonl", self.trace)
-        finally:
-            remove(self.scratch)
-            self.job.dismiss_reaper()
-            with contextlib.suppress(OSError):
-                self.places.work.rmdir()
-                if self.places.work.parent == self.trace.parent / "work":
-                    self.places.work.parent.rmdir()
+    def _salvage(self) -> None:
+        if self._leads:
+            self.manifest.metrics, self._bad_metrics = take_metrics(self.scratch / "metrics.jsonl", self.trace)
 
-    def failure(self) -> str | None:
-        self._read_pulses()
-        aborted = self.all_ended("finished") and not self.job.stalled and _ABORT_AT_EXIT in self.job.log_tail()
-        return None if aborted or self.all_ended("stopped") else self.job.failure()
+    def close(self) -> None:
+        super().close()
+        with contextlib.suppress(OSError):
+            self.places.work.rmdir()
+            if self.places.work.parent == self.trace.parent / "work":
+                self.places.work.parent.rmdir()
 
     def finish(self, failure: str | None) -> Trace:
         """`failure` may quote the log, which can hold anything, so the trace keeps only how the run ended."""

@@ -100,9 +100,9 @@ def command_side(command: Command) -> Side:
     return Side(_label(words[len(command.env) :], with_arguments=False), words, in_folder, users=True)
 
 
-def told_apart(a: Side, b: Side) -> tuple[Side, Side]:
-    """Two runs of one script are labelled by their arguments too."""
-    labels = [_label(side.words, with_arguments=True) for side in (a, b)]
-    if a.label != b.label or labels[0] == labels[1]:
-        return a, b
-    return replace(a, label=labels[0]), replace(b, label=labels[1])
+def told_apart(*sides: Side) -> list[Side]:
+    """Runs of one script are labelled by their arguments too."""
+    labels = [_label(side.words, with_arguments=True) for side in sides]
+    if len(set(labels)) <= len({side.label for side in sides}):
+        return list(sides)
+    return [replace(side, label=label) for side, label in zip(sides, labels, strict=True)]

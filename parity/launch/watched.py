@@ -13,13 +13,14 @@ import psutil
 from uv import find_uv_bin
 
 from parity.launch.files import undo
-from parity.launch.files.footprint import Care, FileWatch
+from parity.launch.files.footprint import Care, FileWatch, Footprint
 from parity.launch.process import Job
 from parity.launch.sides import Side
 from parity.launch.staging import search_path, stage_libraries, stage_recorder
-from parity.storage import atomically
+from parity.storage import atomically, remove
 
 _SECONDS_FOR_A_PARENT, _SECONDS_TO_UNWIND = 10, 120
+_ABORT_AT_EXIT = "terminate called without an active exception"
 
 
 def _lives(pid: int) -> bool:
@@ -44,7 +45,7 @@ class Places:
 
 
 class Watched:
-    tidies_up = False
+    """Call `close` however it ends."""
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class Watched:
         ours: tuple[Path, ...] = (),
     ) -> None:
         """With `care`, its use of files is watched, apart from the folders that are `ours`."""
-        self.side, self.places, self.scratch = side, places, places.scratch
+        self.side, self.places, self.scratch, self.footprint = side, places, places.scratch, Footprint()
         path = search_path(stage_recorder(), then=None)
         (self.scratch / "pulse").mkdir(parents=True, exist_ok=True)
         places.work.mkdir(parents=True, exist_ok=True)
@@ -86,7 +87,7 @@ class Watched:
             command = replace(command, env=command.env | {"PARITY_RERUN": "1"}, grace=min(command.grace, 2))
         self.pulses: dict[str, dict[str, Any]] = {}
         self._stopped_at = self._ranks_gone_at = 0.0
-        tidy = (sys.executable, "-Pm", undo.__name__, str(self.scratch)) if self.tidies_up else ()
+        tidy = (sys.executable, "-Pm", undo.__name__, str(self.scratch))
         self.job = Job(
             replace(command, env=command.env | env, afterwards=tidy), places.log, self._read_pulses, self._training
         )
@@ -94,6 +95,28 @@ class Watched:
             self.job.on_family = self.files.look_at
         if self.files and not self.files.care.undone:
             self.job.seconds_since_a_save = self.files.seconds_since_a_save
+
+    def close(self) -> None:
+        """Ends the job, undoes it if it was ours, and removes the scratch folder, which may hold the user's text."""
+        self.job.end()
+        if not self.scratch.exists():
+            return
+        self._read_pulses()
+        if self.files:
+            self.footprint = self.files.finish(self.places.work.with_name(f"{self.places.work.name}-displaced"))
+        try:
+            self._salvage()
+        finally:
+            remove(self.scratch)
+            self.job.dismiss_reaper()
+
+    def _salvage(self) -> None:
+        """Takes what is wanted from the scratch folder."""
+
+    def failure(self) -> str | None:
+        self._read_pulses()
+        aborted = self.all_ended("finished") and not self.job.stalled and _ABORT_AT_EXIT in self.job.log_tail()
+        return None if aborted or self.all_ended("stopped") else self.job.failure()
 
     def _read_pulses(self) -> object:
         with contextlib.suppress(OSError):

@@ -1,37 +1,46 @@
-"""Times a training process from outside, and takes no digest until it exits."""
+"""Times a training process from outside, and takes no digest until it ends."""
 
 from __future__ import annotations
 
-import atexit
 import functools
 import json
 import os
 import resource
 import sys
 import time
-import traceback
+from collections import deque
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import dataloader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..trace.format import Record, hexed
 from . import context, hooks
 from .digest.digests import combine, digests
-from .guard import Hook
-from .hooks.guard import TorchGuard
+from .digest.fields import leaves
+from .guard import Guard, Hook
+from .hooks.guard import compiling
+from .hooks.lifetime import Lifetime
 from .session import Session
 
 _UPDATES_IN_A_TURN = 3
 
 
+def _rows(value: Any) -> int:
+    return next((len(tensor) for _, tensor in leaves(value) if tensor.dim()), 0)
+
+
 class Stopwatch:
     def __init__(self, settings: Record) -> None:
         self.settings, self.session = settings, Session(settings)
+        self.blind: set[str] = set()
+        self.updates, self.due_to_stop, self.ended = 0, False, False
         self.steps: list[list[float]] = []
-        """For each update: when it ended, and its seconds of waiting for data, evaluating first and recording."""
+        """For each update, as `Mark` in bench/timing.py."""
         self.first_batch = self.waited = self.paused = self.recording = 0.0
+        self.fetched = self.given = 0
+        self.counted = self.inside = False
         self.evaluating: list[float] = []
         self.parameters: list[torch.Tensor] = []
         self.rank = 0
@@ -41,35 +50,64 @@ class Stopwatch:
             torch.cuda.synchronize()
         return time.time()
 
+    def next_index(self, iterator: Any) -> Hook:
+        indices = yield
+        if iterator._auto_collation:
+            vars(iterator).setdefault("_parity_sizes", deque()).append(len(indices))
+
     def next_batch(self, iterator: Any) -> Hook:
         start = time.time()
-        self.first_batch = self.first_batch or start
         try:
-            yield
+            batch = yield
+            sizes = vars(iterator).get("_parity_sizes")
+            self.fetched += (sizes.popleft() if sizes else _rows(batch)) * torch.is_grad_enabled()
         finally:
+            self.first_batch = self.first_batch or start
             if torch.is_grad_enabled():
                 self.waited += time.time() - start
             else:
-                self.evaluating = [(self.evaluating or [start])[0], time.time()]
-                self.session.pulse(len(self.steps))
+                self._evaluates(start)
 
-    def module_call(self, /, *args: Any, **kwargs: Any) -> Hook:
-        if self.evaluating and not torch.is_grad_enabled():
-            yield
-            self.evaluating[1] = time.time()
+    def _evaluates(self, start: float) -> None:
+        self.evaluating = [(self.evaluating or [start])[0], time.time()]
+        self.session.pulse(self.updates)
+
+    def outermost_call(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Hook:
+        start = time.time()
+        self.first_batch = self.first_batch or start
+        if torch.is_grad_enabled() and not self.counted and next(module.parameters(), None) is not None:
+            self.given, self.counted = self.given + _rows([args, kwargs]), True
+        yield
+        if not torch.is_grad_enabled() and (self.evaluating or self._is_trained_and_resting(module)):
+            self._evaluates(start)
+
+    def _is_trained_and_resting(self, module: torch.nn.Module) -> bool:
+        """Unlike a teacher or a target network, which run inside each update."""
+        return not module.training and any(
+            each is first for first in self.parameters[:1] for each in module.parameters()
+        )
+
+    def backward(self, /, *args: Any, **kwargs: Any) -> Hook:
+        yield
+        self.counted = False
 
     def evaluated(self) -> float:
         span, self.evaluating = self.evaluating, []
         return span[1] - span[0] if span else 0.0
 
-    def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self.steps.append([self.now() - self.paused, self.waited, self.evaluated(), self.recording])
-        self.waited = self.recording = 0.0
+    def after_step(self, step: Any, optimizer: Any) -> None:
+        if sum(frame.f_code is step for frame in context.frames()) > 1:  # Inside another optimizer's step.
+            return
+        figures = [self.waited, self.evaluated(), self.recording, self.fetched, self.given]
+        self.steps.append([self.now() - self.paused, *figures])
+        self.updates, self.waited, self.recording, self.fetched, self.given = self.updates + 1, 0.0, 0.0, 0, 0
         if not self.parameters:
             self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            self.rank = context.rank()
-        self.session.pulse(len(self.steps))
-        if self.settings["turns"] and (len(self.steps) - 1) % _UPDATES_IN_A_TURN == 0:
+            self.session.start = context.describe()
+            self.rank = self.session.start["rank"]
+        self.session.pulse(self.updates)
+        self.due_to_stop = self.updates == self.settings.get("stop_after")
+        if self.settings["turns"] and (self.updates - 1) % _UPDATES_IN_A_TURN == 0:
             self.give_way(**self.settings["turns"])
 
     def give_way(self, wake: str, wait: str) -> None:
@@ -88,20 +126,43 @@ class Stopwatch:
         finally:
             self.recording += time.time() - start
 
-    def exiting(self) -> None:
-        if not self.steps:
+    def settle(self) -> None:
+        pass
+
+    def end(self, ending: str) -> None:
+        if self.ended or not self.steps:
             return
+        self.ended = True
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         timing = {
-            "first_batch": self.first_batch,
+            "first_batch": self.first_batch or self.steps[0][0],
             "steps": self.steps,
             "last_evaluation": self.evaluated(),
             "memory": peak,
             "gpu_memory": torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None,
-            "weights": hexed(combine(*digests(self.parameters))),
+            "weights": "" if self.settings.get("stop_after") else hexed(combine(*digests(self.parameters))),
+            "failed": sorted(self.blind),
         }
         with open(os.path.join(self.settings["timings"], f"{self.rank}.json"), "w") as file:
             json.dump(timing, file)
+        self.session.pulse(self.updates, ending)
+
+
+def _watch_outermost_calls(guard: Guard, watch: Stopwatch) -> None:
+    """The calls inside are many, and must cost next to nothing."""
+    original = torch.nn.Module.__call__
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if compiling() or watch.inside:
+            return original(*args, **kwargs)
+        watch.inside = True
+        try:
+            return guard.call(watch.outermost_call, original, args, kwargs)
+        finally:
+            watch.inside = False
+
+    torch.nn.Module.__call__ = call  # type: ignore[method-assign]
 
 
 def install(settings: Record) -> None:
@@ -109,8 +170,15 @@ def install(settings: Record) -> None:
     if settings.get("trace"):  # To measure what recording costs.
         recording: Any = hooks.install(settings)
         recording.run = functools.partial(watch.recorder_acts, recording.run)
-    guard = TorchGuard(lambda error: traceback.print_exception(type(error), error, error.__traceback__))
-    guard.wrap(dataloader._BaseDataLoaderIter, "__next__", watch.next_batch)
-    guard.wrap(torch.nn.Module, "__call__", watch.module_call)
-    register_optimizer_step_post_hook(lambda *step: guard.run(watch.after_step, *step))
-    atexit.register(guard.run, watch.exiting)
+    guard = Lifetime(watch).guard
+
+    def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not compiling():
+            guard.run(watch.after_step, sys._getframe(1).f_code, optimizer)
+            guard.stop()
+
+    guard.wrap(_BaseDataLoaderIter, "_next_index", watch.next_index)
+    guard.wrap(_BaseDataLoaderIter, "__next__", watch.next_batch)
+    guard.wrap(torch.autograd, "backward", watch.backward)
+    _watch_outermost_calls(guard, watch)
+    register_optimizer_step_post_hook(after_step)

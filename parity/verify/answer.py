@@ -1,5 +1,6 @@
 """A comparison that is still open to more evidence, and what to make of several."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from parity.compare.closeness import LAST_BITS
@@ -45,11 +46,13 @@ def suggest(result: Result) -> Result:
     return result
 
 
+def least_alike(results: Iterable[Result]) -> Result:
+    return min(results, key=lambda r: (_WORST_FIRST.index(r.verdict), min((f.update for f in r.findings), default=0)))
+
+
 def worst_of(results: dict[str, Result]) -> Result:
     """The result that matters most, with all of them as its grid."""
-    worst = min(
-        results.values(), key=lambda r: (_WORST_FIRST.index(r.verdict), min((f.update for f in r.findings), default=0))
-    )
+    worst = least_alike(results.values())
     if len(results) > 1:
         if worst.coverage:
             unseen = [what for each in results.values() if each.coverage for what in each.coverage.not_covered]

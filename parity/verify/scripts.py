@@ -37,7 +37,8 @@ def diff_commands(
     refuse_used(out)
     if rev is None:
         runner = Runner(new_run_folder(out, "diff"), rules)
-        return _diff(*told_apart(command_side(a), command_side(b)), runner, a == b), runner.out
+        first, second = told_apart(command_side(a), command_side(b))
+        return _diff(first, second, runner, a == b), runner.out
     repository = Repository(a)
     commit, second = repository.commit(rev), Repository(b).working_tree(b)
     runner = Runner(new_run_folder(out, "diff"), rules)

@@ -7,6 +7,7 @@ from conftest import cli
 from parity.bench.figures import ratio, recommend
 from parity.bench.timing import Timer
 from parity.errors import RunFailed
+from parity.launch.files.footprint import Care
 from parity.launch.sides import command_side, split_command
 from parity.report.bench import render_text
 
@@ -72,3 +73,41 @@ def test_bench_times_three_backends():
         assert min(row["evaluation_seconds"], row["startup_seconds"], *row["peak_memory_bytes"]) > 0
     assert result["recommendation"] in render_text(result)
     assert Path(result["report"]).read_text().count("<svg") == 4
+
+
+TRAINS = """
+import os, sys, torch
+torch.manual_seed(0)
+assert not os.path.exists("last.pt"), "an earlier start was not undone"
+model, data = torch.nn.Linear(2, 1), torch.arange(400.0).view(200, 2).sin()
+optimizer = torch.optim.SGD(model.parameters(), float(sys.argv[1]))
+for batch in torch.utils.data.DataLoader(data, 4) if "loader" in sys.argv else data.split(4):
+    model(batch).sum().backward()
+    optimizer.step()
+    torch.save(model.state_dict(), "last.pt")
+    with torch.no_grad():
+        model.eval()(data) if "evaluates" in sys.argv and batch.equal(data[8:12]) else None
+    model.train()
+"""
+
+
+def test_bench_times_commands_and_says_whether_they_did_the_same_work():
+    Path("train.py").write_text(TRAINS)
+    commands = [f"python train.py {words}" for words in ("0.1 loader", "0.1", "0.2 loader <b>")]
+    result = cli("bench", *commands, "--rounds", 2, "--max-steps", 8, "--json", expect=1).json
+    assert [each["verdict"] for each in result["comparisons"]] == ["identical", "diverged"]
+    assert [row["data_wait_share"] is None for row in result["results"]] == [False, True, False]
+    assert "train.py 0.2 loader '<b>' trains differently" in result["recommendation"]
+    assert result["faster"] != result["results"][2]["label"]
+    page = Path(result["report"]).read_text()
+    assert ("learning-rate" in page, "<b>'" in page, Path("last.pt").exists()) == (True, False, False)
+
+
+@pytest.mark.parametrize(("words", "steps"), [("loader", 7), ("evaluates", 6)])
+def test_examples_are_counted_and_evaluation_is_left_out(tmp_path, words, steps):
+    Path("train.py").write_text(TRAINS)
+    side = command_side(split_command(f"python train.py 0.1 {words}"))
+    (out := tmp_path / "out").mkdir()
+    timer = Timer(out, 0, 1, 120, take_turns=False, care=Care([side.words], undone=True), stop_after=8)
+    timing = timer.time({"a": side})["a"]
+    assert (timing.examples, len(timing.steps)) == (4, steps)

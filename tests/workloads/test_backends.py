@@ -6,12 +6,11 @@ import json
 import forked
 import pytest
 import transformers
-from conftest import compare, outcome
+from conftest import compare, outcome, recipe_options
 
 from parity.report.terminal import render
 from parity.training.options import SavingOptions
 from parity.training.planning import make_plan
-from parity.workloads.options import RecipeOptions
 
 PACKAGES = ("lightning_impl", "accelerate_impl", "parity.bare_ddp")
 EVERYTHING = {"accumulate": 4, "clip": 0.5, "precision": "bf16", "num_workers": 2}
@@ -19,7 +18,7 @@ EVERYTHING = {"accumulate": 4, "clip": 0.5, "precision": "bf16", "num_workers": 
 
 def train_all(tmp_path, workload, packages=PACKAGES, saving=None, **options):
     """Train on each backend, and require that they are identical. Returns the last comparison."""
-    plan = make_plan(workload, RecipeOptions(**{"preset": "offline", **options}), saving)
+    plan = make_plan(workload, recipe_options(**{"preset": "offline", **options}), saving)
     first, *others = (
         forked.record(
             forked.backend(name, plan, tmp_path / name / "out", export=True), tmp_path / name, plan.recipe.ranks
@@ -100,7 +99,7 @@ def test_logs_and_the_exported_model(tmp_path):
 
 
 def test_accelerate_refuses_ranks_that_would_train_apart(tmp_path):
-    plan = make_plan("mrpc", RecipeOptions(preset="offline", devices=2))
+    plan = make_plan("mrpc", recipe_options(preset="offline", devices=2))
     assert not forked.finish(forked.start(forked.backend("accelerate_impl", plan, tmp_path / "out"), tmp_path, ranks=1))
     assert "did not set up DDP on 2 ranks" in (tmp_path / "log").read_text()
 

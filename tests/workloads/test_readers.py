@@ -3,18 +3,21 @@
 import csv
 import io
 import json
+import re
+import tracemalloc
 from pathlib import Path
 
 import datasets
 import pytest
-from hypothesis import given
+from conftest import recipe_options
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from parity.workloads.prepare import READERS, read_corpus
-from parity.workloads.readers.polarity import clean
 
 from parity.errors import UsageError
 from parity.workloads.files import text
 from parity.workloads.files.delimited import split_rows
+from parity.workloads.polarity import clean
+from parity.workloads.settling import instantiate, make_recipe
 
 HEADER = ["sentence1", "sentence2", "label"]
 ROWS = [
@@ -26,8 +29,13 @@ ROWS = [
 EXAMPLES = [{"text": a, "pair": b, "label": label} for a, b, label in ROWS]
 
 
-def read(workload, path, dataset=None):
-    return read_corpus(workload, READERS[workload].locate(Path(path), dataset), seed=0)
+def read(name, path, **options):
+    workload = instantiate(name, make_recipe(name, recipe_options(seed=0, **options), "cpu"))
+    return workload.corpus(workload.locate(Path(path)))
+
+
+def everything(corpus):
+    return sorted(corpus.train + corpus.validation, key=str)
 
 
 def as_csv(rows=ROWS, header=HEADER, **dialect):
@@ -43,7 +51,7 @@ FORMS = {
     "mark and crlf": ("tsv", GLUE.replace("\n", "\r\n").encode("utf-8-sig")),
     "old mac": ("csv", as_csv(lineterminator="\r").encode()),
     "utf-16": ("txt", as_csv(delimiter="\t", lineterminator="\r\n").encode("utf-16")),
-    "utf-16 with no mark": ("tsv", GLUE.encode("utf-16-be")),
+    "utf-32": ("tsv", GLUE.encode("utf-32")),
     "cp1252": ("csv", as_csv().encode("cp1252")),
     "semicolons": ("csv", ("sep=;\n" + as_csv(delimiter=";")).encode()),
     "all quoted": ("csv", as_csv(quoting=csv.QUOTE_ALL).encode()),
@@ -55,6 +63,10 @@ FORMS = {
     "unseen differences": ("csv", as_csv().replace("It is", "It\xa0is").replace("é", "e\u0301").encode()),
     "json lines": ("jsonl", "\r\n\r\n".join(map(json.dumps, RECORDS)).encode("utf-8-sig")),
     "json array": ("json", json.dumps(RECORDS, indent=1).encode()),
+    "json in an object": ("json", json.dumps({"version": 1, "data": RECORDS}, indent=1).encode()),
+    "the same on one line": ("json", json.dumps({"rows": RECORDS}).encode()),
+    "a delimiter after each row": ("csv", as_csv([[*row, ""] for row in ROWS]).encode()),
+    "spaces round delimiters": ("csv", as_csv(quoting=csv.QUOTE_ALL).replace('","', '" , "').encode()),
 }
 
 
@@ -85,19 +97,102 @@ def test_parquet_shards_and_saved_data_sets():
 
 
 def test_stray_quotes_swallow_no_row():
-    Path("pairs.csv").write_text('label,sentence1,sentence2\n1,a,"opens\n0,b,c\n1,d,closes"\n0,e,"two\nlines"\n')
+    Path("pairs.csv").write_text('label,sentence1,sentence2\n1,a,"opens\n0,b,c\n1,5" nail,"x, y"\n0,e,"two\nlines"\n')
     corpus = read("mrpc", "pairs.csv")
-    assert {example["pair"] for example in corpus.train + corpus.validation} == {'"opens', "c", 'closes"', "two\nlines"}
-    assert "held out" in corpus.notices[0]
+    assert {example["pair"] for example in everything(corpus)} == {'"opens', "c", "x, y", "two\nlines"}
+    assert ["held out" in notice for notice in corpus.notices] == [True]
 
 
+def test_a_cell_whose_lines_look_like_rows_is_one_cell_with_a_notice():
+    Path("pairs.csv").write_text('label,sentence1,sentence2\n1,"a, b\n0,c, d",e\n0,f,g\n')
+    corpus = read("mrpc", "pairs.csv")
+    assert [example["text"] for example in everything(corpus)] == ["a, b\n0,c, d", "f"]
+    assert "line 2: quotes join 2 lines" in corpus.notices[0]
+
+
+@settings(max_examples=500)
 @given(
-    st.lists(st.lists(st.text('ab ,;"é', min_size=1).map(str.strip).filter(bool), min_size=3, max_size=3)),
-    st.sampled_from(",;\t"),
+    st.lists(st.lists(st.text('a1 ,;|\t"é\n\r\\', max_size=6), min_size=3, max_size=3), max_size=4),
+    st.sampled_from(",;|\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
-def test_whatever_the_csv_module_writes_reads_back(rows, delimiter):
-    lines = as_csv(rows, delimiter=delimiter).split("\n")
-    assert [cells for _, cells in split_rows(lines, 1, delimiter, 3)] == rows
+def test_whatever_the_csv_module_writes_reads_back(tmp_path_factory, rows, delimiter, quoting):
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    path.write_bytes(as_csv(rows, delimiter=delimiter, quoting=quoting, lineterminator="\r\n").encode())
+    tidied = [[re.sub("\r\r\n|\r\n?", "\n", cell).strip() for cell in row] for row in rows]
+    assert [cells for _, cells in split_rows(text.Reading().text(path), 0, delimiter)] == [HEADER, *filter(any, tidied)]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("shift_jis", "映画"), ("gbk", "电影"), ("cp1251", "кино"), ("utf-16-be", "Café")]
+)
+def test_another_encoding_is_read_when_named_and_never_in_silence(encoding, word):
+    Path("pairs.csv").write_bytes(as_csv([[word, "b", 1]] * 2).encode(encoding))
+    assert {example["text"] for example in everything(read("mrpc", "pairs.csv", encoding=encoding))} == {word}
+    try:
+        told = read("mrpc", "pairs.csv").notices[0]
+    except UsageError as error:
+        told = str(error)
+    assert "--encoding" in told
+    for wrong in ("ascii", "no-such", "rot13"):
+        with pytest.raises(UsageError, match=f"--encoding {wrong}"):
+            read("mrpc", "pairs.csv", encoding=wrong)
+
+
+@pytest.mark.parametrize("form", ["parquet", "saved"])
+@pytest.mark.parametrize(
+    ("names", "first", "noticed"),
+    [(["positive", "negative"], 1, 0), (["neg", "pos"], 0, 0), (["positive", "other"], 1, 0), (["x", "y"], 0, 1)],
+)
+def test_class_names_decide(form, names, first, noticed):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=names))
+    table = datasets.Dataset.from_dict({"text": ["a", "b"], "label": [0, 1]}, features)
+    (table.to_parquet if form == "parquet" else table.save_to_disk)(f"table.{form}")
+    corpus = read("polarity", f"table.{form}")
+    assert ([example["label"] for example in everything(corpus)], len(corpus.notices)) == ([first, 1 - first], noticed)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 626168\n", "Git LFS pointer"),
+        ("\n<!DOCTYPE html>\n<html><body>Sign in</body></html>\n", "a web page"),
+        ('<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>', "a web page"),
+        ("404: Not Found", "error message"),
+        ("Invalid username or password.\n", "has 1 line, and rt-polarity.neg has 300"),
+    ],
+)
+def test_a_failed_download_is_not_trained_on(content, message):
+    Path("rt-polarity.pos").write_text(content)
+    Path("rt-polarity.neg").write_text("dull\n" * 300)
+    with pytest.raises(UsageError, match=message):
+        read("polarity", ".")
+
+
+@pytest.mark.parametrize(
+    ("header", "known"),
+    [("", True), ("source\trelation\ttarget\n", True), ("Subjekt\tPrädikat\tObjekt\n", False), ("0\t1\t2\n", False)],
+)
+def test_a_header_is_never_a_triple(header, known):
+    for split in ("train", "valid"):
+        Path(f"{split}.txt").write_text(header + "".join(f"a{n}\tlikes\tb{n}\n" for n in range(9)))
+    if known:
+        assert len(read("kgt5", ".").train) == 18
+    else:
+        with pytest.raises(UsageError, match="line 1: this looks like a header"):
+            read("kgt5", ".")
+
+
+def test_reading_takes_little_more_memory_than_the_examples():
+    Path("pairs.tsv").write_text(GLUE + "".join(f"1\t{n}\t2\t{'a ' * 55}é\t{'b ' * 55}\n" for n in range(5000)))
+    read("mrpc", "pairs.tsv")  # For its imports.
+    tracemalloc.start()
+    try:
+        read("mrpc", "pairs.tsv")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 5 * Path("pairs.tsv").stat().st_size
 
 
 @pytest.mark.parametrize(
@@ -116,6 +211,11 @@ def test_whatever_the_csv_module_writes_reads_back(rows, delimiter):
         ("a.jsonl", b'{"sentence1": "a", "sentence2": "b", "label": 1}\n{"sentence1": \n', "line 2: not valid JSON"),
         ("a.jsonl", b'{"sentence1": "a", "sentence2": "b", "label": null}', "line 1: label is empty"),
         ("a.parquet", b"PAR1 and no more", "cannot read a.parquet"),
+        ("a.csv", b"label,sentence1,sentence2,note\n1,a,b,\n1,Hello, world,Hi there,\n", "line 3: 5 cells"),
+        ("a.csv", b'label,sentence1,sentence2\n1,"a\nb",c\n2,a,b\n', "line 4: the label"),
+        ("a.tsv", GLUE.encode("utf-16-be"), "--encoding utf-16-le or utf-16-be"),
+        ("a.json", json.dumps({name: [1, 0] for name in HEADER}).encode(), "no one list of rows"),
+        ("a.json", json.dumps({"train": RECORDS, "dev": RECORDS}).encode(), "no one list of rows"),
         ("a.csv", b"PK\x03\x04", "Excel workbook"),
     ],
 )
@@ -140,10 +240,13 @@ def test_polarity_gives_one_split_from_any_format():
     Path("table.csv").write_text(as_csv(mixed, ["text", "label"]))
     corpus = read("polarity", ".")
     assert (len(corpus.train), len(corpus.validation)) == (19, 3)
-    assert corpus == read("polarity", "table.csv")
+    table = read("polarity", "table.csv")
+    assert (table.train, table.validation, table.notices) == (corpus.train, corpus.validation, [])
 
 
 def test_cleaning():
+    assert {clean(f"isn{mark}t") for mark in "'\u2019\u02bc\u2018\xb4"} == {"is n't"}
+    assert clean("a \u2018direct") == "a direct"
     assert clean("It's  GREAT (isn't it?), we'd `say`--100%!") == "it 's great ( is n't it ? ) , we 'd `say` 100 !"
 
 
@@ -188,7 +291,7 @@ def test_the_real_files(real_data):
     assert read("mrpc", ".") == mrpc
     assert sizes(polarity) == (9595, 1067)
     assert sum(example["label"] for example in polarity.train + polarity.validation) == 5331
-    assert read("polarity", real_data / "rt-polarity/utf8") == polarity
-    small = read("kgt5", real_data, "codex-s")
+    assert read("polarity", real_data / "rt-polarity/utf8").train == polarity.train
+    small = read("kgt5", real_data, dataset="codex-s")
     assert (*sizes(small), len(small.entities), small.notices) == (2 * 32888, 2 * 1827, 2034, [])
-    assert sizes(read("kgt5", real_data, "codex-m")) == (2 * 185584, 2 * 10310)
+    assert sizes(read("kgt5", real_data, dataset="codex-m")) == (2 * 185584, 2 * 10310)

@@ -11,8 +11,7 @@ from pathlib import Path
 import forked
 import pytest
 import torch
-from conftest import FIXTURES
-from parity.workloads.optimizers import build_optimizer
+from conftest import FIXTURES, recipe_options
 from safetensors.torch import load_file
 
 from parity.errors import RunFailed, UsageError
@@ -20,13 +19,12 @@ from parity.training.checkpoint import store
 from parity.training.options import SavingOptions
 from parity.training.planning import make_plan
 from parity.workloads.models import build_model
-from parity.workloads.options import RecipeOptions
 
 BACKENDS = ("lightning_impl", "accelerate_impl")
 
 
 def plan_for(workload="mrpc", saving=None, **options):
-    return make_plan(workload, RecipeOptions(preset="offline", **options), SavingOptions(**(saving or {})))
+    return make_plan(workload, recipe_options(preset="offline", **options), SavingOptions(**(saving or {})))
 
 
 def begin(package, plan, out):
@@ -120,7 +118,7 @@ def test_a_damaged_checkpoint_is_reported_and_passed_over(tmp_path, finished):
 
 def test_a_newer_format_is_refused(tmp_path, finished):
     state = shutil.copytree(finished[0] / "checkpoints", tmp_path / "checkpoints") / "step-00000052/state.json"
-    state.write_text(state.read_text().replace('"version": 1', '"version": 2'))
+    state.write_text(state.read_text().replace('"version": 2', '"version": 3'))
     with pytest.raises(UsageError, match="Upgrade Parity"):
         plan_for(saving={"resume": tmp_path})
 
@@ -175,8 +173,8 @@ def test_load_checkpoint_goes_on_with_other_ranks(tmp_path, finished):
 
 def original_checkpoint(optimizer):
     plan = plan_for("kgt5", optimizer=optimizer, seed=42)
-    model = build_model(plan.recipe, plan.prepared)
-    stepper = build_optimizer(plan.recipe, model.parameters())
+    model = build_model(plan.workload)
+    stepper = plan.workload.build_optimizer(model)
     model(input_ids=torch.tensor([[4, 5]]), labels=torch.tensor([[6]])).loss.backward()
     stepper.step()
     weights = {f"module.{name}": value for name, value in model.state_dict().items()}

@@ -8,23 +8,22 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
-from conftest import cli
-from parity.workloads.scoring import LinkScorer, filtered_rank
+from conftest import cli, recipe_options
 
 from lightning_impl.data import deal
 from parity.errors import UsageError
 from parity.training.planning import make_plan
-from parity.workloads.examples import IGNORED, Examples
 from parity.workloads.models import build_model, export_model
-from parity.workloads.options import RecipeOptions
-from parity.workloads.recipe import make_recipe
+from parity.workloads.settling import make_recipe
+from parity.workloads.text.links import filtered_rank
+from parity.workloads.text.tokens import IGNORED
 
 
 def test_presets_follow_the_number_of_ranks():
-    two = RecipeOptions(preset="full", devices=2)
+    two = recipe_options(preset="full", devices=2)
     assert make_recipe("mrpc", two, "cpu", nodes=2).warmup_steps == 25
     assert make_recipe("polarity", two, "cpu").learning_rate == 4e-5
-    assert make_recipe("polarity", RecipeOptions(devices=2, learning_rate=0.1), "cpu").learning_rate == 0.1
+    assert make_recipe("polarity", recipe_options(devices=2, learning_rate=0.1), "cpu").learning_rate == 0.1
     assert make_recipe("kgt5", two, "cpu").learning_rate is None
 
 
@@ -40,7 +39,11 @@ def test_batches_are_dealt_in_turn_and_the_tail_wraps():
 @pytest.mark.parametrize(
     ("workload", "options", "message"),
     [
-        ("mrpc", {"devices": 0, "clip": float("nan"), "mrr": True}, "--devices.*--clip.*--mrr is only for kgt5"),
+        ("mrpc", {"devices": 0, "clip": float("nan")}, "--devices.*--clip"),
+        ("mrpc", {"mrr": True}, "mrpc has no option --mrr"),
+        ("mrpc", {"preset": "tiny"}, "quick, full, offline"),
+        ("mrpc", {"preset": "offline", "encoding": "gbk"}, "--encoding is for the files of --data"),
+        ("kgt5", {"model": "t5", "model_size": "base"}, "give one"),
         ("mrpc", {"precision": "fp16", "accelerator": "cpu"}, "needs CUDA"),
         ("mrpc", {"accelerator": "cuda", "devices": 64}, "needs 64 GPUs"),
         ("mrpc", {"data": Path("nowhere")}, "nowhere does not exist"),
@@ -53,15 +56,15 @@ def test_batches_are_dealt_in_turn_and_the_tail_wraps():
 )
 def test_nothing_that_was_named_is_replaced_or_ignored(workload, options, message):
     with pytest.raises(UsageError, match=message):
-        make_plan(workload, RecipeOptions(**options))
+        make_plan(workload, recipe_options(**options))
 
 
 def test_the_default_falls_back_and_says_so(capsys):
-    plan = make_plan("mrpc", RecipeOptions())
+    plan = make_plan("mrpc", recipe_options())
     assert (plan.recipe.preset, "nyu-mll/glue" in plan.fallback) == ("offline", True)
     assert "Using the offline preset" in capsys.readouterr().err
     with pytest.raises(UsageError):
-        make_plan("mrpc", RecipeOptions(), fall_back=False)
+        make_plan("mrpc", recipe_options(), fall_back=False)
 
 
 def test_a_graph_is_downloaded_once(tmp_path, monkeypatch):
@@ -70,13 +73,13 @@ def test_a_graph_is_downloaded_once(tmp_path, monkeypatch):
         (tmp_path / "site/data" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "site/data" / name).write_text(content)
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "site")
-    options = RecipeOptions(preset="offline", dataset="codex-s")
+    options = recipe_options(preset="offline", dataset="codex-s")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("PARITY_CODEX_URL", f"http://127.0.0.1:{server.server_port}")
         first = make_plan("kgt5", options).prepared
         with pytest.raises(UsageError, match="404"):
-            make_plan("kgt5", RecipeOptions(preset="offline", dataset="codex-m"))
+            make_plan("kgt5", recipe_options(preset="offline", dataset="codex-m"))
         server.shutdown()
     assert (first.train, first.source) == (2, "codex-s from tsafavi/codex")
     assert make_plan("kgt5", options).prepared == first
@@ -93,10 +96,10 @@ def test_the_quick_preset_reads_the_hubs_layout(tmp_path):
     rows = [{"sentence1": "the film", "sentence2": "a plot", "label": n % 2, "idx": n} for n in range(40)]
     for split, count in (("train", 40), ("validation", 7)):
         datasets.Dataset.from_list(rows[:count]).to_parquet(glue / f"mrpc/{split}-00000-of-00001.parquet")
-    tiny = make_plan("mrpc", RecipeOptions(preset="offline"))
+    tiny = make_plan("mrpc", recipe_options(preset="offline"))
     export_model(
-        build_model(tiny.recipe, tiny.prepared),
-        tiny.prepared,
+        tiny.workload,
+        build_model(tiny.workload),
         _made(snapshot("models--google--bert_uncased_L-2_H-128_A-2")),
     )
     result = cli("mrpc", "--json", module="accelerate_impl").json
@@ -125,10 +128,10 @@ def test_ranking_a_small_graph():
         "test": "dee\tlikes\tbob\n",
     }.items():
         Path(f"{split}.txt").write_text(content)
-    plan = make_plan("kgt5", RecipeOptions(preset="offline", data=Path(), mrr=True))
-    model, scorer = build_model(plan.recipe, plan.prepared).eval(), LinkScorer(plan.prepared, rank_entities=True)
-    examples = Examples(plan.recipe, plan.prepared, "validation")
-    batch = examples.collate([examples[0], examples[1]])
+    plan = make_plan("kgt5", recipe_options(preset="offline", data=Path(), mrr=True))
+    model, scorer = build_model(plan.workload).eval(), plan.workload.scorer
+    examples = plan.workload.examples()[1]
+    batch = plan.workload.collate([examples[0], examples[1]])
 
     def log_probability(query, entity):
         labels = scorer.entities[entity][scorer.entities[entity] != IGNORED]

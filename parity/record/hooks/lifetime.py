@@ -9,17 +9,33 @@ import os
 import sys
 import time
 import traceback
+from typing import Protocol
 
+from ...trace.format import Record
 from .. import context
-from ..recorder import Recorder
 from ..session import Session
 from .guard import TorchGuard
 
 _SECONDS_TO_HOLD = 60
 
 
+class Watcher(Protocol):
+    """The recorder, or the stopwatch."""
+
+    settings: Record
+    session: Session
+    blind: set[str]
+    updates: int
+    due_to_stop: bool
+    ended: bool
+
+    def settle(self) -> None: ...
+
+    def end(self, ending: str) -> None: ...
+
+
 class Lifetime:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Watcher) -> None:
         self.recorder, self.guard = recorder, TorchGuard(self.failed)
         self.guard.stop = self.stop_if_due
         os.register_at_fork(after_in_child=self.forked)
@@ -48,7 +64,7 @@ class Lifetime:
     def forked(self) -> None:
         # A loader's worker must stay silent. Any other child of a process that has not trained may become a rank.
         in_a_loader = any(name.startswith("torch.utils.data") for name in context.running_modules())
-        if in_a_loader or self.recorder.session.writer is not None:
+        if in_a_loader or self.recorder.session.start:
             self.guard.on, self.recorder.ended, self.recorder.due_to_stop = False, True, False
             self.recorder.settings["hold"] = False
         else:
@@ -59,7 +75,7 @@ class Lifetime:
         self.guard.run(self.recorder.settle)
         self.guard.on = True  # After a failure too: the end of the trace is where it is reported.
         with contextlib.suppress(Exception):
-            if self.recorder.session.writer and context.grouped():
+            if self.recorder.session.start and context.grouped():
                 # Lets gloo's threads finish with their last tensors. Racing the interpreter's exit, they abort it.
                 time.sleep(0.1)
         self.guard.run(self.recorder.end, type(error).__name__ if error else "finished")
