@@ -20,7 +20,7 @@ from parity.training.journal import Journal
 from parity.training.plan import DDP_SETTINGS, Plan
 from parity.workloads.examples import load_examples
 from parity.workloads.kgt5 import Kgt5
-from parity.workloads.models import build_model, build_schedule, export_model
+from parity.workloads.models import build_model, build_schedule, export_model, stepped_by
 from parity.workloads.mrpc import Mrpc
 from parity.workloads.polarity import Polarity
 
@@ -111,7 +111,7 @@ def train(plan: Plan) -> None:
                 loss = task.loss(model, batch)
                 accelerator.backward(loss)
                 if accelerator.sync_gradients and recipe.clip:
-                    accelerator.clip_grad_norm_(model.parameters(), recipe.clip)
+                    accelerator.clip_grad_norm_(stepped_by(optimizer), recipe.clip)
                 optimizer.step()
                 optimizer.zero_grad()
             losses.append(loss.detach())

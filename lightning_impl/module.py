@@ -10,7 +10,7 @@ import lightning as L
 import torch
 
 from parity.workloads.interface import Workload
-from parity.workloads.models import build_model, build_schedule
+from parity.workloads.models import build_model, build_schedule, stepped_by
 
 
 class RecipeModule(L.LightningModule):
@@ -33,7 +33,7 @@ class RecipeModule(L.LightningModule):
     def configure_gradient_clipping(self, optimizer: Any, gradient_clip_val: Any = None, *_: Any, **__: Any) -> None:
         # Lightning's own clipping refuses a fused optimizer under mixed precision, even bf16, which scales nothing.
         if gradient_clip_val:
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), gradient_clip_val)
+            torch.nn.utils.clip_grad_norm_(stepped_by(optimizer), gradient_clip_val)
 
     @property
     def validation_size(self) -> int:

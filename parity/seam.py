@@ -20,11 +20,12 @@ from parity.training.plan import Plan
 from parity.training.planning import headline, make_plan
 from parity.training.ranks import ranks_command, same_plan
 from parity.workloads.options import RecipeOptions, flag
-from parity.workloads.registry import CHOICES, is_reference, load
+from parity.workloads.registry import BUILT_IN, CHOICES, is_reference, load
 from parity.workloads.settling import cores
 
 __all__ = [
     "BACKENDS",
+    "BUILT_IN",
     "CHOICES",
     "Named",
     "RecipeOptions",
@@ -35,6 +36,7 @@ __all__ = [
     "is_reference",
     "parse_with_workload",
     "standalone_side",
+    "standalone_words",
 ]
 
 BACKENDS = ("lightning", "accelerate")
@@ -120,14 +122,16 @@ class Training:
         return recipe.accelerator == "cpu" and not recipe.num_workers and self._copies_fit(copies)
 
 
-def standalone_side(backend: str, workload: str, options: RecipeOptions) -> Side:
+def standalone_words(backend: str, workload: str, options: RecipeOptions) -> list[str]:
     """Through the backend's own launcher, which prepares the data with whatever packages it finds."""
-    start = [
-        "-m",
-        _PACKAGES[backend],
-        workload,
-        *replace(options, preset=options.preset or next(iter(load(workload).presets))).words(),
-    ]
+    return ["-m", _PACKAGES[backend], workload, *options.words()]
+
+
+def standalone_side(backend: str, workload: str, options: RecipeOptions) -> Side:
+    """With its preset named, so that it never falls back."""
+    start = standalone_words(
+        backend, workload, replace(options, preset=options.preset or next(iter(load(workload).presets)))
+    )
     return Side(
         backend,
         redacted(["python", *start]),

@@ -13,7 +13,7 @@ from parity.errors import UsageError
 from parity.training.journal import Journal, Position
 from parity.training.plan import DDP_SETTINGS, Plan
 from parity.workloads.examples import Examples, epoch_order, load_examples, on_device
-from parity.workloads.models import Objective, build_model, build_schedule, export_model, seed_everything
+from parity.workloads.models import Objective, build_model, build_schedule, export_model, seed_everything, stepped_by
 from parity.workloads.recipe import Recipe
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -74,7 +74,7 @@ def train(plan: Plan) -> None:
             if closes:
                 if recipe.clip:
                     scaler.unscale_(optimizer)
-                    torch.nn.utils.clip_grad_norm_(network.parameters(), recipe.clip)
+                    torch.nn.utils.clip_grad_norm_(stepped_by(optimizer), recipe.clip)
                 scaler.step(optimizer)
                 scaler.update()
                 optimizer.zero_grad()

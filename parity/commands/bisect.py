@@ -1,3 +1,4 @@
+import sys
 from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
@@ -6,8 +7,10 @@ from parity.cli import Flat
 from parity.commands.output import deliver
 from parity.commands.target import TargetOptions, parse_target
 from parity.errors import UsageError
+from parity.launch.sides import OUT, split_command
 from parity.packages.environments import build_environment
 from parity.packages.releases import published
+from parity.seam import BUILT_IN, standalone_words
 from parity.storage import new_run_folder, refuse_used
 from parity.verify.bisection import Commits, History, Releases, Search
 from parity.verify.revisions import Repository
@@ -44,10 +47,16 @@ def _releases(args: Bisect, package: str, target: Target) -> tuple[History, list
 
 
 def _commits(args: Bisect, target: Target) -> tuple[History, list[str]]:
-    if target.command is None:
-        raise UsageError("a workload has no commits of yours: give --package, or -- and then your own command.")
-    repository = Repository(target.command)
-    return Commits(repository, target.command), repository.history(*map(repository.commit, (args.good, args.bad)))
+    if target.workload in BUILT_IN:
+        raise UsageError(
+            f"{target.workload} has no commits of yours: give --package, or a workload or command of your own."
+        )
+    command = target.command
+    if command is None:  # One backend serves, as only the workload changes.
+        words = standalone_words("accelerate", str(target.workload), target.recipe)
+        command = split_command([sys.executable, *words, f"--out={OUT}/run", "--timeout=1e9"])
+    repository = Repository(command)
+    return Commits(repository, command), repository.history(*map(repository.commit, (args.good, args.bad)))
 
 
 def main(words: list[str]) -> int:

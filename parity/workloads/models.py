@@ -43,6 +43,11 @@ class Objective(torch.nn.Module):
         return self.workload.loss(self.model, batch)
 
 
+def stepped_by(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
+    """Only these are clipped. Any other's gradient piles up, until a framework happens to clear it."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def build_schedule(workload: Workload, optimizer: torch.optim.Optimizer, length: int, done: int) -> LambdaLR | None:
     """A schedule of `length` updates, of which `done` are behind it. Step it once for each update."""
     warm_up = workload.recipe.warmup_steps

@@ -61,7 +61,8 @@ def _defined_at(kind: type, member: str) -> str:
         lines, first = inspect.getsourcelines(kind)
     except (OSError, TypeError):
         return kind.__module__
-    offset = next((n for n, line in enumerate(lines) if re.match(rf"\s*{member or 'class'}\b", line)), 0)
+    starts = (rf"\s+{member}\s*[:=]", r"\s*class\b")
+    offset = next((n for start in starts for n, line in enumerate(lines) if re.match(start, line)), 0)
     return f"{short(inspect.getfile(kind))}, line {first + offset}"
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -308,4 +309,6 @@ def test_the_wheel_runs_outside_the_checkout(monkeypatch):
         [sys.executable, "-c", "import parity; print(parity.__file__)"], capture_output=True, text=True
     )
     assert Path(where.stdout).is_relative_to(Path.cwd())
-    assert Path(cli(*OFFLINE, "--json", module="parity.run").json["report"]).exists()
+    result = cli(shutil.copy(ROOT / "examples/workload.py", "."), "--devices", 2, "--json", module="parity.run").json
+    assert (result["verdict"], Path(result["report"]).exists(), result["warnings"]) == ("identical", True, [])
+    assert result["metrics"]["lightning"]["accuracy"] > 0.8

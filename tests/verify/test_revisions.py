@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import cli, outcome
+from conftest import ROOT, cli, outcome
 
 import parity
 from parity.report.terminal import render
@@ -159,6 +159,16 @@ def test_equivalence_across_commits(parity):
     assert (commits[2].startswith(found["first_bad"]), found["findings"][0]["cause"]) == (True, "loss")
     Path("train.py").write_text(ACCUMULATES.format(3, 3))
     assert parity.assert_equivalent("python train.py", rev=commits[0]).verdict == "equivalent"
+
+
+@pytest.mark.slow
+def test_bisect_takes_a_workload_file():
+    source, commits = (ROOT / "examples/workload.py").read_text(), []
+    for number, rate in enumerate(("0.1", "0.1", "0.2")):
+        Path("workload.py").write_text(source.replace("Dropout(0.1)", f"Dropout({rate})"))
+        commits.append(commit(f"version {number}"))
+    words = ["workload.py", "--width", 4, "--max-steps", 3, "--good", commits[0], "--bad", "HEAD", "--no-reruns"]
+    assert commits[2].startswith(cli("bisect", *words, "--json", expect=1).json["first_bad"])
 
 
 @pytest.mark.parametrize(

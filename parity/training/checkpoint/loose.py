@@ -9,7 +9,7 @@ from parity.errors import UsageError
 from parity.training.checkpoint import resume
 from parity.training.checkpoint.state import Start
 from parity.training.plan import Plan
-from parity.workloads.models import build_model
+from parity.workloads.models import build_model, stepped_by
 from parity.workloads.registry import blamed
 
 
@@ -62,7 +62,7 @@ def _check_weights(path: Path, weights: dict[str, torch.Tensor], model: torch.nn
 
 
 def _check_moments(path: Path, start: Start, optimizer: torch.optim.Optimizer) -> None:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = stepped_by(optimizer)
     name = type(optimizer).__name__
     for index, entry in start.moments.items():
         saved = "adafactor" if "RMS" in entry else "adam" if "exp_avg" in entry else "another optimizer"

@@ -58,9 +58,9 @@ class Reading:
         except (LookupError, UnicodeError) as error:
             raise UsageError(f"cannot read {path} with --encoding {self.encoding}: {error}.") from None
         found = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])
-        if found.contains_replacement_characters:
+        if found.markup and found.contains_replacement_characters:
             raise UsageError(f"{path} is neither Unicode nor cp1252. Name its encoding with --encoding.")
-        if found.original_encoding and not found.original_encoding.startswith("utf"):
+        if found.markup and found.original_encoding and not found.original_encoding.startswith("utf"):
             self.notice(f"{path.name} is not UTF-8, and {found.original_encoding} was assumed. See --encoding.")
         return found.unicode_markup or ""
 
