@@ -103,3 +103,14 @@ class Floor:
     """By update: why a gap in its gradients would prove nothing."""
     compared: list[int] = field(default_factory=list)
     """The updates whose gradients have been judged."""
+
+    @property
+    def begins_briefly(self) -> bool:
+        """Whether the first gap in the gradients does not last for three updates.
+
+        Rounding pushes some ReLU's input across zero in most updates, and about once in a hundred it does so to the same
+        one on moved weights too. Such a gap repeats, until a further move ends it.
+        """
+        stages = (self.updates[number].stages for number in self.compared)
+        faulty = [any(each[name].faulty for name in each if name in ("raw", "applied")) for each in stages]
+        return any(faulty) and faulty[faulty.index(True) :][:3] != [True] * 3

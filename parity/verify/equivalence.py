@@ -23,6 +23,7 @@ from parity.verify.taped import Taped
 
 _MOVE = {False: 2.0**-13, True: 2.0**-6}
 """Enough to change the rounding, in full precision and in half."""
+_MOST_PAIRS = 4
 
 
 class Equivalence(Taped):
@@ -129,7 +130,7 @@ def _fell_short(run: Recorded, who: Who, dealer: Dealer) -> str | None:
 
 
 def _wants_more(comparison: Comparison, dealer: Dealer, pairs: int) -> bool:
-    """A second pair of runs for any gap at all, and a third for a borderline one."""
+    """A second pair of runs for any gap at all, a third for a borderline one, and up to four for one that is brief."""
     context = comparison.context
     assert context.floor and context.alignment
     if pairs == 1:
@@ -142,4 +143,5 @@ def _wants_more(comparison: Comparison, dealer: Dealer, pairs: int) -> bool:
     for update in context.floor.updates.values():
         for stage, scores in update.stages.items():
             highest[stage] = max(highest.get(stage, 0.0), scores.highest)
-    return pairs == 2 and any(LIMIT < score < BORDERLINE for score in highest.values())
+    borderline = any(LIMIT < score < BORDERLINE for score in highest.values())
+    return (pairs == 2 and borderline) or (pairs < _MOST_PAIRS and context.floor.begins_briefly)

@@ -9,6 +9,7 @@ import pytest
 from conftest import ROOT, cli, command, compare, outcome, script
 
 import parity
+from parity.compare.floor import Floor, Habits, Judged, Score, Scores
 from parity.packages.environments import build_environment
 from parity.report.terminal import render
 from parity.verify.answer import suggest
@@ -241,3 +242,12 @@ def test_replay_swaps_batches_that_come_from_no_loader(tmp_path, words, changes,
     a, b = side(f"sliced {words}")[0], side(f"sliced {words} {changes}")[0]
     result = forked.diff(a, b, tmp_path, Rules(replay=ReplayOptions(True)))
     assert outcome(result) == expected, render(result)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "brief"), [("....", False), (".x..", True), ("x.xxx", True), ("..xx", True), (".xxx.", False)]
+)
+def test_a_brief_gap_wants_more_runs(faulty, brief):
+    scores = (Scores({0: Score(100.0 * (mark == "x"), 0.0, 1.0, (1.0, 1.0))}) for mark in faulty)
+    updates = {number: Judged((Habits(), Habits()), {"applied": each}) for number, each in enumerate(scores, 1)}
+    assert Floor(updates, compared=list(updates)).begins_briefly == brief

@@ -47,6 +47,15 @@ def seeded(pairs, count):
 def test_a_harmless_pair_passes(tmp_path, record_property, a, b):
     result = equivalent(tmp_path, a, b)
     record_property("sharpness", result.about.sharpness)
+    if "resnet bf16" in b:  # From random weights, bf16 moves its gradients by a large share of their size.
+        assert "any fault would hide" in str(result.reason), render(result)
+    else:
+        assert result.verdict == "equivalent", render(result)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_kink_that_is_crossed_twice_is_no_fault(tmp_path, seed):
+    result = equivalent(tmp_path, f"kinked seed={seed}", f"kinked seed={seed} other-kernels")
     assert result.verdict == "equivalent", render(result)
 
 

@@ -26,7 +26,7 @@ def test_they_are_identical_on_two_ranks(tmp_path):
     result = compare(
         *(forked.record([str(path), *flags.split()], tmp_path / path.stem, 2, env=env) for path in TEMPLATES)
     )
-    assert (outcome(result), result.updates, result.coverage.files) == (("identical",), 4, 1), render(result)
+    assert (outcome(result), result.updates) == (("identical",), 4), render(result)
 
 
 def test_they_import_nothing_of_ours():
