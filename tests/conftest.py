@@ -86,6 +86,11 @@ def wait_for(pattern, process):
         time.sleep(0.05)
 
 
+def slow(*values):
+    """A row of parameters that adds breadth to others, and runs with PARITY_SLOW=1."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def recipe_options(**values):
     """Recipe options, and a workload's own."""
     return RecipeOptions().with_values(**values)

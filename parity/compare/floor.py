@@ -108,8 +108,8 @@ class Floor:
     def begins_briefly(self) -> bool:
         """Whether the first gap in the gradients does not last for three updates.
 
-        Rounding pushes some ReLU's input across zero in most updates, and about once in a hundred it does so to the same
-        one on moved weights too. Such a gap repeats, until a further move ends it.
+        Rounding pushes some ReLU's input across zero in most updates, and now and then it does so to the same one
+        on moved weights too. Such a gap repeats, until a further move ends it.
         """
         stages = (self.updates[number].stages for number in self.compared)
         faulty = [any(each[name].faulty for name in each if name in ("raw", "applied")) for each in stages]

@@ -54,6 +54,11 @@ def test_format_1_opens_whole():
     assert (result.verdict, result.updates, result.ranks) == ("identical", 8, 2)
 
 
+def test_format_2_opens_whole():
+    result = parity.compare_traces(FIXTURES / "trace-2", FIXTURES / "baseline-2.jsonl")
+    assert (result.verdict, result.updates, result.coverage.files) == ("identical", 4, 1)
+
+
 @pytest.mark.parametrize(
     ("edit", "expected"),
     [

@@ -76,6 +76,11 @@ def test_a_format_1_baseline_passes_and_still_finds_a_change():
     assert outcome(parity.check(command("exact.py", "halved-late"), baseline)) == ("diverged", "loss", 3)
 
 
+def test_a_format_2_baseline_passes():
+    result = parity.check(command("exact.py", "saves"), shutil.copy(FIXTURES / "baseline-2.jsonl", "base.jsonl"))
+    assert (result.verdict, result.coverage.files) == ("identical", 1)
+
+
 def test_an_unchanged_baseline_is_left_alone_without_a_loader_in_evaluation():
     updates = [parity.check(command("exact.py"), "base.jsonl", update=True).extra["updated"] for _ in range(2)]
     assert updates == [True, False]

@@ -6,7 +6,7 @@ import json
 import forked
 import pytest
 import transformers
-from conftest import compare, outcome, recipe_options
+from conftest import compare, outcome, recipe_options, slow
 
 from parity.report.terminal import render
 from parity.training.options import SavingOptions
@@ -33,7 +33,7 @@ def train_all(tmp_path, workload, packages=PACKAGES, saving=None, **options):
     return result
 
 
-@pytest.mark.parametrize("devices", [1, 2, 3, 4])
+@pytest.mark.parametrize("devices", [1, 2, slow(3), slow(4)])
 @pytest.mark.parametrize(
     ("workload", "metric", "learned"), [("mrpc", "f1", 0.9), ("polarity", "accuracy", 0.9), ("kgt5", "hits@1", 0.15)]
 )
@@ -47,8 +47,9 @@ def test_identical_on_any_number_of_ranks(tmp_path, workload, metric, learned, d
 @pytest.mark.parametrize(
     ("workload", "devices", "options"),
     [
-        *(("mrpc", 2, {name: value}) for name, value in EVERYTHING.items()),
-        *(("mrpc", devices, EVERYTHING) for devices in (1, 2, 4)),
+        *(slow("mrpc", 2, {name: value}) for name, value in EVERYTHING.items()),
+        *(("mrpc", devices, EVERYTHING) for devices in (1, 2)),
+        slow("mrpc", 4, EVERYTHING),
         ("polarity", 3, EVERYTHING),
         ("kgt5", 3, EVERYTHING),
         ("mrpc", 2, {"fused": True, "precision": "bf16", "clip": 0.5, "padding": "max", "max_steps": 7}),

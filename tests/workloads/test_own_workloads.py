@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import FIXTURES, ROOT, SCRIPTS, cli, recipe_options
+from conftest import FIXTURES, ROOT, SCRIPTS, cli, recipe_options, slow
 from safetensors.torch import load_file
 from test_backends import train_all
 from test_resume import BACKENDS, train
@@ -42,7 +42,7 @@ def line_of(text):
     ("workload", "options"),
     [
         (EXAMPLE, {"devices": 2, "epochs": 2, "precision": "bf16", "accumulate": 3, "num_workers": 1}),
-        (TOWERS, {"devices": 1, "distance": "cosine"}),
+        slow(TOWERS, {"devices": 1, "distance": "cosine"}),
         (TOWERS, {"devices": 3, "clip": 0.5, "sizes": (5, 2)}),
     ],
     ids=lambda value: Path(value).stem if isinstance(value, str) else str(value),
@@ -52,7 +52,9 @@ def test_all_three_loops_agree(tmp_path, workload, options):
     assert (result.metrics["a"]["examples"], result.warnings) == (150 if workload == EXAMPLE else 13, [])
 
 
-@pytest.mark.parametrize(("workload", "updates"), [(EXAMPLE, (30, 44)), (TOWERS, (4, 6))], ids=["example", "towers"])
+@pytest.mark.parametrize(
+    ("workload", "updates"), [(EXAMPLE, (30, 44)), slow(TOWERS, (4, 6))], ids=["example", "towers"]
+)
 def test_one_backend_resumes_the_other_exactly(tmp_path, workload, updates):
     options = recipe_options(devices=2, threads=1, epochs=2)
     plan = make_plan(workload, options, SavingOptions(save_steps=2, max_checkpoints=99))

@@ -11,7 +11,7 @@ from pathlib import Path
 import forked
 import pytest
 import torch
-from conftest import FIXTURES, recipe_options
+from conftest import FIXTURES, recipe_options, slow
 from safetensors.torch import load_file
 
 from parity.errors import RunFailed, UsageError
@@ -45,9 +45,9 @@ def ending(out):
 @pytest.mark.parametrize(
     ("workload", "options", "mid_epoch", "epoch_end"),
     [
-        ("mrpc", {"devices": 2}, 31, 26),
+        slow("mrpc", {"devices": 2}, 31, 26),
         ("mrpc", {"devices": 3, "accumulate": 3, "num_workers": 1}, 8, 6),
-        ("polarity", {"devices": 3}, 5, 17),
+        slow("polarity", {"devices": 3}, 5, 17),
         ("kgt5", {"devices": 2, "accumulate": 4, "num_workers": 1, "optimizer": "adafactor"}, 9, 7),
     ],
     ids=str,
