@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from lightning_impl.data import DealtData
 from lightning_impl.module import RecipeModule
-from parity.workloads.examples import load_examples
+from parity.workloads.examples import load_examples, on_device
 
 
 class GeneralData(DealtData):
@@ -22,6 +22,9 @@ class GeneralData(DealtData):
 
     def val_dataloader(self) -> DataLoader:
         return self.loader(self.validation_set, self.validation_set.collate, list(range(len(self.validation_set))))
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return on_device(batch, device)  # Lightning's own refuses a frozen dataclass.
 
 
 class GeneralModule(RecipeModule):

@@ -17,8 +17,13 @@ class RecipeModule(L.LightningModule):
     def __init__(self, workload: Workload, total_updates: int) -> None:
         super().__init__()
         self.workload, self.total_updates, self.updates_done = workload, total_updates, 0
-        self.model = build_model(workload)
         self.strict_loading = False  # A checkpoint has tied weights once.
+
+    def setup(self, stage: str) -> None:
+        self.model = build_model(self.workload)  # After the DataModule's setup, since a model may depend on its data.
+
+    def on_validation_model_train(self) -> None:
+        self.train()  # Lightning would only put the flags back, and a layer may do more in `train`, as LoRA's do.
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.updates_done = checkpoint["updates_done"]

@@ -44,6 +44,7 @@ def train(plan: Plan) -> None:
     device = torch.device("cpu")
     if recipe.accelerator == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    training, validation = load_examples(workload)
     network = build_model(workload).to(device)
     model: Any = Objective(workload, network)
     if recipe.ranks > 1:
@@ -54,12 +55,10 @@ def train(plan: Plan) -> None:
     scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "fp16")
     dtype = _DTYPES.get(recipe.precision)
     autocast = torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
-    training, validation = load_examples(workload)
     journal = Journal(plan, Position())
     seed_everything(recipe.seed + rank)
 
     while not journal.finished:
-        network.train()
         training.epoch = journal.position.epoch
         loader = _loader(recipe, training, epoch_order(recipe, len(training), training.epoch), rank)
         losses = []
@@ -92,6 +91,7 @@ def train(plan: Plan) -> None:
                 scores = workload.scores(network, on_device(batch, device))
                 mine.append({name: values.cpu() for name, values in scores.items()})
                 journal.alive()
+        network.train()
         dealt = [scores for turn in zip(*_from_all_ranks(mine), strict=True) for scores in turn]
         scores = {name: torch.cat([part[name] for part in dealt])[: len(validation)] for name in dealt[0]}
         metrics = workload.metrics(scores) | {"examples": len(next(iter(scores.values())))}

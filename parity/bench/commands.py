@@ -46,7 +46,7 @@ def _recommend(
     rows: list[dict[str, Any]], timings: list[list[Timing]], results: list[Result]
 ) -> tuple[str | None, str]:
     """Only a command that does the first one's work can be called faster than it."""
-    labels, medians = [row["label"] for row in rows], list(map(figures.step_medians, timings))
+    labels, means = [row["label"] for row in rows], list(map(figures.step_means, timings))
     same = [0, *(place for place, result in enumerate(results, 1) if result.passed)]
     said = [
         f"{labels[place]} trains differently from {labels[0]}, so its speed is no gain or loss."
@@ -58,9 +58,9 @@ def _recommend(
     if len(same) == 1:
         return None, " ".join(said) or "Give a second command to compare it with."
     best, second = sorted(same, key=lambda place: rows[place]["step_to_first"]["ratio"])[:2]
-    found = figures.ratio(medians[best], medians[second])
+    found = figures.ratio(means[best], means[second])
     figure = (
-        f"its step takes {found['ratio']:.2f} times that of {labels[second]} "
+        f"its mean step takes {found['ratio']:.2f} times that of {labels[second]} "
         f"(95% interval {found['low']:.2f} to {found['high']:.2f})"
     )
     if figures.measurable(found):
@@ -81,14 +81,15 @@ def bench_commands(
         say(f"Round {number + 1} of {rounds}")
         for name, timing in timer.time(rotated(sides, number)).items():
             timings[name].append(timing)
-    first = figures.step_medians(next(iter(timings.values())))
+    # Not medians: a script that waits for its loader in every fourth step has a short one.
+    first = figures.step_means(next(iter(timings.values())))
     rows = [
         {
             "label": sides[name].label,
             "command": sides[name].words,
             "devices": len(runs[0].memory),
             **figures.figures_of(runs, fmean(run.examples for run in runs)),
-            "step_to_first": figures.ratio(figures.step_medians(runs), first),
+            "step_to_first": figures.ratio(figures.step_means(runs), first),
         }
         for name, runs in timings.items()
     ]

@@ -28,12 +28,17 @@ def step_medians(rounds: list[Timing]) -> list[float]:
     return [median(timing.steps) for timing in rounds]
 
 
+def step_means(rounds: list[Timing]) -> list[float]:
+    return [fmean(timing.steps) for timing in rounds]
+
+
 def figures_of(rounds: list[Timing], examples_per_update: float) -> dict[str, Any]:
     steps = [step for timing in rounds for step in timing.steps]
     waits = [timing.waiting for timing in rounds if timing.waiting is not None]
     return {
         "startup_seconds": median(timing.start_up for timing in rounds),
         "step_seconds_median": median(steps),
+        "step_seconds_mean": fmean(steps),
         "step_seconds_p95": quantiles(steps, n=20, method="inclusive")[-1],
         "examples_per_second": examples_per_update / fmean(steps) or None,
         "data_wait_seconds": median(waits) if waits else None,

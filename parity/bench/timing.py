@@ -121,11 +121,13 @@ def _read(label: str, folder: Path, launched: float, warm_up: int | None) -> Tim
             f"{label} has no update to time: each was in the warm-up, or came straight after an evaluation."
         )
     loaded = any(mark.fetched for mark in marks[1:])
+    # A loader may fetch ahead, into the update before. The model's count serves wherever it counts the same thing.
+    given = not loaded or any(mark.fetched == mark.given > 0 for mark in marks)
     return Timing(
         start_up=max(rank["first_batch"] for rank in ranks) - launched,
         steps=[marks[n].ended - marks[n - 1].ended for n in timed],
         waiting=fmean(marks[n].waited for n in timed) if loaded else None,
-        examples=fmean(sum(own[n].fetched if loaded else own[n].given for own in by_rank) for n in timed),
+        examples=fmean(sum(own[n].given if given else own[n].fetched for own in by_rank) for n in timed),
         evaluation=fmean(evaluations or [0.0]),
         memory=[rank["memory"] for rank in ranks],
         gpu_memory=[rank["gpu_memory"] for rank in ranks],

@@ -127,5 +127,6 @@ def _deliver(result: dict[str, Any], comparisons: list[Result], output: OutputOp
 
 
 def main(words: list[str]) -> int:
-    workload = find_workload(words)
+    pairs = zip(["", *words], words, strict=False)
+    workload = find_workload([word for before, word in pairs if before not in ("--shared", "--out")])
     return _workload(words) if workload and not is_program(workload) else _commands(words)

@@ -45,9 +45,10 @@ def _megabytes(peaks: list[int] | None) -> str:
 _LINES: dict[str, Callable[[Row], str]] = {
     "start-up": lambda row: f"{row['startup_seconds']:.1f} s",
     "step, median": lambda row: _milliseconds(row["step_seconds_median"]),
+    "step, mean": lambda row: _milliseconds(row["step_seconds_mean"]) if "step_to_first" in row else "",
     "step, 95th percentile": lambda row: _milliseconds(row["step_seconds_p95"]),
     "step to bare (95% interval)": lambda row: _interval(row) if "step_to_bare" in row else "",
-    "step to the first (95% interval)": lambda row: _interval(row) if "step_to_first" in row else "",
+    "mean to the first (95% interval)": lambda row: _interval(row) if "step_to_first" in row else "",
     "examples a second": lambda row: f"{row['examples_per_second']:,.0f}" if row["examples_per_second"] else "",
     "waiting for data, each step": _waiting,
     "evaluation": lambda row: f"{row['evaluation_seconds']:.2f} s" if row["evaluation_seconds"] else "",

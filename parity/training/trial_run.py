@@ -50,8 +50,12 @@ def _contents(value: Any) -> Iterator[Any]:
             yield from _contents(part)
 
 
-def _spread(examples: Examples) -> list[int]:
-    return list(range(0, len(examples), max(1, len(examples) // _SAMPLE)))[:_SAMPLE]
+def _spread(examples: Examples, count: int = _SAMPLE) -> list[int]:
+    return list(range(0, len(examples), max(1, len(examples) // count)))[:count]
+
+
+def _numbers(*holders: dict[str, Any]) -> set[tuple[str, str]]:
+    return {(key, repr(value)) for each in holders for key, value in each.items() if isinstance(value, int | float)}
 
 
 class Trial:
@@ -84,8 +88,10 @@ class Trial:
         optimizer = instantiate(self.reference, replace(self.recipe, **changes)).build_optimizer(model)
         return repr((type(optimizer), [group | {"params": None} for group in optimizer.param_groups]))
 
-    def train(self, model: torch.nn.Module, examples: Examples, named: list[str]) -> None:
+    def train(self, model: torch.nn.Module, examples: Examples, named: list[str]) -> list[str]:
+        """Returns the names of the numbers that training changes, and that no checkpoint holds."""
         _, batch = next(self.batches(examples, list(range(min(len(examples), self.recipe.batch_size)))))
+        before = _numbers(vars(self.workload))
         with blamed(self.reference, "loss"):
             with self.autocast:
                 loss = self.workload.loss(model, batch)
@@ -100,9 +106,11 @@ class Trial:
             for name, other in (others | {"learning_rate": 2 * (recipe.learning_rate or 1)}).items():
                 ignored = name in named and self._settings(model) == self._settings(model, **{name: other})
                 _require(not ignored, f"build_optimizer does not use self.recipe.{name}, so {flag(name)} has no effect")
+            before |= _numbers(*optimizer.param_groups)
             optimizer.step()
         with blamed(self.reference, "decay"):
             float(self.workload.decay(0, 1))
+        return sorted({name for name, _ in _numbers(vars(self.workload), *optimizer.param_groups) - before} - {"lr"})
 
     @torch.no_grad()
     def scores(self, model: torch.nn.Module, examples: Examples, indices: list[int]) -> dict[str, torch.Tensor]:
@@ -126,9 +134,9 @@ class Trial:
 
     def evaluate(self, model: torch.nn.Module, examples: Examples) -> None:
         model.eval()
-        scores = self.scores(model, examples, _spread(examples)) if len(examples) > _SAMPLE else None
+        scores = self.scores(model, examples, _spread(examples, max(_SAMPLE, 2 * self.recipe.batch_size + 1)))
         try:
-            self._metrics(scores or self.scores(model, examples, list(range(len(examples)))))
+            self._metrics(scores)
         except UsageError:  # A sample may lack a class that a metric needs.
             self._metrics(self.scores(model, examples, list(range(len(examples)))))
 
@@ -146,20 +154,20 @@ class Trial:
 
     def run(self, named: list[str], scratch: Path) -> Prepared:
         with blamed(self.reference, "prepare"):
-            self.workload.prepare()
+            instantiate(self.reference, self.recipe).prepare()  # Apart, as only one rank of each machine calls it.
         with blamed(self.reference, "examples"):
             train, validation = load_examples(self.workload)
             _require(len(train) and len(validation), "training and validation each need at least one example")
         with blamed(self.reference, "build_model"):
             model = build_model(self.workload).to(self.device)
         digest = self.digest(train)
-        self.train(model, train, named)
+        unsaved = self.train(model, train, named)
         self.evaluate(model, validation)
         count, size = sum(p.numel() for p in model.parameters()), sum(p.nbytes for p in model.parameters())
         if size < SMALL_MODEL_BYTES:
             with blamed(self.reference, "export"):
                 self.workload.export(model, scratch)
-        unsaved = [name for name, value in model.state_dict().items() if not torch.is_tensor(value)]
+        unsaved += [name for name, value in model.state_dict().items() if not torch.is_tensor(value)]
         file = Path(inspect.getfile(type(self.workload)))
         return Prepared(
             f"from {file.name}",
@@ -168,7 +176,7 @@ class Trial:
             len(train),
             len(validation),
             digest,
-            [f"Checkpoints hold only tensors, and so not {', '.join(unsaved)}."] if unsaved else [],
+            [f"Checkpoints do not hold {', '.join(unsaved)}, so a resumed run would not be exact."] if unsaved else [],
             code=file_digest(file),
         )
 

@@ -1,5 +1,6 @@
 """Finds a workload by its name, its file or its module, and tells where in that file something went wrong."""
 
+import ast
 import functools
 import importlib
 import inspect
@@ -32,7 +33,7 @@ _MODULE = re.compile(r"([^\W\d][\w.]*):([^\W\d]\w*)")
 def is_reference(word: str) -> bool:
     """Whether a word can stand for a workload. A command, such as `python train.py`, cannot."""
     if file := _FILE.fullmatch(word):
-        return " " not in word or os.path.isfile(file[1])
+        return not re.search("[ =]", word) or os.path.isfile(file[1])
     return word in BUILT_IN or bool(_MODULE.fullmatch(word))
 
 
@@ -107,6 +108,16 @@ def _run_file(path: Path, source: bytes) -> types.ModuleType:
     return module
 
 
+def _may_hold_one(source: bytes, path: str) -> bool:
+    """Told without running the file: a training script that is named by mistake would train, and write its files."""
+    nodes = list(ast.walk(ast.parse(source, path)))
+    imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    imported += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    return any(isinstance(node, ast.ClassDef) for node in nodes) and "parity" in {
+        name.split(".")[0] for name in imported
+    }
+
+
 def _import(reference: str) -> tuple[types.ModuleType, str | None]:
     file, module = _FILE.fullmatch(anchored(reference)), _MODULE.fullmatch(BUILT_IN.get(reference, reference))
     if file and not os.path.isfile(file[1]):
@@ -116,7 +127,9 @@ def _import(reference: str) -> tuple[types.ModuleType, str | None]:
     try:
         with redirect_stdout(sys.stderr):
             if file:
-                return _run_file(Path(file[1]), Path(file[1]).read_bytes()), file[2]
+                source = Path(file[1]).read_bytes()
+                runs = file[2] or _may_hold_one(source, file[1])
+                return _run_file(Path(file[1]), source) if runs else types.ModuleType("unread"), file[2]
             assert module
             sys.path += [] if reference in BUILT_IN or os.getcwd() in sys.path else [os.getcwd()]
             return importlib.import_module(module[1]), module[2]
@@ -165,8 +178,8 @@ def load(reference: str) -> type[Workload]:
             )
         if not own:
             raise UsageError(
-                f"{reference} defines no subclass of parity.Workload. "
-                f"A script goes in a command, as in 'python {reference}'."
+                f"{reference} defines no subclass of parity.Workload. A script goes in a command, as in "
+                f"'python {reference}'. A class whose base comes from another file needs naming: {reference}:NAME."
             )
         name = next(key for key, each in found.items() if each in own)
     if name not in found:

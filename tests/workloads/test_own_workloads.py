@@ -20,6 +20,7 @@ from parity.training.arguments import parse_with_workload
 from parity.training.options import SavingOptions
 from parity.training.planning import make_plan
 from parity.workloads.examples import load_examples
+from parity.workloads.registry import is_reference
 from parity.workloads.settling import instantiate, make_recipe
 
 EXAMPLE, TOWERS = str(ROOT / "examples/workload.py"), str(SCRIPTS / "workloads/towers.py")
@@ -118,6 +119,19 @@ def test_a_broken_file_is_refused_with_its_line(old, new, at, message):
     file = edited("import torch\n", "import random, torch\n", old, new)
     with pytest.raises(UsageError, match=rf"^mine.py, line {line_of(at)}\b.*{message}"):
         make_plan(file, recipe_options())
+
+
+def test_a_training_script_is_not_run_by_mistake():
+    Path("train.py").write_text("class Net: pass\nopen('model.pt', 'w')\n")
+    for verb in ("run", "bench"):
+        assert "as in 'python train.py'" in cli(verb, "train.py", expect=2).stderr
+    assert not Path("model.pt").exists()
+    assert not is_reference("CONFIG=train.py")
+
+
+def test_state_that_no_checkpoint_holds_is_told():
+    file = edited("        return cross_entropy(model", "        self.calls = 1\n        return cross_entropy(model")
+    assert "do not hold calls" in make_plan(file, recipe_options()).notices[0]
 
 
 def test_no_option_is_ignored():

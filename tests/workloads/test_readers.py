@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from parity.errors import UsageError
 from parity.workloads.files import text
 from parity.workloads.files.delimited import split_rows
+from parity.workloads.files.tables import read_table
 from parity.workloads.polarity import clean
 from parity.workloads.settling import instantiate, make_recipe
 
@@ -103,10 +104,27 @@ def test_stray_quotes_swallow_no_row():
     assert ["held out" in notice for notice in corpus.notices] == [True]
 
 
+@pytest.mark.parametrize(
+    ("line", "cells"),
+    [
+        ('"ab","Hi" he said,0', ["ab", '"Hi" he said', "0"]),
+        ('"a, b","Hi" he said,0', ["a, b", '"Hi" he said', "0"]),
+        ('"a, ""b"" , c" ,1', ['a, "b" , c', "1"]),
+    ],
+)
+def test_a_stray_quote_leaves_the_other_cells_alone(line, cells):
+    assert list(split_rows(line, 0, ",")) == [(1, cells)]
+
+
+def test_one_json_row_is_not_taken_for_a_wrapper():
+    Path("a.jsonl").write_text(json.dumps({"text": "a", "spans": [{"text": "x"}]}))
+    assert [row.text("text") for row in read_table(text.Reading(), Path("a.jsonl"), {"text": []})] == ["a"]
+
+
 def test_a_cell_whose_lines_look_like_rows_is_one_cell_with_a_notice():
-    Path("pairs.csv").write_text('label,sentence1,sentence2\n1,"a, b\n0,c, d",e\n0,f,g\n')
+    Path("pairs.csv").write_text('label,sentence1,sentence2\n1,"a, b\n\n0,c, d",e\n0,f,g\n')
     corpus = read("mrpc", "pairs.csv")
-    assert [example["text"] for example in everything(corpus)] == ["a, b\n0,c, d", "f"]
+    assert [example["text"] for example in everything(corpus)] == ["a, b\n\n0,c, d", "f"]
     assert "line 2: quotes join 2 lines" in corpus.notices[0]
 
 

@@ -9,6 +9,7 @@ from parity.errors import UsageError
 from parity.training.checkpoint import resume
 from parity.training.checkpoint.state import Start
 from parity.training.plan import Plan
+from parity.workloads.examples import load_examples
 from parity.workloads.models import build_model, stepped_by
 from parity.workloads.registry import blamed
 
@@ -22,6 +23,7 @@ def check_fit(path: Path, plan: Plan) -> Path:
         plan.notices.extend(notices)
     start, recipe = Start.load(replace(plan, start=str(path))), plan.recipe
     with blamed(plan.reference):
+        load_examples(plan.workload)
         model = build_model(plan.workload)
         optimizer = plan.workload.build_optimizer(model)
     _check_weights(path, start.weights, model)

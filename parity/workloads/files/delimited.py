@@ -5,7 +5,6 @@ writer could have written that row, and any other quote is part of the text.
 """
 
 import csv
-import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -41,12 +40,21 @@ def _unquoted(line: str, delimiter: str) -> Cells:
 
 
 def split_line(line: str, delimiter: str) -> Cells:
-    """Forgiving of spaces after a closing quote."""
+    """Cell by cell, so that one stray quote leaves the other cells as they are."""
     csv.field_size_limit(MAX_FILE_BYTES - 1)
-    for form in (line, re.sub(f'" +(?={re.escape(delimiter)}|$)', '"', line)):
-        if (row := _parsed([form], delimiter)) and (form is line or not row.stray):
-            return row._replace(source=line)
-    return _unquoted(line, delimiter)
+    pieces, cells, stray, start = _unquoted(line, delimiter).cells, [], False, 0
+    while start < len(pieces):
+        ends = range(start, len(pieces)) if pieces[start].lstrip().startswith('"') else ()
+        tries = ((end, delimiter.join(pieces[start : end + 1]).strip()) for end in ends if '"' in pieces[end])
+        closed = next(((end, text) for end, text in tries if not text.count('"') % 2), None)
+        if closed and (found := _parsed([closed[1]], delimiter)) and len(found.cells) == 1:
+            cells.append(found.cells[0])
+            start = closed[0]
+        else:
+            cells.append(pieces[start])
+            stray = stray or '"' in pieces[start]
+        start += 1
+    return Cells(cells, line, stray)
 
 
 def _rows(text: str, start: int, delimiter: str) -> Iterator[Cells]:

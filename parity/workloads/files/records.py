@@ -1,7 +1,7 @@
 """JSON and Arrow files to records, each with its place."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,13 +47,15 @@ def _rows_within(path: Path, whole: dict[str, Any]) -> list[Any]:
     return [whole]
 
 
-def json_records(path: Path, text: str) -> Records:
+def json_records(path: Path, text: str, name_a_row: Callable[[list[str]], bool]) -> Records:
     lines = ((number, line) for number, line in enumerate(split_lines(text), 1) if line.strip())
     first = list(islice(lines, 2))
     if len(first) > 1 and _is_a_record(first[0][1]):
         return ((f"line {number}", parse_json(path, line.rstrip(), number)) for number, line in chain(first, lines))
     whole = parse_json(path, text)
-    rows = _rows_within(path, whole) if isinstance(whole, dict) else whole if isinstance(whole, list) else [whole]
+    rows = whole if isinstance(whole, list) else [whole]
+    if isinstance(whole, dict) and not name_a_row([key for key in whole if not isinstance(whole[key], list | dict)]):
+        rows = _rows_within(path, whole)
     return (("line 1" if record is whole else f"row {number}", record) for number, record in enumerate(rows, 1))
 
 

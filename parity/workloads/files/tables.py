@@ -67,7 +67,9 @@ def read_table(reading: Reading, path: Path, *layouts: Columns, headless: bool =
     else:
         text = reading.text(path)
         if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-            rows = _from_records(path, json_records(path, text), layouts)
+            rows = _from_records(
+                path, json_records(path, text, lambda names: share_of_names(names, *layouts) == 1), layouts
+            )
         else:
             rows = _from_delimited(reading, path, text, layouts, headless)
     if (first := next(rows, None)) is None:
@@ -109,7 +111,7 @@ def _split(reading: Reading, path: Path, text: str, start: int, mark: str) -> It
     """A quote that is left open, and by chance closed further down, cannot be told from a cell of several lines."""
     told = False
     for number, cells in split_rows(text, start, mark):
-        lines = mark.join(cells).split("\n")
+        lines = list(filter(str.strip, mark.join(cells).split("\n")))
         if not told and len(lines) > 1 and all(line.count(mark) >= len(cells) - 1 for line in lines):
             reading.notice(f"{path.name}, line {number}: quotes join {len(lines)} lines that look like rows into one.")
             told = True

@@ -69,7 +69,8 @@ class Reading:
         text = self._decoded(path)
         if "\x00" in text:
             raise UsageError(
-                f"{path}, line {text.count(chr(10), 0, text.index(chr(0))) + 1}: this is not text. If it is UTF-16 "
+                f"{path}, line {text.count(chr(10), 0, text.index(chr(0))) + 1}: this is damaged, or not text. "
+                "If it is UTF-16 "
                 "with no byte-order mark, give --encoding utf-16-le or utf-16-be."
             )
         for old in ("\r\r\n", "\r\n", "\r", "\n\ufeff"):

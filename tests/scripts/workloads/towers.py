@@ -27,17 +27,34 @@ class Pairs:
         return {"steps": self.rows[index] * random.uniform(0.9, 1.1) + np.random.normal(0, 0.1), "name": str(index)}
 
 
+@dataclass(frozen=True)
+class Views:
+    views: tuple[torch.Tensor, torch.Tensor]
+    names: list[str]
+
+    def to(self, device, **_):
+        return Views(tuple(view.to(device) for view in self.views), self.names)
+
+
 class Encoder(nn.Module):
-    def __init__(self, sizes):
+    def __init__(self, features, sizes):
         super().__init__()
-        self.lstm, self.norm, self.drop = nn.LSTM(4, sizes[0], batch_first=True), nn.BatchNorm1d(sizes[0]), nn.Dropout()
+        self.lstm, self.norm, self.drop = (
+            nn.LSTM(features, sizes[0], batch_first=True),
+            nn.BatchNorm1d(sizes[0]),
+            nn.Dropout(),
+        )
         self.head, self.unused = nn.Linear(*sizes), nn.Linear(1, 1)
         self.register_buffer("seen", torch.zeros(()), persistent=False)
+
+    def train(self, mode=True):
+        self.gain = 1.0 if mode else 0.5
+        return super().train(mode)
 
     def encode(self, steps):
         if self.training:
             self.seen += steps.detach().mean()
-        return self.head(self.drop(self.norm(self.lstm(steps)[0][:, -1]))) + self.seen.clone() / 100
+        return self.head(self.drop(self.norm(self.lstm(steps)[0][:, -1]))) * self.gain + self.seen.clone() / 100
 
 
 @dataclass
@@ -50,18 +67,19 @@ class Towers(parity.Workload):
     best = ("hits",)
 
     def examples(self):
+        self.features = 4
         return torch.utils.data.random_split(Pairs(59), [46, 13])
 
     def collate(self, examples):
         steps = nn.utils.rnn.pad_sequence([example["steps"] for example in examples], batch_first=True)
         masked = steps * (torch.rand_like(steps) > 0.2 * self.mask)
-        return {"views": (steps, masked), "names": [example["name"] for example in examples]}
+        return Views((steps, masked), [example["name"] for example in examples])
 
     def build_model(self):
-        return Encoder(self.sizes)
+        return Encoder(self.features, self.sizes)
 
     def similarity(self, model, batch):
-        first, second = map(model.encode, batch["views"])
+        first, second = map(model.encode, batch.views)
         return first @ (nn.functional.normalize(second) if self.distance == "cosine" else second).T
 
     def loss(self, model, batch):
