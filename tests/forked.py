@@ -125,7 +125,7 @@ class Runner:
         from parity.verify.runner import Recorded
 
         self.runs += 1
-        settings = {"max_steps": self.rules.max_steps, **settings}
+        settings = {"max_steps": self.rules.max_steps, "layers_at": 1, **settings}
         ranks = self.ranks[side.label] if isinstance(self.ranks, dict) else self.ranks
         return Recorded(name, record(side.words, self.out / name, ranks, side.label, **settings), side)
 

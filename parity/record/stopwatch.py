@@ -20,9 +20,9 @@ from . import context, hooks
 from .digest.digests import combine, digests
 from .digest.fields import leaves
 from .guard import Guard, Hook
-from .hooks.guard import compiling
 from .hooks.lifetime import Lifetime
 from .session import Session
+from .torch_guard import compiling
 
 _UPDATES_IN_A_TURN = 3
 

@@ -14,7 +14,7 @@ from typing import Protocol
 from ...trace.format import Record
 from .. import context
 from ..session import Session
-from .guard import TorchGuard
+from ..torch_guard import TorchGuard
 
 _SECONDS_TO_HOLD = 60
 

@@ -14,8 +14,8 @@ from .. import context
 from ..guard import Guard, Hook
 from ..phases.step import Step
 from ..recorder import Recorder
+from ..torch_guard import compiling
 from .forward import in_backward
-from .guard import compiling
 
 
 def attach(guard: Guard, recorder: Recorder) -> None:

@@ -14,8 +14,8 @@ from ..intervene.measuring import MeasuredDealing, MeasuredTaping, Measuring
 from ..intervene.playback import Replaying
 from ..intervene.tape import ReplayTaping
 from ..recorder import Recorder
+from ..torch_guard import compiling
 from .forward import in_backward
-from .guard import compiling
 
 _LOSSES = (
     *("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"),

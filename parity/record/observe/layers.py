@@ -9,6 +9,10 @@ import torch
 from ...trace.format import MAX_LAYERS, Record, hexed, rounded
 from ..digest.digests import summarise
 from ..digest.fields import leaves, readable
+from ..torch_guard import TorchGuard
+
+_GUARD = TorchGuard(lambda error: None)
+"""For the hooks that autograd calls. Layers only locate a difference, so a failure here costs no verdict."""
 
 
 def first_summary(value: Any) -> list[Any]:
@@ -23,6 +27,10 @@ def note_layer(layers: Record, module: torch.nn.Module, name: str, given: str | 
         return
     kind = type(module).__name__
     forward.append([name, kind, given, *first_summary(output)])
+
+    def reached(gradient: torch.Tensor) -> None:
+        backward.append([name, kind, None, *first_summary(gradient)])
+
     for _, tensor in list(leaves(output))[:1]:
         if tensor.grad_fn is not None:
-            tensor.register_hook(lambda gradient: backward.append([name, kind, None, *first_summary(gradient)]))
+            tensor.register_hook(lambda gradient: _GUARD.run(reached, gradient))

@@ -8,7 +8,7 @@ from typing import Any, Callable
 import torch
 from torch.jit import _builtins
 
-from ..guard import Guard, Hook
+from .guard import Guard, Hook
 
 compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 _transform = torch._C._functorch.peek_interpreter_stack
