@@ -12,6 +12,7 @@ from parity.errors import UsageError
 from parity.launch.sides import Side, command_side, split_command
 from parity.report.conclusion import describe, warning
 from parity.report.junit import write_junit
+from parity.report.single import write_run_report
 from parity.report.terminal import warning_lines
 from parity.storage import new_run_folder
 from parity.verify.recording import record, record_transparently
@@ -26,6 +27,8 @@ class Record:
     output: Flat[ReportOptions]
     max_steps: int | None = None
     """End the script cleanly after this many updates."""
+    strict: bool = False
+    """Exit with 1 if there is a warning."""
     transparent: bool = False
     """Pass the script's input, output, signals and exit status through, and wait for it however long it takes."""
 
@@ -41,11 +44,10 @@ def _headline(seen: Inspection) -> str:
     return f"{text}, in {trainings} trainings" if trainings > 1 else text
 
 
-def _text(seen: Inspection, log: Path | None) -> str:
+def _text(seen: Inspection, log: Path | None, report: Path | None = None) -> str:
     lines = [f"  {seen.problem}"] if seen.problem else []
     lines += [*warning_lines(list(map(warning, seen.warnings))), f"  trace: {short(seen.run.trace.path)}"]
-    if log:
-        lines.append(f"  log: {short(log)}")
+    lines += [f"  {name}: {short(path)}" for name, path in (("log", log), ("report", report)) if path]
     return printable("\n".join([_headline(seen), "", *lines]))
 
 
@@ -66,9 +68,10 @@ def main(words: list[str]) -> int:
     args = parse(Record, words, "parity record")
     if not command:
         raise UsageError("give the command after --, as in: parity record --out trace -- python train.py")
-    if args.transparent and args.output != ReportOptions(out=args.output.out):
+    if args.transparent and (args.strict or args.output != ReportOptions(out=args.output.out)):
         raise UsageError(
-            "--transparent leaves the output to the script, and waits: it takes no --json, --junit or --timeout."
+            "--transparent leaves the output and the status to the script, and waits: "
+            "it takes no --json, --junit, --strict or --timeout."
         )
     rules = Rules(args.output.timeout, max_steps=args.max_steps, starts=StartOptions(**asdict(args.script)))
     rules.check()
@@ -78,14 +81,24 @@ def main(words: list[str]) -> int:
         return _transparently(side, out, rules)
     trace, log = record(side, out, rules)
     seen = inspect(trace)
-    run, problem, text = seen.run, seen.problem, _text(seen, log)
+    report = write_run_report(seen, _headline(seen), out)
+    run, problem, text, fails = seen.run, seen.problem, _text(seen, log, report), args.strict and bool(seen.warnings)
     if args.output.junit:
-        verdict = "inconclusive" if problem else "recorded"
+        verdict = "inconclusive" if problem else "warned" if fails else "recorded"
         write_junit(args.output.junit, side.label, verdict, problem or _headline(seen), text)
     if args.output.json:
         outcome = {"schema": 1, "verdict": "inconclusive" if problem else None, "reason": problem, **describe(run)}
         warnings = [asdict(warning(found)) for found in seen.warnings]
-        print_json(outcome | {"metrics": run.last_metrics(), "warnings": warnings, "out": str(out), "log": str(log)})
+        print_json(
+            outcome
+            | {
+                "metrics": run.last_metrics(),
+                "warnings": warnings,
+                "out": str(out),
+                "log": str(log),
+                "report": report and str(report),
+            }
+        )
     else:
         print(f"\n{text}")
-    return 3 if problem else 0
+    return 3 if problem else int(fails)

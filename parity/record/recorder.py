@@ -22,6 +22,7 @@ from .observe.optimizers import Optimizers, Stepper
 from .observe.passes import Passes
 from .observe.randomness import Streams
 from .observe.saves import Saves, describe_saved
+from .observe.signs import Loads
 from .observe.threads import Threads
 from .observe.window import Window
 from .session import Session
@@ -37,7 +38,7 @@ class Recorder:
         self.census, self.loaders, self.optimizers = Census(self.blind), Loaders(), Optimizers(not self.like_format_1)
         self.window, self.passes = Window(), Passes(bool(settings.get("for_replay")), self.only_predicts)
         self.threads, self.companion = Threads(all_train=self.like_format_1), Companion(self)
-        self.finish = Finish()
+        self.finish, self.loads = Finish(), Loads()
         self.updates = self.functional_calls = 0
         self.compiled: list[str] = []
         self.setup: Record = {}
@@ -172,8 +173,10 @@ class Recorder:
         self._write_between()
         if self.compiled and not self.updates:
             self.miss_compiled_step()
+        self.loads.confirm(self.census)
         record = {
             "updates": self.updates,
+            "detail": {"missed_loads": self.loads.missed, "evaluated": self.passes.loaders.describe()},
             "ending": ending,
             "cut": self.finish.begun,
             "backward_passes_left": len(self.window.micros),

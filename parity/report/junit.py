@@ -9,7 +9,7 @@ from parity.storage import atomically
 
 def write_junit(path: Path, name: str, verdict: str, message: str, text: str) -> None:
     """A divergence is a failure, and an inconclusive run is an error."""
-    kind = {"diverged": "failure", "inconclusive": "error"}.get(verdict)
+    kind = {"diverged": "failure", "warned": "failure", "inconclusive": "error"}.get(verdict)
     counts = {"tests": "1", "failures": str(int(kind == "failure")), "errors": str(int(kind == "error"))}
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", {"name": "parity", **counts})

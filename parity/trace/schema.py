@@ -138,6 +138,18 @@ class Field(Strict, array_like=True):
     digest: Digest
 
 
+class Promise(Strict):
+    """What a loader's settings say of a pass over it."""
+
+    where: str | None
+    workers: int
+    batches: int | None = None
+    """Given if its sampler is meant to give each example once, over all ranks."""
+    sharded: list[str] = []
+    """The classes that give this rank its share, outermost first."""
+    padded: int = 0
+
+
 class BatchDetail(Strict):
     key: str
     """The pass over a loader, and the place in it."""
@@ -145,6 +157,8 @@ class BatchDetail(Strict):
     examples: bytes
     labels: list[bytes] = []
     """Under replay: each example's digest in each field that has one integer for it."""
+    opens: Promise | None = None
+    """In a pass's first batch."""
     # What replay met when it swapped this batch in.
     replayed: Literal["copied", "remade"] | None = None
     augmented: bool = False
@@ -408,6 +422,33 @@ class Unused(Strict):
     loss: float
 
 
+class MissedLoad(Strict):
+    where: str | None
+    keys: int
+    matched: int
+    missed: int
+    first: str
+    prefix: str = ""
+    in_the_keys: bool = False
+    """Whether the prefix is on the state dict's keys, or else on the model's."""
+
+
+class EvaluatedSet(Strict):
+    """A data set that was evaluated and never trained on, with counts of its batches."""
+
+    where: str | None
+    of: int | None
+    padded: int
+    batches: int
+    with_dropout: int
+    with_statistics: int
+
+
+class EndDetail(Strict):
+    missed_loads: list[MissedLoad] = []
+    evaluated: list[EvaluatedSet] = []
+
+
 class End(Line, tag="end"):
     updates: int
     ending: str
@@ -423,6 +464,7 @@ class End(Line, tag="end"):
     unused: Unused | None = None
     aside: Evaluation | None = None
     """The calls on other threads than the one that trains."""
+    detail: EndDetail = field(default_factory=EndDetail)
 
 
 class Metrics(Line, tag="metrics"):

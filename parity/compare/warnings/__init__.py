@@ -4,14 +4,28 @@ from dataclasses import dataclass
 
 from parity.compare.evidence import Evidence, Found
 from parity.compare.runs import Run
+from parity.compare.warnings.coverage import NeverSeen, NeverSeenWatch, RepeatWatch
+from parity.compare.warnings.evaluating import PaddedWatch, TrainModeWatch
+from parity.compare.warnings.loading import NotLoadedWatch
 from parity.compare.warnings.order import SameOrderWatch
-from parity.compare.warnings.ranks import Drift, DriftWatch, SameExamplesWatch
+from parity.compare.warnings.ranks import Drift, DriftWatch, SameExamples, SameExamplesWatch
 from parity.compare.warnings.training import DropoutWatch, StillWeightsWatch
 from parity.compare.warnings.watch import Watch
 from parity.console import plural
 from parity.trace.reader import Trace
 
-WATCHES = (DriftWatch, DropoutWatch, SameOrderWatch, SameExamplesWatch, StillWeightsWatch)
+WATCHES = (
+    DriftWatch,
+    DropoutWatch,
+    SameOrderWatch,
+    SameExamplesWatch,
+    StillWeightsWatch,
+    NeverSeenWatch,
+    RepeatWatch,
+    PaddedWatch,
+    TrainModeWatch,
+    NotLoadedWatch,
+)
 
 
 class Health:
@@ -38,6 +52,8 @@ class Health:
         found = [each for each in (*self._found, *last) if each]
         if run.blind_spots():  # What was taken for the weights may be each rank's own shard of them.
             found = [each for each in found if not isinstance(each, Drift)]
+        if any(isinstance(each, SameExamples) for each in found):  # That is why some are never seen.
+            found = [each for each in found if not isinstance(each, NeverSeen)]
         return [Found(each, (run.who, run.who), each.update or run.updates, each.rank, [each.rank]) for each in found]
 
 

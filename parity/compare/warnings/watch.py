@@ -16,6 +16,10 @@ class Watch:
         return None
 
 
+def at(line: str | None) -> str:
+    return f" at {line}" if line else ""
+
+
 def identity(micro: Micro) -> list[object]:
     """The same for the same examples: their indices, or else their content."""
     return [batch.indices or batch.fields for batch in micro.batches] or [*micro.input_fields()]

@@ -59,6 +59,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
 
     def state_loaded(module: Any, /, *args: Any, **kwargs: Any) -> Hook:
         result = yield
+        recorder.loads.note(module, args[0] if args else kwargs.get("state_dict"), result)
         missing = set(getattr(result, "missing_keys", ()))
         recorder.census.loaded.update({id(p): p for name, p in module.named_parameters() if name not in missing})
 

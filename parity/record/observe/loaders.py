@@ -13,6 +13,7 @@ from typing import Any
 from ...trace.format import MASK, Record, hexed, pack_digests
 from ..digest.digests import of_text
 from ..digest.fields import Field, leaves, listed, readable
+from .samplers import describe_pass
 
 _MAX_WAITING = 1024
 
@@ -37,7 +38,7 @@ def _numbers(indices: Any) -> list[int] | None:
 class Batch:
     def __init__(self, source: Pass, value: Any, indices: list[int] | None, replay: Record, labels: bool) -> None:
         self.key, self.size, self.indices, self.replay = source.key, source.size, indices, replay
-        self.source = source
+        self.source, self.opens = source, not source.position
         self.fields = [Field(name, tensor) for name, tensor in readable(leaves(value))]
         self.examples = example_digests(self.fields, indices)
         if labels:
@@ -52,7 +53,9 @@ class Batch:
         }
         if self.indices is not None:
             record["indices"] = hexed(of_text(self.indices))
-        detail = {"key": self.key, "indices": self.indices, "examples": pack_digests(self.examples)}
+        detail: Record = {"key": self.key, "indices": self.indices, "examples": pack_digests(self.examples)}
+        if self.opens:
+            detail["opens"] = self.source.facts
         return record | {"detail": detail | self.replay}
 
 
@@ -64,6 +67,7 @@ class Pass:
         self.size = None
         if hasattr(loader.dataset, "__len__") and getattr(loader, "_dataset_kind", 0) == 0:
             self.size = len(loader.dataset)
+        self.facts = describe_pass(loader, self.size)
         self.asked: deque[Any] = deque()
         """Indices that the sampler has given and the loader has yet to deliver."""
         self.waiting: deque[Batch] = deque(maxlen=_MAX_WAITING)

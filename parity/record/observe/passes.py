@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...trace.format import Record
 from .calls import Call
 from .evaluation import Evaluation
+from .signs import Evaluated
 
 # Passes without gradients wait this long to show whether they were part of a training step, as a teacher's are.
 _LOOKBACK = 16
@@ -15,13 +16,18 @@ class Passes:
         self.pending: list[Call] = []
         self.aside = Evaluation()
         """The calls on other threads than the one that trains."""
+        self.loaders = Evaluated()
         self._lists = list_batches, list_calls
         self._evaluation = Evaluation(*self._lists)
+
+    def _evaluated(self, call: Call) -> None:
+        self._evaluation.add(call)
+        self.loaders.evaluated(call)
 
     def add(self, call: Call) -> None:
         self.pending.append(call)
         if len(self.pending) > _LOOKBACK and not self.pending[-_LOOKBACK - 1].grad:
-            self._evaluation.add(self.pending.pop(-_LOOKBACK - 1))
+            self._evaluated(self.pending.pop(-_LOOKBACK - 1))
 
     def behind_backward(self) -> list[Call]:
         """Takes out the calls that a backward pass has come through, with those that fed them."""
@@ -37,12 +43,13 @@ class Passes:
         self.pending = [call for call in rest if call.grad and call in later]
         for call in rest:
             if call not in self.pending:
-                self._evaluation.add(call)
+                self._evaluated(call)
+        self.loaders.trained(calls)
         return calls
 
     def flush(self) -> None:
         for call in self.pending:
-            self._evaluation.add(call)
+            self._evaluated(call)
         self.pending = []
 
     def take_evaluation(self) -> Record | None:

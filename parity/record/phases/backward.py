@@ -67,6 +67,7 @@ class Backward:
     ) -> None:
         recorder = self.recorder
         window, live = recorder.window, recorder.optimizers.live()
+        recorder.loads.confirm(recorder.census)
         if calls := recorder.passes.behind_backward():
             recorder.finish.sources = [batch.source for call in calls for batch in call.batches]
             micro = describe_forward(calls, recorder.loose, recorder.census.module_names, streams) | micro

@@ -26,14 +26,25 @@ from parity.compare.stages import (
     topology,
     trainable,
 )
+from parity.compare.warnings import coverage, loading, training
 
 FIXES: dict[str, dict[str, str]] = tomllib.loads(Path(__file__).with_name("fixes.toml").read_text())
-_SAME_AS = {"ranks-drift": "gradient-sync", "dropout-in-eval-mode": "train-mode"}
+_SAME_AS = {
+    "ranks-drift": "gradient-sync",
+    "dropout-in-eval-mode": "train-mode",
+    "evaluates-in-train-mode": "eval-mode",
+}
 
 
 def _topic(evidence: Evidence) -> str:
     """A pattern that is not named here gets the topic of its cause."""
     match evidence:
+        case coverage.NeverSeen(twice=True):
+            return "sharded-twice"
+        case loading.NotLoaded() if evidence.load.prefix:
+            return "prefix"
+        case training.StillWeights(half=str()):
+            return "master-weights"
         case topology.OtherShards():
             return "shards"
         case dealer.OtherGlobalBatch(repeating=True):

@@ -1,0 +1,40 @@
+"""What a loader's own settings promise of a pass over it."""
+
+from __future__ import annotations
+
+from collections.abc import Sized
+from typing import Any
+
+from ...trace.format import Record
+from .. import context
+
+_WRAPPERS = {"BatchSampler": "sampler", "BatchSamplerShard": "batch_sampler"}
+_EACH_ONCE = ("SequentialSampler", "RandomSampler", "SeedableRandomSampler", "DistributedSampler")
+_SHARDING = ("BatchSamplerShard", "DistributedSampler")
+
+
+def _name(sampler: Any) -> str:
+    """Many projects have a sampler of their own under one of these names."""
+    return type(sampler).__name__ if type(sampler).__module__.startswith(("torch.", "accelerate.")) else ""
+
+
+def _chain(loader: Any) -> list[Any]:
+    chain = [loader.batch_sampler]
+    while inner := _WRAPPERS.get(_name(chain[-1])):
+        chain.append(getattr(chain[-1], inner))
+    return chain
+
+
+def describe_pass(loader: Any, size: int | None) -> Record:
+    """A sampler of the user's own may skip or repeat on purpose, so only torch's and Accelerate's promise anything."""
+    record: Record = {"where": context.where(), "workers": loader.num_workers}
+    chain = _chain(loader)
+    names, last = list(map(_name, chain)), chain[-1]
+    if size is None or names[-1] not in _EACH_ONCE or getattr(last, "replacement", False):
+        return record
+    source = getattr(last, "data_source", getattr(last, "dataset", ()))
+    if not isinstance(source, Sized) or len(source) != size or getattr(last, "_num_samples", None) is not None:
+        return record
+    sharded = [name for name in names if name in _SHARDING]
+    padded = last.total_size - size if sharded == ["DistributedSampler"] else 0
+    return record | {"batches": len(chain[0]), "sharded": sharded, "padded": max(0, padded)}
