@@ -267,7 +267,9 @@ STAGES = (
         "scored step", scored.step, "weights skipped", depends=("trained tensors", "learning rate", "given weights")
     ),
     _whole("scored buffers", scored.buffers, "buffers", follows=(*evaluation.FORWARD_CAUSES, "data-order")),
-    Stage("evaluation", (evaluation.evaluation,), "evaluation", ("evaluation",), When.BETWEEN, On.RUNS),
+    Stage(
+        "evaluation", (evaluation.evaluation,), "evaluation", ("evaluation", "weight-average"), When.BETWEEN, On.RUNS
+    ),
     Stage(
         "saved files",
         (saved.at_the_same_update,),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from .observe.census import Census, Model
 from .observe.entries import Entry
 from .observe.loaders import Batch, Loaders, Pass
 from .observe.models import has_packed_weights, is_wrapper
+from .observe.noise import repeated_noise
 from .observe.optimizers import Optimizers, Stepper
 from .observe.passes import Passes
 from .observe.randomness import Streams
@@ -41,6 +43,8 @@ class Recorder:
         self.finish, self.loads = Finish(), Loads()
         self.updates = self.functional_calls = 0
         self.compiled: list[str] = []
+        self.inductor: str | None = None
+        """Where the default compiler was asked for."""
         self.setup: Record = {}
         self.due_to_stop = self.ended = False
         self.by_hand, self.saves = ByHand(), Saves()
@@ -111,8 +115,12 @@ class Recorder:
             micro["kept"] = stepper.number in micro["kept"]
             if "raw" in micro:
                 micro["raw"] = micro["raw"].get(stepper.number)
+        leaked, stepper.emptied = stepper.emptied and any(micro["kept"] for micro in window.micros[:1]), False
+        once = {} if self.updates else {"missed_loads": self.loads.missed}
+        detail = {key: value for key, value in {"leaked": leaked, **once}.items() if value} | window.detail
         record = {
             "update": self.updates + 1,
+            "detail": detail | ({"compiled": self.inductor} if self._compiler_draws() else {}),
             "tensors": census.describe_fresh(),
             "seeds": window.seeds,
             "edited": window.edited,
@@ -134,6 +142,10 @@ class Recorder:
             self.end_training()
         else:
             self.due_to_stop = last or self.companion.stops()
+
+    def _compiler_draws(self) -> bool:
+        config = sys.modules.get("torch._inductor.config")
+        return self.inductor is not None and not getattr(config, "fallback_random", False)
 
     def end_training(self) -> None:
         self.finish.end_training()
@@ -176,7 +188,11 @@ class Recorder:
         self.loads.confirm(self.census)
         record = {
             "updates": self.updates,
-            "detail": {"missed_loads": self.loads.missed, "evaluated": self.passes.loaders.describe()},
+            "detail": {
+                "missed_loads": self.loads.missed,
+                "evaluated": self.passes.loaders.describe(),
+                "repeated_noise": repeated_noise(self.settings, self.passes.loaders.training),
+            },
             "ending": ending,
             "cut": self.finish.begun,
             "backward_passes_left": len(self.window.micros),

@@ -157,6 +157,8 @@ class BatchDetail(Strict):
     examples: bytes
     labels: list[bytes] = []
     """Under replay: each example's digest in each field that has one integer for it."""
+    ignored: dict[str, int] = {}
+    """By field: how many of its values are -100."""
     opens: Promise | None = None
     """In a pass's first batch."""
     # What replay met when it swapped this batch in.
@@ -289,6 +291,8 @@ class Seed(Strict):
 class Schedule(Strict):
     kind: str = field(name="class")
     where: str | None = None
+    detail: dict[str, Value] = {}
+    """Its settings."""
 
 
 class Step(Strict):
@@ -320,6 +324,31 @@ class State(Strict):
     slots: dict[str, Values]
 
 
+class MissedLoad(Strict):
+    where: str | None
+    keys: int
+    matched: int
+    missed: int
+    first: str
+    prefix: str = ""
+    in_the_keys: bool = False
+    """Whether the prefix is on the state dict's keys, or else on the model's."""
+
+
+class UpdateDetail(Strict):
+    """Events that only explain a difference. Each text is a line of the user's code, or empty."""
+
+    missed_loads: list[MissedLoad] = []
+    clipped_early: str | None = None
+    """Gradients were clipped, and another backward pass followed."""
+    starved: str | None = None
+    """Reentrant checkpointing was given no input with a gradient."""
+    compiled: str | None = None
+    """The default compiler is in use, with random numbers of its own."""
+    leaked: bool = False
+    """The gradients that it starts with came from another optimizer's backward pass."""
+
+
 class Update(Line, tag="update"):
     update: int
     micro: list[Micro]
@@ -339,6 +368,7 @@ class Update(Line, tag="update"):
     """Whether the step was made by hand, or inside backward."""
     unlike: list[tuple[int, str, str]] = []
     """Under replay: tensors that start from more than another draw, with a description of each side's."""
+    detail: UpdateDetail = field(default_factory=UpdateDetail)
 
 
 class EvaluationDetail(Strict):
@@ -422,17 +452,6 @@ class Unused(Strict):
     loss: float
 
 
-class MissedLoad(Strict):
-    where: str | None
-    keys: int
-    matched: int
-    missed: int
-    first: str
-    prefix: str = ""
-    in_the_keys: bool = False
-    """Whether the prefix is on the state dict's keys, or else on the model's."""
-
-
 class EvaluatedSet(Strict):
     """A data set that was evaluated and never trained on, with counts of its batches."""
 
@@ -444,7 +463,16 @@ class EvaluatedSet(Strict):
     with_statistics: int
 
 
+class RepeatedNoise(Strict):
+    """A generator that workers of a training loader drew the same numbers from, for other examples."""
+
+    where: str | None
+    generator: str
+    workers: int
+
+
 class EndDetail(Strict):
+    repeated_noise: RepeatedNoise | None = None
     missed_loads: list[MissedLoad] = []
     evaluated: list[EvaluatedSet] = []
 

@@ -90,4 +90,4 @@ def test_diff_with_its_reruns(stored, monkeypatch, tmp_path, case):
 def test_every_cause_of_format_1_is_pinned():
     pinned = {finding["cause"] for case in (*COMPARED, *DIFFED) for finding in case["result"]["findings"]}
     causes = {"nondeterminism", *(cause for stage in STAGES for cause in stage.causes)}
-    assert causes - pinned == {"dropout", "leftover-files", "optimizer-state", "saved-weights"}
+    assert causes - pinned == {"dropout", "leftover-files", "optimizer-state", "saved-weights", "weight-average"}

@@ -3,11 +3,13 @@
 import re
 from pathlib import Path
 
+import forked
 import pytest
-from conftest import cli, script
+from conftest import cli, outcome, script
 
 from parity.compare.warnings import inspect
 from parity.report.conclusion import warning
+from parity.verify.rules import ReplayOptions, Rules
 
 
 def warnings(traces, words):
@@ -21,6 +23,8 @@ def warnings(traces, words):
         ("2 accelerate own-sampler", "examples-never-seen", "38 of its 70 examples.*drop the DistributedSampler"),
         ("2 seed-by-rank", "examples-never-seen", "one seed on all ranks"),
         ("stream", "examples-repeat", r"alone.py:\d+ comes 2 times.*get_worker_info"),
+        ("noisy own", "repeated-noise", "2 workers.*from dataset.own"),
+        ("noisy one-seed", "repeated-noise", "torch's global stream"),
         ("2 padded", "evaluation-repeats", "repeats 1 of its 21"),
         ("stays-in-train-mode", "evaluates-in-train-mode", "6 evaluated batches.*statistics learn"),
         ("stays-in-train-mode instance-norm dropout", "evaluates-in-train-mode", "dropout is on[.]"),
@@ -45,6 +49,8 @@ def test_a_fault_is_told(traces, words, cause, said):
         "stream shares",
         "refreshes samples dropout",
         "stays-in-train-mode instance-norm",
+        "noisy",
+        "noisy seeded-by-index",
         "new-head",
         "compiled-keys second-try",
         "compiled-keys spare",
@@ -53,6 +59,11 @@ def test_a_fault_is_told(traces, words, cause, said):
 )
 def test_a_sound_habit_gets_no_warning(traces, words):
     assert warnings(traces, words) == []
+
+
+def test_replay_does_not_take_repeated_noise_for_luck(tmp_path):
+    sides = script("alone.py", "noisy"), script("alone.py", "noisy", "own")
+    assert outcome(forked.diff(*sides, tmp_path, Rules(replay=ReplayOptions(True)))) == ("diverged", "rng", 1)
 
 
 def test_strict_and_the_report():

@@ -41,10 +41,13 @@ if "reversed" in CHANGES:
 
 
 def step(optimizer, loss):
-    optimizer.zero_grad()
+    if "clears-after" not in CHANGES:
+        optimizer.zero_grad()
     scaler.scale(loss * 8).backward()
     scaler.step(optimizer)
     scaler.update()
+    if "clears-after" in CHANGES:
+        optimizer.zero_grad()
 
 
 def iteration(batch):

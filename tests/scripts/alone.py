@@ -41,6 +41,18 @@ class Stream(data.IterableDataset):
         return (train_set[n] for n in range(70) if "shares" not in WORDS or n % worker.num_workers == worker.id)
 
 
+class Noisy(data.Dataset):
+    def __init__(self):
+        self.own = torch.Generator()
+
+    def __len__(self):
+        return len(train_set)
+
+    def __getitem__(self, index):
+        generator = self.own.manual_seed(index) if "seeded-by-index" in WORDS else self.own if "own" in WORDS else None
+        return train_set[index][0] + torch.randn(4, generator=generator) / 9, train_set[index][1]
+
+
 sampler = data.RandomSampler(train_set)
 if "weighted" in WORDS:
     sampler = data.WeightedRandomSampler(torch.rand(70), 30, generator=torch.Generator().manual_seed(rank))
@@ -49,6 +61,9 @@ elif world > 1 and ("accelerate" not in WORDS or "own-sampler" in WORDS):
 loader = data.DataLoader(train_set, 4, sampler=sampler, drop_last=True)
 if "stream" in WORDS:
     loader = data.DataLoader(Stream(), 5, num_workers=2)
+if "noisy" in WORDS:
+    begin = (lambda worker: torch.manual_seed(0)) if "one-seed" in WORDS else None
+    loader = data.DataLoader(Noisy(), 5, num_workers=2, worker_init_fn=begin)
 validation = data.DataLoader(held, 4, sampler=data.DistributedSampler(held, world, rank) if "padded" in WORDS else None)
 model, optimizer = net, torch.optim.SGD(net.parameters(), 1e-3)
 if "accelerate" in WORDS:

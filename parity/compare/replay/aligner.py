@@ -11,6 +11,7 @@ from parity.compare.runs import Rank, Run
 from parity.compare.stages.evaluation import listed_batches
 from parity.compare.stages.gradients import averaging
 from parity.compare.stages.initial import unpaired
+from parity.compare.stages.randomness import WorkersRepeat, noise_of
 from parity.console import some
 from parity.trace.schema import Batch, Tensor
 
@@ -127,6 +128,8 @@ class Aligner:
                 self.alignment.obstruct(f"only {copying[0]} steps on master weights, and not on its model's own")
                 return
         self._epochs(context)
+        if len(noisy := [(run, noise) for run in context.runs if (noise := noise_of(run))]) == 1:
+            self._report(context, WorkersRepeat(noisy[0][1], side=noisy[0][0].who, subject=noisy[0][1].generator))
         repeating = [(run, h.repeats_at) for run, h in zip(context.runs, self._habits, strict=True) if h.repeats_at]
         if len(repeating) == 1:
             run, update = repeating[0]

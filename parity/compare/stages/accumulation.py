@@ -30,6 +30,13 @@ class OtherZeroing(Evidence):
         return f"{self.side} clears its gradients before micro-batch {self.micro}, and loses the earlier ones."
 
 
+class Leaked(Evidence):
+    cause = "accumulation"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"{self.side} starts this update with gradients that the other optimizer's backward pass left here."
+
+
 def _later(side: Rank, context: Context) -> int:
     return side.update.later.count if side.update.later and context.both_current else 0
 
@@ -51,5 +58,7 @@ def zeroing(pair: Pair) -> Evidence | None:
             return None
         keeps, clears = pair.ordered(mine.kept)
         row = [f"gradients before micro-batch {number}", *("kept" if x.kept else "cleared" for x in (mine, theirs))]
+        if number == 1 and keeps.update.detail.leaked:
+            return Leaked(side=keeps.who, rows=[row], where=keeps.at("builds this optimizer", keeps.optimizer.where))
         return OtherZeroing(number, side=keeps.who if number == 1 else clears.who, rows=[row])
     return None

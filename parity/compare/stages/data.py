@@ -16,6 +16,17 @@ class OtherBatchSize(Evidence):
         return f"The batches{in_micro_batch(self.micro)} have other sizes."
 
 
+class ShortBatch(Evidence):
+    cause = "data-order"
+    size: int
+    other: Who
+    dropped: bool
+
+    def sentence(self, a: Who, b: Who) -> str:
+        what = "drops it, and begins the next" if self.dropped else "fills it up"
+        return f"{self.side} ends an epoch on a short batch of {self.size}. {self.other} {what}."
+
+
 class OtherOrder(Evidence):
     cause = "data-order"
     micro: int | None
@@ -46,6 +57,15 @@ class OtherContent(Evidence):
         if not self.some_fields_agree:
             text += " No field agrees, so the data sets may also hold other examples."
         return text
+
+
+class OtherMasking(Evidence):
+    cause = "data-content"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        _, mine, theirs = self.rows[0]
+        more = f"{a if mine > theirs else b} has {abs(mine - theirs):,} more"
+        return f"Field {self.subject} differs: {more} of -100, the label that a loss leaves out."
 
 
 class OtherInputs(Evidence):
@@ -148,6 +168,25 @@ def _size(record: Micro) -> int:
     return sum(batch.examples for batch in record.batches) or (record.detail.rows if record.detail else 0)
 
 
+def _short_batch(micro: MicroPair, row: Row) -> Evidence | None:
+    first_is_short = _size(micro.a) < _size(micro.b)
+    (short, full), (side, other) = micro.records[:: 1 if first_is_short else -1], micro.pair.ordered(first_is_short)
+    if not (short.batches and full.batches and short.batches[0].key and full.batches[0].key):
+        return None
+    usual = next(micro.context.runs[not first_is_short].updates_of(side.number)).micro[:1]
+    if [_size(each) for each in usual] != [_size(full)] or not short.batches[0].of:
+        return None
+    dropped = full.batches[0].key.endswith("-0")
+    if not dropped and short.batches[0].of != full.batches[0].of:
+        return None
+    return ShortBatch(_size(short), other.who, dropped, side=side.who, subject="batch size", rows=[row])
+
+
+def _ignored(record: Micro, name: str | None) -> int | None:
+    details = (batch.detail for batch in record.batches if name in [field.name for field in batch.fields])
+    return next((detail.ignored.get(name or "", 0) for detail in details if detail), None)
+
+
 def batch(micro: MicroPair) -> Evidence | None:
     a, b = micro.records
     if not micro.both_called:
@@ -158,7 +197,9 @@ def batch(micro: MicroPair) -> Evidence | None:
         return None
     if _size(a) and _size(b) and _size(a) != _size(b):
         row = ["examples in the batch", _size(a), _size(b)]
-        return OtherBatchSize(micro.number, side=micro.pair.b.who, subject="batch size", rows=[row])
+        return _short_batch(micro, row) or OtherBatchSize(
+            micro.number, side=micro.pair.b.who, subject="batch size", rows=[row]
+        )
     both_load = bool(a.batches and b.batches)
     indexed = both_load and all(_indices(a) + _indices(b))
     same_examples = a.example_digests() and a.example_digests() == b.example_digests()
@@ -177,7 +218,9 @@ def batch(micro: MicroPair) -> Evidence | None:
     partly_same = bool(contents(mine) & contents(theirs))
     drawn = not both_load and bool(other_states(a.drawn, b.drawn))
     if indexed or (partly_same and not drawn):
-        unsure = [] if partly_same else ["data-order"]
+        unsure, ignored = [] if partly_same else ["data-order"], (_ignored(a, name), _ignored(b, name))
+        if micro.context.both_current and None not in ignored and ignored[0] != ignored[1]:
+            return OtherMasking(subject=name, rows=[[f"values of -100 in {name}", *ignored], *rows])
         return OtherContent(micro.number, indexed, partly_same, subject=name, rows=rows, alternatives=unsure)
     unsure = ["data-content", "rng"] if drawn else ["data-content"]
     return OtherInputs(micro.number, drawn, side=micro.pair.b.who, rows=rows, alternatives=unsure)

@@ -7,6 +7,7 @@ from parity.compare.closeness import LAST_BITS, apart, relative
 from parity.compare.context import Context
 from parity.compare.evidence import Evidence, Row, Who
 from parity.compare.pairing.totals import Totals
+from parity.compare.stages.averages import other_average
 from parity.compare.stages.data import OtherBatchSize
 from parity.compare.stages.predictions import Misplaced, predictions
 from parity.compare.stages.preparation import first_unlike
@@ -160,7 +161,9 @@ def difference(context: Context) -> Evidence | None:
 def evaluation(context: Context) -> Evidence | None:
     alignment = context.alignment
     if alignment is None:
-        return difference(context)
+        found = difference(context)
+        numbers = isinstance(found, OtherPredictions) and found.same_batches and context.both_current
+        return (found and numbers and other_average(context, found)) or found
     if context.epochs_parted:
         alignment.leave("evaluation and the run's length, since the epochs have other lengths")
         return None

@@ -2,11 +2,12 @@
 
 import math
 
-from parity.compare.closeness import apart, relative
+from parity.compare.closeness import LAST_BITS, apart, relative
 from parity.compare.evidence import Evidence, Row, Who, in_micro_batch
 from parity.compare.pairing.gaps import gap_rows
 from parity.compare.pairing.micro import MicroPair
 from parity.compare.pairing.pair import Pair
+from parity.compare.stages.initial import never_filled
 from parity.trace.balance import elements
 from parity.trace.schema import NO_SKETCH, UNCHANGED, Packed, Values
 
@@ -37,6 +38,25 @@ class OtherBuffers(Evidence):
         )
 
 
+class CompilersNoise(Evidence):
+    cause = "rng"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return (
+            f"Both models draw random numbers from the same state, but only {self.side} is compiled, "
+            "and the compiler makes its dropout masks in another way."
+        )
+
+
+def _compiled_noise(micro: MicroPair, rows: list[Row], distance: float) -> Evidence | None:
+    compiled = [side for side in micro.pair.sides if side.update.detail.compiled is not None]
+    known = micro.context.both_current and all(side.update.gradients.detail for side in micro.pair.sides)
+    if not (known and len(compiled) == 1 and micro.a.rng and micro.b.rng and distance > LAST_BITS):
+        return None
+    where = compiled[0].at("compiles", compiled[0].update.detail.compiled)
+    return CompilersNoise(side=compiled[0].who, rows=rows, where=where, alternatives=["forward"])
+
+
 def outputs(micro: MicroPair) -> Evidence | None:
     a, b = micro.records
     if not micro.forward_suspect:
@@ -64,7 +84,11 @@ def outputs(micro: MicroPair) -> Evidence | None:
     rows.append(["loss", a.loss.value, b.loss.value])
     distance = relative(a.sketch, b.sketch) if alike else relative([a.loss.value], [b.loss.value])
     unsure = ["loss"] if after_layers else []
-    return OtherOutputs(micro.number, alike, after_layers, rows=rows, distance=distance, alternatives=unsure)
+    return (
+        never_filled(micro.pair)
+        or _compiled_noise(micro, rows, distance)
+        or OtherOutputs(micro.number, alike, after_layers, rows=rows, distance=distance, alternatives=unsure)
+    )
 
 
 def buffers(pair: Pair) -> Evidence | None:

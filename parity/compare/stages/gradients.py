@@ -1,6 +1,8 @@
 """The gradients: as backward leaves them, across ranks, and after clipping."""
 
-from parity.compare.closeness import apart
+import math
+
+from parity.compare.closeness import LAST_BITS, apart
 from parity.compare.evidence import Evidence, Row, Who
 from parity.compare.pairing.gaps import Gap, gap_rows
 from parity.compare.pairing.pair import Pair
@@ -23,6 +25,31 @@ class OtherClipping(Evidence):
     def sentence(self, a: Who, b: Who) -> str:
         return (
             "The backward passes give the same gradients, but they are clipped or scaled differently before the step."
+        )
+
+
+class ClipsScaled(Evidence):
+    cause = "clipping"
+    scale: float
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"{self.side} clips its gradients while they still carry the loss scale of {self.scale:,g}."
+
+
+class ClipsEarly(Evidence):
+    cause = "clipping"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"{self.side} clips before the update's last backward pass, and the other run does not."
+
+
+class Starved(Evidence):
+    cause = "gradient"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return (
+            f"{self.subject} gets no gradient in {self.side}, which uses reentrant checkpointing on inputs "
+            "that need none. Nothing inside it is then trained."
         )
 
 
@@ -98,15 +125,34 @@ def other_clipping(pair: Pair, alternatives: list[str]) -> Evidence:
     rows.append(["norm at the step", mine.sketch[0], theirs.sketch[0]])
     clips = [(side, side.update.gradients.clip) for side in pair.sides]
     where = [line for side, clip in clips if clip for line in side.at("clips", clip.where)]
+    norms = list(map(_norm_before, both))
+    for side, norm, other in zip(pair.sides, norms, reversed(norms), strict=True):
+        scale = side.update.micro[-1].loss.scale if side.update.micro else None
+        if norm and other and scale and scale > 1 and math.isclose(norm, other * scale, rel_tol=1e-3):
+            return ClipsScaled(scale, side=side.who, rows=rows, where=where)
     side = pair.a if theirs.clip and not mine.clip else pair.b
     return OtherClipping(side=side.who, rows=rows, where=where, alternatives=alternatives)
+
+
+def _clips_early(pair: Pair) -> Evidence | None:
+    early = [side for side in pair.sides if side.update.detail.clipped_early is not None]
+    if len(early) != 1 or not (pair.context.both_current and all(side.update.gradients.detail for side in pair.sides)):
+        return None
+    row = ["norm at the step", *(side.update.gradients.sketch[0] for side in pair.sides)]
+    return ClipsEarly(side=early[0].who, rows=[row], where=early[0].at("clips", early[0].update.detail.clipped_early))
 
 
 def _other_gradients(gaps: list[Gap], pair: Pair) -> Evidence:
     worst = gaps[0]
     missing_in = next((side.who for side, norm in zip(pair.sides, worst.norms, strict=True) if norm is None), None)
     rows = gap_rows(gaps, "gradient norm")
-    return OtherGradients(len(gaps), missing_in, subject=worst.name or None, rows=rows, distance=worst.distance)
+    for side, other, norm in zip(pair.sides, reversed(pair.sides), worst.norms, strict=True):
+        mine, theirs = side.update.detail, other.update.detail
+        if norm is None and mine.starved is not None and theirs.starved is None:
+            return Starved(side=side.who, subject=worst.name, rows=rows, where=side.at("checkpoints", mine.starved))
+    return _clips_early(pair) or OtherGradients(
+        len(gaps), missing_in, subject=worst.name or None, rows=rows, distance=worst.distance
+    )
 
 
 def _at_the_step(pair: Pair) -> Evidence | None:
@@ -121,6 +167,9 @@ def _at_the_step(pair: Pair) -> Evidence | None:
     before = _before_clipping(mine), _before_clipping(theirs)
     if before[0] and before[0] == before[1]:
         return other_clipping(pair, [])
+    scaled = all(micro.loss.scale for side in pair.sides for micro in side.update.micro[-1:])
+    if scaled and not treated_otherwise and gaps[0].distance < LAST_BITS:  # Taking a scale out changes no last bit.
+        return _other_gradients(gaps, pair)
     # The probe only samples each tensor, so this is likely rather than sure.
     same_at_first = mine.probe == theirs.probe and (mine.changed or theirs.changed)
     if same_at_first and (treated_otherwise or None in before or _norm_before(mine) != _norm_before(theirs)):

@@ -4,8 +4,10 @@ from parity.compare.closeness import apart, relative
 from parity.compare.evidence import Evidence, Row, Who
 from parity.compare.pairing.pair import Pair
 from parity.compare.runs import Rank
+from parity.console import plural
 from parity.trace.balance import elements
 from parity.trace.format import unspan
+from parity.trace.schema import MissedLoad
 
 
 class Architecture(Evidence):
@@ -58,6 +60,24 @@ class OtherStart(Evidence):
         return text
 
 
+class MissedByALoad(Evidence):
+    cause = "initial-weights"
+    load: MissedLoad
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"{self.subject} starts from other values. In {self.side}, {missed(self.load)}"
+
+
+class NeverFilled(Evidence):
+    cause = "initial-weights"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return (
+            f"The outputs differ, and the buffer {self.subject} looks never to have been filled in {self.side}. "
+            "It is not persistent, so no state dict holds it."
+        )
+
+
 class NotAnotherDraw(Evidence):
     cause = "initial-weights"
     count: int
@@ -68,6 +88,33 @@ class NotAnotherDraw(Evidence):
             f"{self.count} of {self.of} tensors start from more than just another draw: "
             f"another initialiser, another constant, or weights that were not loaded. The first is {self.subject}."
         )
+
+
+def missed(load: MissedLoad) -> str:
+    text = (
+        f"load_state_dict{f' at {load.where}' if load.where else ''} matched {load.matched:,} of its "
+        f"{plural(load.keys, 'key')}, and left {plural(load.missed, 'parameter')} unloaded, "
+        f"the first being {load.first}."
+    )
+    whose = "stored" if load.in_the_keys else "model's"
+    return f"{text} Only the {whose} names begin with {load.prefix!r}." if load.prefix else text
+
+
+def never_filled(pair: Pair) -> Evidence | None:
+    """Memory that was only set aside holds zeros, or numbers of no sensible size."""
+    for number, other in pair.tensors.items() if pair.a.updates == 1 else ():
+        both = pair.a.tensors[number], pair.b.tensors[other]
+        norms = [tensor.sketch[0] for tensor in both]
+        empty = [not 1e-20 < norm < 1e20 for norm in norms]
+        if both[0].kind == both[1].kind == "cache" and both[0].layout == both[1].layout and empty[0] != empty[1]:
+            name = pair.a.name(number)
+            return NeverFilled(
+                side=pair.sides[empty[1]].who,
+                subject=name,
+                rows=[[f"norm of {name}", *norms]],
+                alternatives=["forward"],
+            )
+    return None
 
 
 def unpaired(pair: Pair) -> tuple[Rank, Rank, int] | None:
@@ -134,6 +181,10 @@ def other_start(pair: Pair, seen: int) -> Evidence | None:
     if not differing:
         return None
     number, mine, theirs = differing[0]
+    loads = [(side, load) for side in pair.sides if side.current for load in side.update.detail.missed_loads[:1]]
+    if len(loads) == 1 and not (mine if loads[0][0] is a else theirs).loaded:
+        row = [f"norm of {a.name(number)}", mine.sketch[0], theirs.sketch[0]]
+        return MissedByALoad(loads[0][1], side=loads[0][0].who, subject=a.name(number), rows=[row])
     built = [side for side, tensor in ((a, mine), (b, theirs)) if not tensor.loaded]
     return OtherStart(
         len(differing),

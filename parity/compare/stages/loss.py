@@ -20,6 +20,19 @@ class ScaledLoss(Evidence):
         return f"{text} That is the number of micro-batches in an update." if self.by_the_window else text
 
 
+class ShortWindow(Evidence):
+    cause = "accumulation"
+    sizes: tuple[int, int]
+    other: Who
+
+    def sentence(self, a: Who, b: Who) -> str:
+        short, full = self.sizes
+        return (
+            f"This window is short, as an epoch's last may be: {short} of {full} micro-batches. "
+            f"{self.side} still divides the loss by {full}, and {self.other} by {short}."
+        )
+
+
 class OtherLossScale(Evidence):
     cause = "precision"
 
@@ -57,6 +70,15 @@ def _whole_ratio(mine: float, theirs: float) -> int | None:
     return round(ratio) if 1.5 < ratio < 1e9 and math.isclose(ratio, round(ratio), rel_tol=1e-5) else None
 
 
+def _short_window(micro: MicroPair, rows: list[Row]) -> Evidence | None:
+    pair, values = micro.pair, (abs(micro.a.loss.value), abs(micro.b.loss.value))
+    short, full = len(pair.a.update.micro), len(next(micro.context.runs[0].updates_of(pair.a.number)).micro)
+    if short >= full or not math.isclose(min(values) * full, max(values) * short, rel_tol=1e-5):
+        return None
+    smaller, other = pair.ordered(values[0] < values[1])
+    return ShortWindow((short, full), other.who, side=smaller.who, rows=rows)
+
+
 def given_the_same_outputs(micro: MicroPair) -> bool:
     """Whether replay put the first run's outputs in place of the second's, so that the loss can be judged alone."""
     same_window = len(micro.pair.a.update.micro) == len(micro.pair.b.update.micro)
@@ -77,6 +99,8 @@ def loss(micro: MicroPair) -> Evidence | None:
     same_function = mine.function == theirs.function
     if not same_function:
         rows.append(["loss function", mine.function, theirs.function])
+    if short := _short_window(micro, rows):
+        return short
     if ratio := _whole_ratio(mine.value, theirs.value):
         smaller = pair.b if abs(theirs.value) < abs(mine.value) else pair.a
         by_the_window = same_function and ratio == len(pair.a.update.micro)

@@ -4,6 +4,8 @@ from typing import Literal
 
 from parity.compare.evidence import Evidence, Row, Who, in_micro_batch
 from parity.compare.pairing.micro import MicroPair, other_states
+from parity.compare.runs import Run
+from parity.trace.schema import RepeatedNoise
 
 Reason = Literal["unwatched", "other seed", "seeded again", "extra draw"]
 
@@ -27,6 +29,26 @@ class OtherState(Evidence):
             why += " An evaluation ran just before."
         which = in_micro_batch(self.micro)
         return f"Both runs draw random numbers{which}, but {self.subject}'s stream is in another state. {why}"
+
+
+class WorkersRepeat(Evidence):
+    cause = "rng"
+    noise: RepeatedNoise
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"Only in {self.side} does the augmentation come round again. {repeats(self.noise)}"
+
+
+def repeats(noise: RepeatedNoise) -> str:
+    loader = f"the loader at {noise.where}" if noise.where else "the training loader"
+    return (
+        f"{noise.workers} workers of {loader}, counted over its epochs, drew the same numbers from {noise.generator}."
+    )
+
+
+def noise_of(run: Run) -> RepeatedNoise | None:
+    """Ask once the run has been read to its end."""
+    return next(filter(None, (end.detail.repeated_noise for end in run.ends)), None)
 
 
 def random_state(micro: MicroPair) -> Evidence | None:

@@ -34,12 +34,17 @@ class OtherRate(Evidence):
     tensor: str | None
     cadence: Cadence | None
     by_ranks: bool = False
+    settings: list[str] = []
+    """Those in which the schedules differ."""
+    schedule: str = ""
 
     def sentence(self, a: Who, b: Who) -> str:
         whose = f" of {self.tensor}" if self.tensor else ""
         text = f"The learning rate{whose} is {self.rates[0]!r} in {a}, and {self.rates[1]!r} in {b}."
         if self.by_ranks and not self.cadence:
             return f"{text} It follows the number of ranks, though the global batch does not."
+        if self.settings and not self.cadence:
+            return f"{text} Their {self.schedule} schedules differ in {' and '.join(self.settings)}."
         return f"{text} {self.side} {self.cadence}." if self.cadence else text
 
 
@@ -70,6 +75,16 @@ def _built_at(side: Rank) -> list[str]:
     return side.at("builds its optimizer", side.optimizer.where)
 
 
+def _other_settings(pair: Pair) -> list[Row]:
+    mine, theirs = (side.optimizer.schedule for side in pair.sides)
+    if not (mine and theirs and mine.kind == theirs.kind):
+        return []
+    shared = (name for name in mine.detail if name in theirs.detail)
+    return [
+        [name, mine.detail[name], theirs.detail[name]] for name in shared if mine.detail[name] != theirs.detail[name]
+    ]
+
+
 def learning_rate(pair: Pair) -> Evidence | None:
     a, b = pair.sides
     if BY_HAND in (a.optimizer.kind, b.optimizer.kind):
@@ -88,7 +103,7 @@ def learning_rate(pair: Pair) -> Evidence | None:
             cadence = _cadence(side)
         tensor = a.name(number) if len(a.optimizer.lr) + len(b.optimizer.lr) > 2 else None
         where = _built_at(a) + _built_at(b)
-        return OtherRate(
-            rates, tensor, cadence, _by_ranks(pair, rates), side=side.who, subject="lr", rows=rows, where=where
-        )
+        settings, kind = _other_settings(pair), a.optimizer.schedule.kind if a.optimizer.schedule else ""
+        facts = rates, tensor, cadence, _by_ranks(pair, rates), [row[0] for row in settings], kind
+        return OtherRate(*facts, side=side.who, subject="lr", rows=rows + settings, where=where)
     return None

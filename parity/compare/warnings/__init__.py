@@ -7,6 +7,7 @@ from parity.compare.runs import Run
 from parity.compare.warnings.coverage import NeverSeen, NeverSeenWatch, RepeatWatch
 from parity.compare.warnings.evaluating import PaddedWatch, TrainModeWatch
 from parity.compare.warnings.loading import NotLoadedWatch
+from parity.compare.warnings.noise import SameNoiseWatch
 from parity.compare.warnings.order import SameOrderWatch
 from parity.compare.warnings.ranks import Drift, DriftWatch, SameExamples, SameExamplesWatch
 from parity.compare.warnings.training import DropoutWatch, StillWeightsWatch
@@ -24,6 +25,7 @@ WATCHES = (
     RepeatWatch,
     PaddedWatch,
     TrainModeWatch,
+    SameNoiseWatch,
     NotLoadedWatch,
 )
 

@@ -2,8 +2,8 @@
 
 from parity.compare.evidence import Evidence, Who
 from parity.compare.runs import Run
-from parity.compare.warnings.watch import Watch, at
-from parity.console import plural
+from parity.compare.stages.initial import missed
+from parity.compare.warnings.watch import Watch
 from parity.trace.schema import MissedLoad
 
 
@@ -12,15 +12,7 @@ class NotLoaded(Evidence):
     load: MissedLoad
 
     def sentence(self, a: Who, b: Who) -> str:
-        load = self.load
-        text = (
-            f"load_state_dict{at(load.where)} matched {load.matched:,} of its {plural(load.keys, 'key')}, and left "
-            f"{plural(load.missed, 'parameter')} unloaded, the first being {load.first}."
-        )
-        if not load.prefix:
-            return text
-        whose = "stored" if load.in_the_keys else "model's"
-        return f"{text} Only the {whose} names begin with {load.prefix!r}."
+        return missed(self.load)
 
 
 class NotLoadedWatch(Watch):

@@ -2,13 +2,32 @@
 
 from __future__ import annotations
 
+import os
 from threading import get_ident
 from typing import Any
 
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from ...trace.format import Record
 from ..guard import Guard, Hook
+from ..observe import noise
 from ..recorder import Recorder
+
+
+def _watch_workers(settings: Record) -> None:
+    """Under a guard of its own, since the recorder's is off in a worker."""
+    told: set[int] = set()
+
+    def fetch(fetcher: Any, indices: Any) -> Hook:
+        if get_worker_info() is not None and os.getpid() not in told:
+            told.add(os.getpid())
+            before = noise.generators(fetcher)
+            yield
+            noise.tell_parent(settings, fetcher, indices, before)
+
+    Guard(lambda error: None).wrap(_MapDatasetFetcher, "fetch", fetch)
 
 
 def attach(guard: Guard, recorder: Recorder) -> None:
@@ -40,6 +59,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
             loading.discard(get_ident())
         return recorder.fetched(source, iterator, value)
 
+    _watch_workers(recorder.settings)
     guard.wrap(_BaseDataLoaderIter, "__init__", begin_pass)
     guard.wrap(_BaseDataLoaderIter, "_reset", begin_pass)
     guard.wrap(_BaseDataLoaderIter, "_next_index", next_index)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -77,7 +78,18 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     def attach_flat(module: Any) -> None:
         guard.wrap(getattr(module, "FlatParamHandle", None), "shard", flattened)
 
+    def checkpointed(inputs: Any) -> Hook:
+        call = recorder.threads.calls.get(get_ident())
+        if call and call.grad and not any(torch.is_tensor(each) and each.requires_grad for each in inputs):
+            recorder.window.detail.setdefault("starved", context.where() or "")
+        yield
+
+    def attach_checkpoint(module: Any) -> None:
+        guard.wrap(module, "check_backward_validity", checkpointed)
+
     def compiled(*args: Any, **kwargs: Any) -> Hook:
+        if kwargs.get("backend", "inductor") == "inductor" and not kwargs.get("disable"):
+            recorder.inductor = context.where() or ""
         if (
             args
             and callable(args[0])
@@ -91,6 +103,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     guard.wrap(torch.nn.Module, "load_state_dict", state_loaded)
     guard.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", ddp_built)
     guard.wrap(torch, "compile", compiled)
+    when_imported("torch.utils.checkpoint", lambda module: guard.run(attach_checkpoint, module))
     for name in ("_flat_param", "flat_param"):
         when_imported(f"torch.distributed.fsdp.{name}", lambda module: guard.run(attach_flat, module))
     if recorder.settings.get("for_replay"):

@@ -95,4 +95,5 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     guard.wrap(torch.optim.Optimizer, "__init__", built)
     guard.wrap(torch.optim.Optimizer, "state_dict", state_moved)
     guard.wrap(torch.optim.Optimizer, "load_state_dict", state_moved)
-    guard.wrap(torch.optim.lr_scheduler.LRScheduler, "__init__", schedule_built)
+    for kind in (torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        guard.wrap(kind, "__init__", schedule_built)

@@ -10,12 +10,15 @@ import weakref
 from collections import deque
 from typing import Any
 
+import torch
+
 from ...trace.format import MASK, Record, hexed, pack_digests
 from ..digest.digests import of_text
 from ..digest.fields import Field, leaves, listed, readable
 from .samplers import describe_pass
 
 _MAX_WAITING = 1024
+_IGNORED = -100
 
 
 def example_digests(fields: list[Field], indices: list[int] | None) -> list[int]:
@@ -39,7 +42,10 @@ class Batch:
     def __init__(self, source: Pass, value: Any, indices: list[int] | None, replay: Record, labels: bool) -> None:
         self.key, self.size, self.indices, self.replay = source.key, source.size, indices, replay
         self.source, self.opens = source, not source.position
-        self.fields = [Field(name, tensor) for name, tensor in readable(leaves(value))]
+        found = readable(leaves(value))
+        self.fields = [Field(name, tensor) for name, tensor in found]
+        counts = ((name, int((tensor == _IGNORED).sum())) for name, tensor in found if tensor.dtype == torch.int64)
+        self.ignored = {name: count for name, count in counts if count}
         self.examples = example_digests(self.fields, indices)
         if labels:
             classes = [field.rows for field in self.fields if not field.floating and field.elements == len(field.rows)]
@@ -54,6 +60,8 @@ class Batch:
         if self.indices is not None:
             record["indices"] = hexed(of_text(self.indices))
         detail: Record = {"key": self.key, "indices": self.indices, "examples": pack_digests(self.examples)}
+        if self.ignored:
+            detail["ignored"] = self.ignored
         if self.opens:
             detail["opens"] = self.source.facts
         return record | {"detail": detail | self.replay}

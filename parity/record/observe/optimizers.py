@@ -15,6 +15,7 @@ from .census import Census
 from .entries import Entry
 
 _MAX_FINAL_STATES = 16
+_SCHEDULE_STATE = ("last_epoch", "verbose", "best", "mode_worse", "num_bad_epochs", "cooldown_counter", "T_cur")
 
 
 def _setting(value: Any) -> Any:
@@ -29,6 +30,15 @@ def _setting(value: Any) -> Any:
     return value if value is None or isinstance(value, (bool, int)) else type(value).__name__
 
 
+def _schedule_settings(schedule: Any) -> Record:
+    """With those of a partial function, which is how transformers keeps its warm-up."""
+    given = dict(vars(schedule))
+    for function in given.get("lr_lambdas", ())[:1]:
+        given.update(getattr(function, "keywords", {}))
+    simple = (name for name, value in given.items() if isinstance(value, (bool, int, float, str)))
+    return {name: _setting(given[name]) for name in simple if name[0] != "_" and name not in _SCHEDULE_STATE}
+
+
 class Stepper:
     """Whatever makes an update: an optimizer, several together, or the script by hand."""
 
@@ -36,7 +46,9 @@ class Stepper:
 
     def __init__(self, number: int, where: str | None) -> None:
         self.number, self.where = number, where
-        self.schedules: list[tuple[Any, str | None]] = []
+        self.schedules: list[tuple[Any, Record]] = []
+        self.emptied = False
+        """Whether a backward pass has begun, since its last step, while it held no gradients."""
         self._written: Record = {}
 
     def groups(self) -> list[dict[str, Any]]:
@@ -77,10 +89,10 @@ class Stepper:
             "members": [spans(sorted(entry.number for entry in group)) for group in self.members(census)],
         }
         record = {"number": self.number, "lr": [_setting(group.get("lr")) for group in groups]}
-        live = [(schedule(), where) for schedule, where in self.schedules if schedule() is not None]
+        live = [(schedule(), facts) for schedule, facts in self.schedules if schedule() is not None]
         if live:
             record["schedule_steps"] = _setting(getattr(live[-1][0], "last_epoch", None))
-        now["schedule"] = {"class": type(live[-1][0]).__name__, "where": live[-1][1]} if live else None
+        now["schedule"] = live[-1][1] if live else None
         record.update({key: value for key, value in now.items() if self._written.get(key, ()) != value})
         self._written = now
         return record
@@ -181,7 +193,8 @@ class Optimizers:
         optimizer = schedule.optimizer
         while isinstance(inner := vars(optimizer).get("optimizer"), torch.optim.Optimizer):  # A framework's wrapper.
             optimizer = inner
-        self.watch(optimizer).schedules.append((weakref.ref(schedule), where))
+        facts = {"class": type(schedule).__name__, "where": where, "detail": _schedule_settings(schedule)}
+        self.watch(optimizer).schedules.append((weakref.ref(schedule), facts))
 
     def live(self) -> list[Watched]:
         self._watched = {key: watched for key, watched in self._watched.items() if watched.optimizer() is not None}

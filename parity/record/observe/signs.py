@@ -64,11 +64,12 @@ class Evaluated:
     """Passes over loaders whose batches were only evaluated. One of a training set's size may be refreshing a norm."""
 
     def __init__(self) -> None:
-        self._trained: set[int | None] = set()
+        self.training: dict[int | None, str | None] = {}
+        """The size of each data set that is trained on, and where its loader is used."""
         self._by_size: dict[int | None, Record] = {}
 
     def trained(self, calls: list[Call]) -> None:
-        self._trained.update(batch.size for call in calls for batch in call.batches)
+        self.training.update({batch.size: batch.source.facts["where"] for call in calls for batch in call.batches})
 
     def evaluated(self, call: Call) -> None:
         for batch in call.batches[:1]:
@@ -85,7 +86,7 @@ class Evaluated:
         return facts | {"batches": 0, "with_dropout": 0, "with_statistics": 0}
 
     def describe(self) -> list[Record]:
-        return [record for size, record in self._by_size.items() if size not in self._trained]
+        return [record for size, record in self._by_size.items() if size not in self.training]
 
 
 def _keeps_statistics(call: Call) -> bool:

@@ -22,11 +22,14 @@ class Window:
         self.probes: dict[int, str | None] = {}
         """By optimizer: a sample of its gradients, as the last backward pass left them."""
         self.step: Record = {}
+        self.detail: Record = {}
         self.inside_backward: list[Watched] = []
         self.gradients_so_far: dict[int, Summary] = {}
         self._later = self._later_data = self._later_losses = 0
 
     def add(self, micro: Record) -> None:
+        if self.clip:
+            self.detail["clipped_early"] = self.clip["where"] or ""
         self.clip = None
         if len(self.micros) < MAX_MICRO_BATCHES:
             self.micros.append(micro)

@@ -59,6 +59,8 @@ class Backward:
             recorder.census.note_initial(first or recorder.census.entries[known:])
         recorder.by_hand.begin(recorder.census, by_hand)
         kept = [stepper.number for stepper in (*live, recorder.by_hand) if stepper.holds_gradients()]
+        for watched in live:
+            watched.emptied = watched.emptied or watched.number not in kept
         scale, self.loss_scale, self._functional_mark = self.loss_scale, None, recorder.functional_calls
         return {"loss": describe_loss(loss, scale), "kept": kept}, Streams(), by_hand
 

@@ -21,7 +21,13 @@ class Step:
             [entry for entry in recorder.census.entries[known:] + entries if entry.initial is None]
         )
         earlier = window.gradients_so_far if watched.all_groups else {}
-        earlier.update(recorder.census.read(entries, gradients=True))
+        scale = getattr(optimizer, "grad_scale", None)
+        if scale is None or recorder.like_format_1 or recorder.settings.get("for_replay"):
+            earlier.update(recorder.census.read(entries, gradients=True))
+        else:  # A fused optimizer takes the loss scale out inside its step.
+            for entry in entries:
+                if (gradient := entry.grad) is not None:
+                    earlier.update(recorder.census.summarise({entry.number: gradient / float(scale)}))
         stage = recorder.census.stage(earlier, changed_only=False)
         raw = window.probes.get(watched.number)
         stage.update(probe=raw, changed=watched.gradient_probe() != raw)

@@ -13,6 +13,7 @@ from parity.compare.stages import (
     dealt,
     edits,
     evaluation,
+    forward,
     gradients,
     initial,
     loss,
@@ -41,8 +42,30 @@ def _topic(evidence: Evidence) -> str:
     match evidence:
         case coverage.NeverSeen(twice=True):
             return "sharded-twice"
-        case loading.NotLoaded() if evidence.load.prefix:
-            return "prefix"
+        case loading.NotLoaded() | initial.MissedByALoad():
+            return "prefix" if evidence.load.prefix else "weights-not-loaded"
+        case initial.NeverFilled():
+            return "fill-buffer"
+        case loss.ShortWindow():
+            return "short-window"
+        case accumulation.Leaked():
+            return "zero-before"
+        case gradients.ClipsScaled():
+            return "unscale"
+        case gradients.ClipsEarly():
+            return "clip-once"
+        case gradients.Starved():
+            return "reentrant"
+        case data.ShortBatch():
+            return "drop-last" if evidence.dropped else "even-batches"
+        case data.OtherMasking():
+            return "masking"
+        case forward.CompilersNoise():
+            return "fallback-random"
+        case randomness.WorkersRepeat():
+            return "repeated-noise"
+        case schedule.OtherRate(settings=[_, *_], cadence=None, by_ranks=False):
+            return "schedule-settings"
         case training.StillWeights(half=str()):
             return "master-weights"
         case topology.OtherShards():
