@@ -30,7 +30,7 @@ def _steps(found: Found, runner: Runner) -> int | None:
     limit = runner.rules.max_steps
     if not found.update or found.evidence.after_training:
         return limit
-    steps = found.update + 1 if found.cause in ("evaluation", "saved-weights") else found.update
+    steps = found.update + 1 if found.cause in ("evaluation", "weight-average", "saved-weights") else found.update
     return min(steps, limit or steps)
 
 

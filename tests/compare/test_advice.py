@@ -31,7 +31,6 @@ from parity.report.terminal import render
         ),
         ("", "clips-each", "clipping", 1, r"\(B\) clips before the update's last backward pass"),
         ("scaler", "still-scaled", "clipping", 1, r"\(B\) clips .* loss scale of 256.*unscale_"),
-        ("scaler no-clip", "fused", "optimizer", 1, "fused"),
         ("", "slower", "learning-rate", 1, "LambdaLR schedules differ in warm_up"),
         ("", "faster-average", "weight-average", 2, "moving average, and its mix.weight differs"),
         slow("dropout", "compiled", "rng", 1, "fallback_random"),
@@ -41,6 +40,10 @@ def test_a_fault_from_the_field(traces, both, change, cause, update, said):
     result = compare(traces("field.py", *both.split()), traces("field.py", *both.split(), change))
     assert outcome(result) == ("diverged", cause, update), render(result)
     assert re.search(said, " ".join(render(result).split())), render(result)
+
+
+def test_a_fused_optimizer_under_a_loss_scale_is_no_clipping(traces):
+    assert compare(*(traces("field.py", "scaler", "no-clip", word) for word in ("", "fused"))).verdict == "identical"
 
 
 def test_gradients_that_another_optimizer_left(traces):

@@ -171,7 +171,9 @@ def _size(record: Micro) -> int:
 def _short_batch(micro: MicroPair, row: Row) -> Evidence | None:
     first_is_short = _size(micro.a) < _size(micro.b)
     (short, full), (side, other) = micro.records[:: 1 if first_is_short else -1], micro.pair.ordered(first_is_short)
-    if not (short.batches and full.batches and short.batches[0].key and full.batches[0].key):
+    if not (
+        micro.context.both_current and short.batches and full.batches and short.batches[0].key and full.batches[0].key
+    ):
         return None
     usual = next(micro.context.runs[not first_is_short].updates_of(side.number)).micro[:1]
     if [_size(each) for each in usual] != [_size(full)] or not short.batches[0].of:

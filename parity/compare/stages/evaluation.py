@@ -8,7 +8,7 @@ from parity.compare.context import Context
 from parity.compare.evidence import Evidence, Row, Who
 from parity.compare.pairing.totals import Totals
 from parity.compare.stages.averages import other_average
-from parity.compare.stages.data import OtherBatchSize
+from parity.compare.stages.data import OtherBatchSize, ShortBatch
 from parity.compare.stages.predictions import Misplaced, predictions
 from parity.compare.stages.preparation import first_unlike
 from parity.trace.schema import Batch, Evaluation
@@ -19,7 +19,7 @@ FORWARD_CAUSES = ("data-content", "train-mode", "precision", "rng", "forward")
 class EvaluatesAlone(Evidence):
     cause = "evaluation"
     # If only one side drops an epoch's short last batch, it evaluates early. The batch is the cause.
-    gives_way_to = (OtherBatchSize,)
+    gives_way_to = (OtherBatchSize, ShortBatch)
     evaluates: Who
 
     def sentence(self, a: Who, b: Who) -> str:
