@@ -38,7 +38,8 @@ class Recorder:
         self.only_predicts = bool(settings.get("inference"))
         self.blind: set[str] = set()
         self.census, self.loaders, self.optimizers = Census(self.blind), Loaders(), Optimizers(not self.like_format_1)
-        self.window, self.passes = Window(), Passes(bool(settings.get("for_replay")), self.only_predicts)
+        self.window = Window()
+        self.passes = Passes(bool(settings.get("for_replay")), self.only_predicts, self.like_format_1)
         self.threads, self.companion = Threads(all_train=self.like_format_1), Companion(self)
         self.finish, self.loads = Finish(), Loads()
         self.updates = self.functional_calls = 0

@@ -8,6 +8,7 @@ import zipfile
 from importlib.metadata import distribution
 from pathlib import Path
 
+import datasets
 import pytest
 from conftest import cli, script
 
@@ -108,7 +109,7 @@ def test_a_package_that_is_not_the_one_imported_proves_nothing(index):
     assert "never imported" in result["reason"]
 
 
-def test_a_change_in_tokenising_is_caught_on_both_backends(index):
+def test_a_change_in_preparing_data_is_caught_on_both_backends(index):
     installed = distribution("datasets")
     files = {
         str(path): path.read_binary()
@@ -116,9 +117,11 @@ def test_a_change_in_tokenising_is_caught_on_both_backends(index):
         if path.parts[0] == "datasets" and path.suffix != ".pyc"
     }
     files["datasets/__init__.py"] += (
-        b"\n_whole = Dataset.from_list\n"
-        b"Dataset.from_list = lambda rows: _whole([row | {'text': row['text'] + ' the'} for row in rows])\n"
+        b"\n_whole = load_from_disk\n"
+        b"load_from_disk = lambda path: _whole(path).map(lambda row: {'sentence1': 'the the'}, keep_in_memory=True)\n"
     )
+    rows = {"sentence1": ["the"] * 64, "sentence2": ["the"] * 64, "label": [0, 1] * 32}
+    datasets.DatasetDict(dict.fromkeys(["train", "validation"], datasets.Dataset.from_dict(rows))).save_to_disk("saved")
     publish(index, "datasets", f"{installed.version}.post1", files)
     words = [
         "upgrade",
@@ -127,6 +130,8 @@ def test_a_change_in_tokenising_is_caught_on_both_backends(index):
         "mrpc",
         "--preset",
         "offline",
+        "--data",
+        "saved",
         "--max-steps",
         2,
     ]

@@ -145,6 +145,14 @@ class Call:
                 tensor.register_hook(lambda _: reached.append(True))
         return [tensor for _, tensor in given]
 
+    def has_other_batch_than(self, others: list[Call]) -> bool:
+        """A field such as an all-ones mask is the same in many batches, so sharing one input shows nothing."""
+        if not self.batches or any(self.turn == other.turn for other in others):
+            return False
+        theirs = {field.digest for other in others for field in other.inputs}
+        fed = any(field.digest in theirs for field in self.outputs)
+        return not fed and not all(field.digest in theirs for field in self.inputs)
+
     def shares_data_with(self, others: list[Call]) -> bool:
         mine = {field.digest for field in self.inputs + self.outputs}
         return any(

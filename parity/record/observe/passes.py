@@ -12,7 +12,8 @@ _LOOKBACK = 16
 
 
 class Passes:
-    def __init__(self, list_batches: bool, list_calls: bool) -> None:
+    def __init__(self, list_batches: bool, list_calls: bool, like_format_1: bool) -> None:
+        self._like_format_1 = like_format_1
         self.pending: list[Call] = []
         self.aside = Evaluation()
         """The calls on other threads than the one that trains."""
@@ -37,6 +38,7 @@ class Passes:
         rest: list[Call] = []
         for call in self.pending:
             helper = not call.reached and not any(map(call.model.holds, models)) and call.shares_data_with(used)
+            helper = helper and (self._like_format_1 or not call.has_other_batch_than(used))
             (calls if call.reached or helper else rest).append(call)
         # A later pass with gradients may still get its own backward pass. The others were evaluation.
         later = self.pending[self.pending.index(used[-1]) :] if used else self.pending
