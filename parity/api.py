@@ -14,7 +14,7 @@ from parity.report.files import write_reports
 from parity.report.result import Result
 from parity.seam import Named, RecipeOptions, is_reference, parse_with_workload
 from parity.verify.baselines import check_target
-from parity.verify.rules import ReplayOptions, Rules, StartOptions
+from parity.verify.rules import AllowOptions, ReplayOptions, Rules, StartOptions
 from parity.verify.scripts import diff_commands
 from parity.verify.stored import compare_stored
 from parity.verify.targets import Target
@@ -31,6 +31,10 @@ class _Chosen:
 
 def _path(path: StrPath | None) -> Path | None:
     return None if path is None else Path(path).absolute()
+
+
+def _allowed(allow: str | Sequence[str]) -> AllowOptions:
+    return AllowOptions((allow,) if isinstance(allow, str) else tuple(allow))
 
 
 def _published(result: Result) -> Result:
@@ -57,13 +61,14 @@ def diff(
     shared: Sequence[StrPath] = (),
     reruns: bool = True,
     equivalent: bool = False,
+    resumed: bool = False,
+    allow: str | Sequence[str] = (),
 ) -> Result:
     """Run two training commands, or one at a commit and in the working tree, and compare them."""
     starts = StartOptions(finish, inference, tuple(map(Path, shared)), no_reruns=not reruns)
-    rules = Rules(
-        timeout, Tolerance(rtol, atol), max_steps, replay=ReplayOptions(replay, equivalent=equivalent), starts=starts
-    )
-    result, folder = diff_commands((a, b), (_path(cwd_a or cwd), _path(cwd_b or cwd)), rev, _path(out), rules)
+    options = ReplayOptions(replay, equivalent=equivalent, allow=_allowed(allow).allow)
+    rules = Rules(timeout, Tolerance(rtol, atol), max_steps, replay=options, starts=starts)
+    result, folder = diff_commands((a, b), (_path(cwd_a or cwd), _path(cwd_b or cwd)), rev, _path(out), rules, resumed)
     write_reports(result, folder)
     return _published(result)
 
@@ -83,6 +88,7 @@ def check(
     inference: bool = False,
     shared: Sequence[StrPath] = (),
     reruns: bool = True,
+    allow: str | Sequence[str] = (),
 ) -> Result:
     """Compare a command, or a workload with its options, with its baseline. With `update`, write the baseline."""
     words = split_words(target)
@@ -94,17 +100,30 @@ def check(
     else:
         chosen = Target(command=split_command(target, _path(cwd)))
     starts = StartOptions(finish, inference, tuple(map(Path, shared)), no_reruns=not reruns)
-    rules = Rules(timeout, Tolerance(rtol, atol), max_steps if chosen.command else None, starts=starts)
+    rules = Rules(
+        timeout,
+        Tolerance(rtol, atol),
+        max_steps if chosen.command else None,
+        replay=_allowed(allow).untaped(),
+        starts=starts,
+    )
     result, folder = check_target(chosen, Path(baseline), update, _path(out), rules)
     write_reports(result, folder)
     return _published(result)
 
 
 def compare_traces(
-    a: StrPath, b: StrPath, *, rtol: float | None = None, atol: float | None = None, max_steps: int | None = None
+    a: StrPath,
+    b: StrPath,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_steps: int | None = None,
+    resumed: bool = False,
+    allow: str | Sequence[str] = (),
 ) -> Result:
     """Compare two stored traces or baselines. Nothing is run or written."""
-    return compare_stored(Path(a), Path(b), Tolerance(rtol, atol), max_steps)
+    return _published(compare_stored(Path(a), Path(b), Tolerance(rtol, atol), max_steps, _allowed(allow), resumed))
 
 
 def require(result: Result) -> Result:

@@ -22,6 +22,11 @@ def short(path: Path | str) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
+def clipped(text: str, width: int) -> str:
+    """Cut between words, unless the first is too long by itself."""
+    return text if len(text) <= width else f"{text[:width].rpartition(' ')[0] or text[: width - 1]} …"
+
+
 def plural(count: int, noun: str) -> str:
     if count == 1:
         return f"1 {noun}"

@@ -32,6 +32,11 @@ class Parity:
         __tracebackhide__ = True
         return self.assert_same(a, b, **{**options, "equivalent": True})
 
+    def assert_resumes(self, whole: "CommandLine", resumed: "CommandLine", **options: Any) -> "api.Result":
+        """Fail unless the second command goes on from a checkpoint of the first as the first itself did."""
+        __tracebackhide__ = True
+        return self.assert_same(whole, resumed, **{**options, "resumed": True})
+
     def assert_baseline(self, target: "CommandLine", baseline: "StrPath", **options: Any) -> "api.Result":
         """Fail unless the command or workload trains as its baseline did."""
         __tracebackhide__ = True

@@ -1,10 +1,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from parity.cli import Flat
 from parity.commands.output import deliver
 from parity.commands.target import TargetOptions, parse_target
 from parity.verify.baselines import check_target
-from parity.verify.rules import Rules
+from parity.verify.rules import AllowOptions, Rules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,9 +16,12 @@ class Check(TargetOptions):
     """The baseline file."""
     update: bool = False
     """Write the baseline from this run, unless the run fails."""
+    allow: Flat[AllowOptions]
 
 
 def main(words: list[str]) -> int:
     args, target = parse_target(Check, words, "parity check")
-    rules = Rules(args.output.timeout, args.tolerance, target.max_steps, starts=args.starts)
+    rules = Rules(
+        args.output.timeout, args.tolerance, target.max_steps, replay=args.allow.untaped(), starts=args.starts
+    )
     return deliver(*check_target(target, args.baseline, args.update, args.output.out, rules), args.output)

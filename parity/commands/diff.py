@@ -16,6 +16,8 @@ class Diff:
     """The reference, in quotes. It is split as a shell splits words, and not given to a shell."""
     command_b: Positional[str | None] = None
     """The command to hold against it. With --rev it may be left out."""
+    resumed: bool = False
+    """The second command resumes from a checkpoint that the first writes. List all that it does not restore."""
     rev: str | None = None
     """Run the first command as this commit has it, and hold the working tree against that."""
     cwd_a: Path | None = None
@@ -36,4 +38,4 @@ def main(words: list[str]) -> int:
     args = parse(Diff, words, "parity diff")
     rules = Rules(args.output.timeout, args.tolerance, args.max_steps, args.keep_going, args.replay, args.starts)
     commands, folders = (args.command_a, args.command_b), (args.cwd_a, args.cwd_b)
-    return deliver(*diff_commands(commands, folders, args.rev, args.output.out, rules), args.output)
+    return deliver(*diff_commands(commands, folders, args.rev, args.output.out, rules, args.resumed), args.output)

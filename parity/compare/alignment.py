@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from parity.compare.evidence import Found
+from parity.trace.schema import Spans, Value
 
 Share = tuple[int, str, int, int, int]
 """Taped examples: the rank, the name of its batch, where they start and stop in that, and how many it has."""
@@ -27,6 +28,8 @@ class Script:
     """By update and micro-batch: what is swapped where it enters the model."""
     deals: dict[str, list[Share]] = field(default_factory=dict)
     """For --equivalent, in place of `batches`."""
+    given: dict[int, list[tuple[Spans, dict[str, Value]]]] = field(default_factory=dict)
+    """By update: tensors, and the first run's rate or settings for them, where the user has allowed others."""
     by_index: bool = True
     copies: bool = False
     """Whether it follows a tape of its own, and takes every field as it was."""
@@ -46,6 +49,8 @@ class Alignment:
     """Faults that show when each run is left to itself, and that replay would hide."""
     neutralised: dict[str, Neutralised] = field(default_factory=dict)
     unchecked: list[str] = field(default_factory=list)
+    redrawn: list[str] = field(default_factory=list)
+    """The tensors that start from another draw."""
     obstacle: str | None = None
     """Why the second run cannot follow the first."""
     wants_swapping: bool = False

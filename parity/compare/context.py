@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from parity.compare.alignment import Alignment
+from parity.compare.allowances import Allowance
 from parity.compare.closeness import Tolerance
-from parity.compare.evidence import Found, Who
+from parity.compare.evidence import Evidence, Found, Who
 from parity.compare.floor import Floor
+from parity.compare.join import Join
 from parity.compare.runs import Run
 
 T = TypeVar("T")
@@ -39,6 +41,15 @@ class Context:
     """Given if the second run was replayed on the first."""
     floor: Floor | None = None
     """Given if numbers are judged by that, and not by `closeness`."""
+    join: Join | None = None
+    """Given if the second run resumes the first."""
+    allowances: Sequence[Allowance] = ()
+    allowed: dict[tuple[Allowance, type, str | None], Found] = field(default_factory=dict)
+    """The first of each kind of difference that they have excused."""
+    spreading: set[str] = field(default_factory=set)
+    """The causes among those that other stages may follow..."""
+    unjudged: dict[str, None] = field(default_factory=dict)
+    """...and the stages that were passed over for that."""
     update: int = 0
     parted: tuple[int, int] | None = None
     """The first update that only one run makes, and the rank."""
@@ -76,7 +87,23 @@ class Context:
 
     @property
     def causes(self) -> set[str]:
-        return {found.cause for found in self.findings}
+        return {found.cause for found in self.findings} | self.spreading
+
+    @property
+    def joined(self) -> int:
+        """The updates that only the first run makes, before the second resumes it."""
+        return self.join.update if self.join else 0
+
+    def excuses(self, evidence: Evidence) -> bool:
+        """Whether the user intends this difference. If so, it is noted as allowed."""
+        allowance = next((each for each in self.allowances if each.covers(evidence.cause, evidence.subject)), None)
+        if allowance is None:
+            return False
+        key = allowance, type(evidence), evidence.subject if evidence.given else None
+        self.allowed.setdefault(key, Found(evidence, self.sides, evidence.update or max(1, self.update)))
+        if allowance.spreads and not evidence.given:
+            self.spreading.add(evidence.cause)
+        return True
 
     @property
     def epochs_parted(self) -> bool:

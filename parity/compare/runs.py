@@ -15,6 +15,8 @@ from parity.trace.schema import (
     UNCHANGED,
     End,
     Evaluation,
+    Event,
+    Promise,
     RankRecord,
     Saved,
     Schedule,
@@ -54,6 +56,9 @@ class Optimizer:
     weights_before: Values | None = None
     """As its last step but one left them."""
     training: int = 0
+    taken_up: int = 0
+    """In a resumed run: the update of its first step."""
+    events: list[Event] = field(default_factory=list)
 
     def take(self, update: Update) -> None:
         self.weights_before, self.weights = self.weights, update.weights
@@ -61,12 +66,13 @@ class Optimizer:
         if (members := news.pop("members")) is not UNSET:
             self.group_of = {number: group for group, spans in enumerate(members) for number in unspan(spans)}
         vars(self).update({name: value for name, value in news.items() if value is not UNSET})
+        self.events = self.events if update.detail.events is None else update.detail.events
         self.steps += 1
 
 
 class Rank:
-    def __init__(self, number: int, part: Part[RankRecord], label: str, limit: int | None) -> None:
-        self._limit, self.cut = limit, False
+    def __init__(self, number: int, part: Part[RankRecord], label: str, limit: int | None, after: int) -> None:
+        self._limit, self._after, self.cut = limit, after, False
         self.number, self._part, self._records = number, part, iter(part)
         start = next(self._records, _NO_START)
         if not isinstance(start, Start):
@@ -78,8 +84,8 @@ class Rank:
         self.evaluation: Evaluation | None = None
         """The one just before the current update."""
         self.saves: list[Saved] = []
-        self.updates = 0
-        self.trainings = [1]
+        self.updates = after
+        self.trainings = [after + 1]
         """The first update of each, where one process trains several models in turn."""
         self.tensors: list[Known] = []
         self.optimizer = Optimizer()
@@ -88,6 +94,10 @@ class Rank:
         self.sharded = False
         self._models: set[str] = set()
         self.seeds: list[Seed] = []
+        self.own: frozenset[str] = frozenset()
+        self.scaler: dict[str, Value] = {}
+        self.passes: dict[str, Promise] = {}
+        """The latest passes over loaders that fed training."""
         self.optimizers: dict[int, Optimizer] = {}
 
     @property
@@ -104,6 +114,8 @@ class Rank:
         for record in self._records:
             if isinstance(record, Start) or self.end or (isinstance(record, Evaluation) and self.evaluation):
                 raise damaged(self._part.path, self._part.first_line + record.n, "a record is out of its place")
+            if not isinstance(record, End):
+                record.update += self._after
             if isinstance(record, Evaluation):
                 self.evaluation = record
                 continue
@@ -124,13 +136,24 @@ class Rank:
             if record.optimizer.members is not UNSET:
                 self.trained.update(self.optimizer.group_of)
             self._tell_trainings_apart(known)
+            self._note_details(record)
             return
+
+    def _note_details(self, update: Update) -> None:
+        self.own, self.scaler = frozenset(update.detail.own or self.own), update.detail.scaler or self.scaler
+        for batch in (batch for micro in update.micro for batch in micro.batches):
+            if batch.detail and batch.detail.opens:
+                self.passes = dict([*self.passes.items(), (batch.source, batch.detail.opens)][-8:])
+
+    def loader(self) -> Promise | None:
+        """The one that feeds the current update."""
+        return next((self.passes.get(batch.source) for micro in self.update.micro for batch in micro.batches), None)
 
     def _tell_trainings_apart(self, known: int) -> None:
         """A training begins with a new optimizer for tensors that are all new, unless an earlier one goes on."""
         optimizer = self.optimizer
         if optimizer.steps == 1:
-            if self.updates > 1 and min(optimizer.group_of, default=-1) >= known:
+            if self.updates > self._after + 1 and min(optimizer.group_of, default=-1) >= known:
                 self.trainings.append(self.updates)
             optimizer.training = len(self.trainings)
         del self.trainings[optimizer.training :]
@@ -150,10 +173,10 @@ class Rank:
 
 
 class Run:
-    def __init__(self, trace: Trace, label: str | None = None, limit: int | None = None) -> None:
-        """With `limit`, whatever follows that many updates is passed over."""
-        self.trace, self.label = trace, label or trace.manifest.label
-        self.ranks = {number: Rank(number, part, self.label, limit) for number, part in trace.ranks.items()}
+    def __init__(self, trace: Trace, label: str | None = None, limit: int | None = None, after: int = 0) -> None:
+        """Its updates are numbered on from `after`. Whatever follows update `limit` is passed over."""
+        self.trace, self.label, self.after = trace, label or trace.manifest.label, after
+        self.ranks = {number: Rank(number, part, self.label, limit, after) for number, part in trace.ranks.items()}
         self.first = next(iter(self.ranks.values()), None)
         self.who = self.first.who if self.first else Who(self.label)
         self.setup = self.first.start.setup if self.first else {}
@@ -171,7 +194,7 @@ class Run:
 
     def advance(self) -> bool:
         """Move every rank on to its next update. Returns whether any has one."""
-        begins = not self.updates
+        begins = self.updates == self.after
         for rank in self.ranks.values():
             rank.advance()
         if begins and not (self.early_evaluations or self.early_saves):

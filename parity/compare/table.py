@@ -36,6 +36,7 @@ from parity.compare.stages import (
     topology,
     trainable,
 )
+from parity.compare.stages.resuming import position, stepping, streams, weights
 from parity.trace.schema import Micro
 
 
@@ -72,6 +73,8 @@ class By(Flag):
     """Exact, or the user's tolerance."""
     FLOOR = auto()
     ANY = BITS | FLOOR
+    JOIN = auto()
+    """Only where one run resumes the other. Once anything is found there, no other stage is judged."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +129,10 @@ def _whole(
     return Stage(name, (check,), reads, causes, on=On.RUNS, by=By.FLOOR, depends=depends, follows=follows)
 
 
+def _resumed(name: str, check: Callable[[Any], Evidence | None], reads: str, on: On = On.RANK) -> Stage:
+    return Stage(name, (check,), reads, on=on, by=By.JOIN, follows=("topology",))
+
+
 ANY_CAUSE = "any"
 _INPUTS = ("batch", "edits", "mode", "precision")
 _FORWARD = (*_INPUTS, "random state", "model inputs", "forward")
@@ -137,6 +144,14 @@ STAGES = (
     Stage("fresh start", (leftovers.leftovers,), "leftovers", ("leftover-files",), When.START, On.RUNS, by=By.ANY),
     Stage("ranks", (topology.world,), "rank world setup", ("topology",), When.START, On.RUNS),
     Stage("shards", (topology.shards,), "tensors"),
+    _resumed("resumed weights", weights.restored, "tensors"),
+    _resumed("resumed copies", weights.copies, "tensors"),
+    _resumed("resumed state", stepping.state, "state"),
+    _resumed("resumed schedule", stepping.rate, "optimizer"),
+    _resumed("resumed settings", stepping.settings, "optimizer"),
+    _resumed("resumed loss scale", stepping.loss_scale, "loss"),
+    _resumed("resumed streams", streams.streams, "rng drawn", On.MICRO),
+    _resumed("resumed position", position.position, "batches", On.MICRO),
     Stage("group", (topology.independent_processes,), "setup", replay=Replay.ALONE),
     Stage("architecture", (initial.architecture, initial.not_another_draw), "tensors unlike", by=By.ANY),
     Stage(

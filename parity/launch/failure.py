@@ -5,6 +5,8 @@ import shutil
 import signal
 from pathlib import Path
 
+from parity.console import clipped
+
 _ERROR = re.compile(
     r"^(?:\[rank(\d+)\]: ?)?((?:[\w.]*(?:Error|Exception|Failed|Interrupt)\b|error|\S*python[\d.]*): ?.*|\w+Error)$",
     re.M,
@@ -12,6 +14,7 @@ _ERROR = re.compile(
 _ROOT_CAUSE = re.compile(r"Root Cause.*?rank\s*: (\d+).*?exitcode\s*: (-?\d+)", re.S)
 # What the other ranks and the launcher say once one rank has gone.
 _ECHOES = re.compile(r"ChildFailedError|SignalException|Connection (closed|reset) by peer|ProcessRaisedException")
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def _ending(status: int) -> str:
@@ -22,12 +25,13 @@ def _ending(status: int) -> str:
 
 
 def error_class(log: str) -> str | None:
-    errors = [match[2] for match in _ERROR.finditer(log) if not _ECHOES.search(match[2])]
+    errors = [match[2] for match in _ERROR.finditer(_COLOURS.sub("", log)) if not _ECHOES.search(match[2])]
     found = re.match(r"[\w.]+", errors[-1]) if errors else None
     return found[0] if found else None
 
 
 def explain(log: str, status: int, folder: Path) -> str:
+    log = _COLOURS.sub("", log)
     errors = [match for match in _ERROR.finditer(log) if not _ECHOES.search(match[2])]
     who = ""
     if root := _ROOT_CAUSE.search(log):
@@ -36,7 +40,7 @@ def explain(log: str, status: int, folder: Path) -> str:
     # Without torchrun's word for it, a kill may be Lightning's launcher answering another rank's error.
     if errors and not (root and status in (-signal.SIGKILL, -signal.SIGSEGV)):
         rank, message = errors[-1].groups()
-        message = re.sub("^(RunFailed|UsageError|error): ", "", message)[:400].rstrip(". ")
+        message = clipped(re.sub("^(RunFailed|UsageError|error): ", "", message), 400).rstrip(". ")
         return f"{f'rank {rank} ' if rank else who}failed: {message}"
     full = " (the disk is full)" if shutil.disk_usage(folder).free < 1 << 16 else ""
     return f"{who}{_ending(status)}{full}"

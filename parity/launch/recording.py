@@ -44,7 +44,8 @@ class Recording(Watched):
         trace.mkdir(parents=True, exist_ok=True)
         if leads:
             write_manifest(trace, manifest)
-        ours = (trace, *map(Path, filter(None, (places.log, settings.get("tape"), settings.get("measures")))))
+        folders = (settings.get("tape"), settings.get("measures"), (settings.get("operations") or {}).get("folder"))
+        ours = (trace, *map(Path, filter(None, (places.log, *folders))))
         try:
             super().__init__(side, places, {"module": "hooks", "trace": str(trace), **settings}, care, ours)
         except BaseException:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from parity.console import clipped
 from parity.errors import UsageError
 from parity.launch.checkout import Checkout
 from parity.launch.process import Command
@@ -16,7 +17,7 @@ from parity.trace.secrets import redacted
 
 CommandLine = str | Sequence[str | os.PathLike[str]]
 OUT = "{out}"
-_SECONDS_TO_SAVE = 30
+_SECONDS_TO_SAVE, _LABEL = 30, 60
 _SHELL_OPERATORS = {"&&", "||", "|", ";", ">", ">>", "<", "2>", "2>&1", "&"}
 
 
@@ -78,14 +79,12 @@ def split_command(command: CommandLine, cwd: Path | None = None) -> Command:
     return Command([os.path.abspath(found), *words[1:]], env, cwd)
 
 
-def _label(words: list[str], with_arguments: bool) -> str:
-    """The script's name, which is how its author thinks of it."""
-    place = next((n for n, word in enumerate(words) if word.endswith((".py", ".sh"))), None)
+def _from_the_script(words: list[str]) -> list[str]:
+    """The script's name, which is how its author thinks of it, and its arguments."""
+    place = next((n for n, word in enumerate(words) if word.endswith((".py", ".sh", ".ipynb"))), None)
     if place is None:
         place = min(len(words) - 1, max(n for n, word in enumerate(["-m", *words]) if word == "-m"))
-    if with_arguments:
-        return shlex.join([Path(words[place]).name, *words[place + 1 :]])[:60]
-    return Path(words[place]).name[:60]
+    return [Path(words[place]).name, *words[place + 1 :]]
 
 
 def command_side(command: Command) -> Side:
@@ -97,12 +96,17 @@ def command_side(command: Command) -> Side:
             command, words=[word.replace(OUT, str(work)) for word in command.words], env=env, grace=_SECONDS_TO_SAVE
         )
 
-    return Side(_label(words[len(command.env) :], with_arguments=False), words, in_folder, users=True)
+    return Side(clipped(_from_the_script(words[len(command.env) :])[0], _LABEL), words, in_folder, users=True)
 
 
 def told_apart(*sides: Side) -> list[Side]:
     """Runs of one script are labelled by their arguments too."""
-    labels = [_label(side.words, with_arguments=True) for side in sides]
+    lines = [_from_the_script(side.words) for side in sides]
+    labels = list(map(shlex.join, lines))
+    if max(map(len, labels)) > _LABEL:  # Only the words that tell them apart.
+        common = set(lines[0]).intersection(*lines)
+        own = (shlex.join(word for word in line[1:] if word not in common) for line in lines)
+        labels = [clipped(f"{line[0]} … {words}".strip(), _LABEL) for line, words in zip(lines, own, strict=True)]
     if len(set(labels)) <= len({side.label for side in sides}):
         return list(sides)
     return [replace(side, label=label) for side, label in zip(sides, labels, strict=True)]

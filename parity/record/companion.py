@@ -45,6 +45,9 @@ class Companion:
     def stepping(self, entries: list[Entry]) -> None:
         """The gradients have been recorded, and the optimizer is about to use them."""
 
+    def settings(self, optimizer: Any) -> None:
+        """Its rates and settings have been recorded, and it is about to use them."""
+
     def stepped(self, entries: list[Entry]) -> Record:
         """The new weights and buffers have been recorded. Returns what to record with this update."""
         return {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import platform
 import re
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_STANDARD = os.path.dirname(os.__file__)
+_STANDARD, _TORCH = os.path.dirname(os.__file__), os.path.dirname(torch.__file__) + os.sep
 _FRAMEWORKS = {
     "lightning": ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"),
     "trainer": ("transformers.trainer",),
@@ -43,18 +44,41 @@ def is_ours(frame: Any) -> bool:
     return bool(frame.f_code.co_filename.startswith(_OURS))
 
 
+def _cell(path: str) -> str | None:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name = getattr(getattr(shell, "compile", None), "format_code_name", lambda path: None)(path)
+    return f"cell {name[1]}" if name else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _file(path: str) -> tuple[str, str]:
+    """Whose it is, and its name without the folders above the working directory or the installed packages."""
+    if cell := _cell(path):
+        return "user", f"{cell}, line "
+    if installed := re.match(r".*(?:-packages|/environments/[^/]+)/(.*)", path):
+        return "plumbing" if path.startswith((_OURS, _TORCH)) else "library", f"{installed[1]}:"
+    if path.startswith((_OURS, _STANDARD, _TORCH, "<")):
+        return "plumbing", ""
+    inside = os.path.relpath(path)
+    return "user", f"{os.path.basename(inside) if inside.startswith('..') else inside}:"
+
+
 def is_the_users(frame: Any) -> bool:
-    path = frame.f_code.co_filename
-    return not path.startswith((_OURS, _STANDARD, "<")) and "-packages" not in path and "/environments/" not in path
+    return _file(frame.f_code.co_filename)[0] == "user"
+
+
+def line_of(frame: Any) -> str | None:
+    return frame and f"{_file(frame.f_code.co_filename)[1]}{frame.f_lineno}"
 
 
 def where() -> str | None:
-    """The innermost line of the user's own code, without the folders above their working directory."""
-    frame = next(filter(is_the_users, frames()), None)
-    if frame is None:
-        return None
-    inside = os.path.relpath(frame.f_code.co_filename)
-    return f"{os.path.basename(inside) if inside.startswith('..') else inside}:{frame.f_lineno}"
+    """The innermost line of the user's own code."""
+    return line_of(next(filter(is_the_users, frames()), None))
+
+
+def caller() -> Any:
+    """The innermost frame that is the user's or a library's: whoever has called torch."""
+    return next((frame for frame in frames() if _file(frame.f_code.co_filename)[0] != "plumbing"), None)
 
 
 def callers() -> list[torch.nn.Module]:

@@ -16,10 +16,13 @@ from .finish import Finish
 from .observe.by_hand import ByHand
 from .observe.calls import Modes
 from .observe.census import Census, Model
+from .observe.copies import Copies
 from .observe.entries import Entry
+from .observe.events import Events
 from .observe.loaders import Batch, Loaders, Pass
 from .observe.models import has_packed_weights, is_wrapper
 from .observe.noise import repeated_noise
+from .observe.operations import GUARD, Operations
 from .observe.optimizers import Optimizers, Stepper
 from .observe.passes import Passes
 from .observe.randomness import Streams
@@ -41,7 +44,8 @@ class Recorder:
         self.window = Window()
         self.passes = Passes(bool(settings.get("for_replay")), self.only_predicts, self.like_format_1)
         self.threads, self.companion = Threads(all_train=self.like_format_1), Companion(self)
-        self.finish, self.loads = Finish(), Loads()
+        self.finish, self.loads, self.copies = Finish(), Loads(), Copies()
+        self.events, self.operations = Events(), Operations(settings.get("operations"))
         self.updates = self.functional_calls = 0
         self.compiled: list[str] = []
         self.inductor: str | None = None
@@ -58,6 +62,7 @@ class Recorder:
         value, indices, replay = self.companion.fetched(source, iterator, value, source.next_indices())
         source.waiting.append(Batch(source, value, indices, replay, bool(self.settings.get("for_replay"))))
         source.position += 1
+        self.operations.digesting = True
         self.between_batches()
         return value
 
@@ -119,6 +124,7 @@ class Recorder:
         leaked, stepper.emptied = stepper.emptied and any(micro["kept"] for micro in window.micros[:1]), False
         once = {} if self.updates else {"missed_loads": self.loads.missed}
         detail = {key: value for key, value in {"leaked": leaked, **once}.items() if value} | window.detail
+        detail.update(self.events.take(stepper.number))
         record = {
             "update": self.updates + 1,
             "detail": detail | ({"compiled": self.inductor} if self._compiler_draws() else {}),
@@ -136,6 +142,7 @@ class Recorder:
         self._write_between()
         self.session.open(True, self.setup).write("update", {k: v for k, v in record.items() if v or k == "micro"})
         self.updates, self.window = self.updates + 1, Window()
+        self.operations.begin(self.updates + 1)
         self.last_weights = entries, sampled([entry.tensor for entry in entries])
         self.between_batches()
         last = self.updates == self.settings.get("max_steps")
@@ -143,6 +150,16 @@ class Recorder:
             self.end_training()
         else:
             self.due_to_stop = last or self.companion.stops()
+
+    def begin_afresh(self) -> None:
+        """Forget the updates so far: the weights as they are now become the starting ones."""
+        self.session.begin_afresh()
+        self.updates, self.events, self.census.fresh = 0, Events(), list(self.census.entries)
+        for watched in self.optimizers.live():
+            watched.begin_afresh()
+        self.note_initial(self.census.entries)
+        self.last_weights = None
+        self.between_batches()
 
     def _compiler_draws(self) -> bool:
         config = sys.modules.get("torch._inductor.config")
@@ -163,7 +180,9 @@ class Recorder:
         self.settle()
         found = describe_saved(value)
         if found["tensors"] or found["unread"]:
-            self.saves.add(path, {"where": context.where(), **found})
+            self.saves.add(path, {"where": context.where(), "passes": len(self.window.micros), **found})
+            self.copies.due = True
+            self.optimizers.state_is_due()
 
     def _write_between(self) -> None:
         writer = self.session.open(True, self.setup)
@@ -187,6 +206,7 @@ class Recorder:
         if self.compiled and not self.updates:
             self.miss_compiled_step()
         self.loads.confirm(self.census)
+        GUARD.run(self.operations.note_writers, self.census.entries)
         record = {
             "updates": self.updates,
             "detail": {

@@ -31,6 +31,11 @@ class Session:
             self.writer.write("start", self.start | {"versions": context.versions()})
         return self.writer
 
+    def begin_afresh(self) -> None:
+        assert self.writer
+        self.writer.empty()
+        self.writer.write("start", self.start | {"versions": context.versions()})
+
     def pulse(self, updates: int, ending: str | None = None) -> None:
         if ending or time.monotonic() - self._state["time"] > _SECONDS_BETWEEN_PULSES:
             self._tell(updates=updates, ending=ending)

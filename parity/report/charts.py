@@ -33,8 +33,15 @@ def _across(update: float, last: int) -> float:
     return round(LEFT + (RIGHT - LEFT) * (update - 1) / max(1, last - 1), 1)
 
 
+def _round_step(least: float) -> float:
+    """1, 2 or 5 times a power of ten."""
+    power = 10.0 ** math.floor(math.log10(least or 1))
+    return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
+
+
 def _x_ticks(last: int) -> list[tuple[float, str]]:
-    return [(_across(x, last), f"{x:,}") for x in sorted({1 + round(n * (last - 1) / 5) for n in range(6)})]
+    step = max(1, round(_round_step(last / 6)))
+    return [(_across(x, last), f"{x:,}") for x in sorted({1, *range(step, last + 1, step)})]
 
 
 def _path(points: list[tuple[float, float]]) -> str:
@@ -47,17 +54,19 @@ def line_chart(title: str, series: list[Series], last: int, mark: int | None) ->
     if not values:
         return None
     low, high = min(values), max(values)
-    if low == high:
+    if high - low <= 1e-9 * abs(high):
         low, high = (low - abs(low) / 2, high + abs(high) / 2) if low else (0, 1)
+    step = _round_step(high / 4 - low / 4)
+    ticks = [count * step for count in range(math.floor(low / step), math.ceil(high / step) + 1)]
+    low, high = ticks[0], ticks[-1]
 
     def down(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
 
-    digits = min(9, max(3, 2 + math.ceil(math.log10(max(abs(low), abs(high)) / (high - low)))))
     return Chart(
         title,
         [_path([(_across(x, last), down(y)) for x, y in points]) for points in finite],
-        [(down(value), f"{value:.{digits}g}") for value in (low, (low + high) / 2, high)],
+        [(down(value), f"{value:.11g}" if abs(value) < 1e6 else f"{value:g}") for value in ticks],
         _x_ticks(last),
         _across(mark, last) if mark and mark <= last else None,
     )

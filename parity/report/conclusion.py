@@ -5,14 +5,14 @@ from dataclasses import asdict
 from typing import Any
 
 from parity.compare.comparison import PASSES, Comparison, Verdict, judge
-from parity.compare.context import differences
+from parity.compare.context import Context, differences
 from parity.compare.evidence import Found
 from parity.compare.runs import Run
 from parity.compare.table import agreed_before
 from parity.console import plural
 from parity.report import coverage
 from parity.report.advice import advise
-from parity.report.result import Finding, Result
+from parity.report.result import About, Allowed, Finding, Result
 
 Keys = tuple[str, str]
 
@@ -22,7 +22,7 @@ def _agreed(found: Found, first_cause: bool) -> str:
     cause, before = found.evidence.cause, found.update - 1
     if not found.update or cause == "leftover-files":
         return ""
-    if found.evidence.after_training and cause != "nondeterminism":
+    if found.evidence.after_training and cause != "nondeterminism" and not found.resumed:
         return "Every update agrees."
     if not first_cause or cause == "nondeterminism" or not found.evidence.vouches:
         return ""
@@ -49,9 +49,10 @@ def _finding(found: Found, agreed: str = "", side: str | None = None) -> Finding
         values=list(map(list, found.rows)),
         agreed=agreed,
         alternatives=[evidence.cause] if found.setup_explains else evidence.alternatives,
-        where=evidence.where,
+        where=found.where,
         distance=evidence.distance,
         side=side,
+        lines=found.operation.lines if found.operation else [],
     )
 
 
@@ -100,6 +101,8 @@ def _notes(comparison: Comparison, verdict: Verdict) -> list[str]:
     if passed and (setup := " and ".join(context.setup_differences())):
         harmless = ", which changed no bit" if verdict == "identical" else ""
         notes.append(f"The runs differ in {setup}{harmless}.")
+    used = {allowance for allowance, *_ in context.allowed}
+    notes += [f"--allow {each} was not needed." for each in context.allowances if passed and each not in used]
     return notes + comparison.remarks
 
 
@@ -115,6 +118,12 @@ def _updates_agreed(comparison: Comparison) -> int | None:
     return min([made, *(found.update - 1 for found in comparison.findings)])
 
 
+def _about(context: Context) -> About:
+    found = [Allowed(str(key[0]), each.cause, each.update, each.text()) for key, each in context.allowed.items()]
+    joined = context.join.update if context.join and context.join.exact else None
+    return About(allowed=found if context.allowances else None, resumed_after=joined)
+
+
 def conclude(comparison: Comparison, keys: Keys = ("a", "b")) -> Result:
     """`keys` name the sides in the JSON."""
     context, (verdict, reason) = comparison.context, judge(comparison)
@@ -128,7 +137,8 @@ def conclude(comparison: Comparison, keys: Keys = ("a", "b")) -> Result:
         updates=context.update,
         ranks=max(len(run.ranks) for run in context.runs),
         findings=[
-            _finding(found, _agreed(found, not (context.alignment or context.floor))) for found in comparison.findings
+            _finding(found, _agreed(found, not (context.alignment or context.floor or context.join or context.allowed)))
+            for found in comparison.findings
         ],
         reason=reason,
         metrics={key: run.last_metrics() for key, run in runs.items()},
@@ -144,5 +154,6 @@ def conclude(comparison: Comparison, keys: Keys = ("a", "b")) -> Result:
         crashed=crashed,
         updates_agreed=_updates_agreed(comparison) if crashed else None,
         coverage=coverage.of(context) if comparison.passed else None,
+        about=_about(context),
         restated=coverage.restated(context) if comparison.passed else [],
     )

@@ -27,6 +27,10 @@ def of(context: Context) -> Coverage:
             unseen[-1] += ", since --finish found no loop over a DataLoader to end"
     elif any(end.cut for run in context.runs for end in run.ends):
         unseen.append(f"training after update {context.update}")
+    if context.parted:
+        unseen.append(f"everything after the step of update {context.parted[0] - 1}, where one run ends")
+    if context.unjudged:
+        unseen.append(f"what an allowed difference reaches: {', '.join(context.unjudged)}")
     unseen += [each.what for each in context.unseen.values()]
     mine, theirs = (run.trace.manifest.unseen for run in context.runs)
     unseen += [what for what in mine if what in theirs]
@@ -37,5 +41,6 @@ def of(context: Context) -> Coverage:
     if not context.both_current:
         unseen.append("saved files, optimizer state and the order of evaluated outputs, which format 1 does not hold")
     covered = context.covered
-    updates = len(context.floor.compared) if context.floor else context.update
+    last = context.parted[0] - 1 if context.parted else context.update
+    updates = len(context.floor.compared) if context.floor else last - context.joined
     return Coverage(updates, covered.tensors, covered.examples, len(covered.files), len(covered.metrics), unseen)

@@ -6,6 +6,7 @@ from typing import Any
 from parity.compare.alignment import Neutralised
 from parity.compare.comparison import PASSES, Verdict
 from parity.compare.curves import Point
+from parity.compare.evidence import SourceLine
 
 _NOT_IN_JSON = ("extra", "curves", "about", "restated")
 EXIT_STATUS: dict[Verdict, int] = {"identical": 0, "close": 0, "equivalent": 0, "diverged": 1, "inconclusive": 3}
@@ -35,6 +36,8 @@ class Finding:
     """Where only numbers differ: their estimated distance, relative to their size."""
     side: str | None = None
     """For a warning, whose it is."""
+    lines: list[SourceLine] = field(default_factory=list)
+    """Each side's source, at the operation that differs."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,16 @@ class Replayed:
     neutralised: list[Neutralised]
     unchecked: list[str]
     replay: bool = True
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """A difference that was found, and that the user intends."""
+
+    allowance: str
+    cause: str
+    update: int
+    evidence: str
 
 
 @dataclass(frozen=True)
@@ -133,6 +146,8 @@ class About:
 
     replayed: Replayed | None = None
     sharpness: Sharpness | None = None
+    allowed: list[Allowed] | None = None
+    resumed_after: int | None = None
     workload: WorkloadFacts | None = None
     upgraded: Upgraded | None = None
     bisection: Bisection | None = None

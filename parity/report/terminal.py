@@ -22,7 +22,13 @@ def finding_lines(finding: Finding, labels: list[str]) -> list[str]:
     labels = ["first run", "second run"] if finding.cause == "nondeterminism" else labels
     rows = [[str(name), *map(words.shown, values)] for name, *values in finding.values]
     fix = [f"Fix: {finding.fix}"] if finding.fix else []
-    return [*([*table([["", *labels], *rows]), ""] if rows else []), *_paragraphs(words.explanation(finding) + fix)]
+    source = table([[line.side, line.where, line.source] for line in finding.lines], indent="    ")
+    return [
+        *([*table([["", *labels], *rows]), ""] if rows else []),
+        *_paragraphs(words.explanation(finding)),
+        *(["", *source, ""] if source else []),
+        *_paragraphs(fix),
+    ]
 
 
 def warning_lines(warnings: list[Finding]) -> list[str]:

@@ -50,8 +50,14 @@ def commit_lines(result: Result) -> list[str]:
 
 
 def headline(result: Result) -> str:
-    extent = f"{plural(result.updates, 'update')} on {plural(result.ranks, 'rank')}"
-    given = ", given the same starting weights, batches and random state" if result.about.replayed else ""
+    about = result.about
+    partly = result.coverage and (about.allowed or about.resumed_after) and not about.sharpness
+    updates = result.coverage.updates if result.coverage and partly else result.updates - (about.resumed_after or 0)
+    extent = f"{plural(updates, 'update')} on {plural(result.ranks, 'rank')}"
+    given = f", resumed after update {about.resumed_after}" if about.resumed_after else ""
+    given += ", apart from what was allowed" if about.allowed else ""
+    if about.replayed and about.replayed.replay and result.verdict != "equivalent":
+        given += ", given the same starting weights, batches and random state"
     if result.verdict == "inconclusive":
         return _inconclusive(result)
     if not result.updates and result.coverage:
@@ -63,7 +69,7 @@ def headline(result: Result) -> str:
     if result.verdict == "equivalent":
         ranks = [side["ranks"] for side in result.sides.values()]
         layouts = f"on {plural(ranks[0], 'rank')}" + (f" and on {ranks[1]}" if ranks[0] != ranks[1] else "")
-        return f"EQUIVALENT: {plural(result.updates, 'update')} {layouts} differ only by rounding"
+        return f"EQUIVALENT{given}: {plural(updates, 'update')} {layouts} differ only by rounding"
     if result.verdict == "close":
         return f"CLOSE{given}: {extent} agree within the tolerance"
     if len(result.findings) > 1:
@@ -78,9 +84,12 @@ def explanation(finding: Finding) -> list[str]:
 
 
 def replay_lines(result: Result) -> list[str]:
+    lines = [
+        f"Allowed ({each.allowance}, update {each.update}): {each.evidence}" for each in result.about.allowed or ()
+    ]
     if not (replayed := result.about.replayed):
-        return []
-    lines = [f"Neutralised: {entry.cause} ({entry.evidence})." for entry in replayed.neutralised]
+        return lines
+    lines += [f"Neutralised: {entry.cause} ({entry.evidence})." for entry in replayed.neutralised]
     return lines if result.coverage else lines + [f"Not checked: {text}." for text in replayed.unchecked]
 
 

@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from xxhash import xxh3_64_intdigest
+
 FORMAT, VERSION = "parity-trace", 2
 PROJECTIONS = 3
 BUCKETS, FEATURES = 128, 32
@@ -42,6 +44,11 @@ def decode(line: bytes) -> Record:
         raise ValueError("it does not match its checksum")
     record: Record = json.loads(b"{" + body)
     return record
+
+
+def combine(*digests: int) -> int:
+    """A digest of digests, in order."""
+    return xxh3_64_intdigest(struct.pack(f"<{len(digests)}Q", *digests))
 
 
 def hexed(digest: int) -> str:

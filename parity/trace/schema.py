@@ -148,6 +148,7 @@ class Promise(Strict):
     sharded: list[str] = []
     """The classes that give this rank its share, outermost first."""
     padded: int = 0
+    settings: dict[str, Value] = {}
 
 
 class BatchDetail(Strict):
@@ -160,7 +161,9 @@ class BatchDetail(Strict):
     ignored: dict[str, int] = {}
     """By field: how many of its values are -100."""
     opens: Promise | None = None
-    """In a pass's first batch."""
+    """In a pass's first batch..."""
+    spreads: dict[str, tuple[float, float]] = {}
+    """...with each field's mean and standard deviation."""
     # What replay met when it swapped this batch in.
     replayed: Literal["copied", "remade"] | None = None
     augmented: bool = False
@@ -179,6 +182,16 @@ class Batch(Strict):
     @property
     def key(self) -> str:
         return self.detail.key if self.detail else ""
+
+    @property
+    def source(self) -> str:
+        """The pass that it comes from."""
+        return self.key.partition("-")[0]
+
+    @property
+    def place(self) -> int:
+        """How many batches that pass had given before it."""
+        return int(self.key.partition("-")[2] or 0)
 
     def sampled(self) -> list[int]:
         return (self.detail and self.detail.indices) or []
@@ -335,6 +348,12 @@ class MissedLoad(Strict):
     """Whether the prefix is on the state dict's keys, or else on the model's."""
 
 
+class Event(Strict, array_like=True):
+    name: str
+    where: str | None
+    optimizer: int | None
+
+
 class UpdateDetail(Strict):
     """Events that only explain a difference. Each text is a line of the user's code, or empty."""
 
@@ -347,6 +366,20 @@ class UpdateDetail(Strict):
     """The default compiler is in use, with random numbers of its own."""
     leaked: bool = False
     """The gradients that it starts with came from another optimizer's backward pass."""
+    events: list[Event] | None = None
+    """From the last step to this one, unless they are as in this optimizer's last update."""
+    own: list[str] | None = None
+    """Those that the script does itself, and not through a framework. Given when it grows."""
+    scaler: dict[str, Value] = {}
+    states_taken: list[Digest] = []
+    """Of torch's random stream, where the script has read it since the last update."""
+    states_set: list[tuple[Digest, str | None]] = []
+    """Where it has set it, before the first."""
+    copies: bytes = b""
+    """At the first update, and after a save: the digests of untrained copies of the trained tensors."""
+
+    def copy_digests(self) -> list[int]:
+        return _digests(self.copies)
 
 
 class Update(Line, tag="update"):
@@ -442,6 +475,8 @@ class Saved(Line, tag="saved"):
     """By top-level key: of the numbers and text that it holds."""
     gone: bool = False
     """Whether this says that the file has been removed."""
+    passes: int = 0
+    """The backward passes that had been made since the last step."""
 
 
 class Unused(Strict):

@@ -20,6 +20,10 @@ class RankWriter:
     def _open(self, folder: str, name: str) -> None:
         self.descriptor = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
+    def empty(self) -> None:
+        os.ftruncate(self.descriptor, os.lseek(self.descriptor, 0, os.SEEK_SET))
+        self.count = 0
+
     def write(self, kind: str, record: Record) -> None:
         header = {"format": FORMAT, "version": VERSION} if self.count == 0 else {}
         line = encode({"n": self.count, "kind": kind, **header, **record})

@@ -1,7 +1,7 @@
 """A comparison that is still open to more evidence, and what to make of several."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from parity.compare.closeness import LAST_BITS
 from parity.compare.comparison import Comparison
@@ -20,7 +20,7 @@ class Answer:
 
     def result(self, keys: Keys = ("a", "b")) -> Result:
         result = conclude(self.comparison, keys)
-        result.about = self.about
+        result.about = replace(self.about, allowed=result.about.allowed, resumed_after=result.about.resumed_after)
         if result.coverage and self.about.replayed:
             result.coverage.not_covered[:0] = self.about.replayed.unchecked
         return result
@@ -39,7 +39,7 @@ def suggest(result: Result) -> Result:
             "it asks whether they are still the same training."
         )
     by_luck = any(f.cause in LUCK or (f.cause == "nondeterminism" and f.subject in LUCK) for f in result.findings)
-    if by_luck and not result.about.replayed:
+    if by_luck and not (result.about.replayed and result.about.replayed.replay):
         result.notes.append(
             "If this is only luck, run again with --replay: it takes luck out, and lists every other difference."
         )

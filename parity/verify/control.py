@@ -1,5 +1,7 @@
 """Noise or bug? Runs the sides again up to their first difference, to see if they repeat, and where."""
 
+from typing import Any
+
 from parity.compare.comparison import Comparison
 from parity.compare.engine import compare
 from parity.compare.evidence import Found, Who
@@ -7,7 +9,9 @@ from parity.compare.layers import first_layer, first_other_call
 from parity.compare.noise import noise
 from parity.console import plural, some
 from parity.storage import remove
+from parity.trace.reader import Trace
 from parity.verify.answer import LUCK
+from parity.verify.locating import Locator, locator, shows_again
 from parity.verify.runner import Recorded, Runner
 
 
@@ -42,48 +46,82 @@ def _why_not(first: Recorded, runner: Runner) -> str | None:
     return None
 
 
-def follow_up(comparison: Comparison, a: Recorded, b: Recorded, runner: Runner, same_script: bool) -> None:
-    """Where only numbers differ, or one script differs from itself in what luck decides, add what reruns show."""
-    if comparison.verdict != "diverged" or runner.peers.count > 1:
-        return
-    found = comparison.findings[0]
-    by_luck = same_script and found.cause in (*LUCK, "data-content")
-    if found.evidence.distance is None and not by_luck:
-        return
+def _again(first: Recorded, found: Found, runner: Runner, **settings: Any) -> Recorded:
+    assert first.side
+    name, steps = f"{first.name}-again-{runner.runs}", _steps(found, runner)
+    purpose = f" again, up to update {found.update}" if found.update else " again"
+    finish = runner.rules.starts.finish and steps == runner.rules.max_steps
+    again = runner.record(name, first.side, purpose=purpose, rerun=True, max_steps=steps, finish=finish, **settings)
+    remove(runner.out / "work" / name)
+    return again
+
+
+def _control(first: Recorded, again: Recorded, found: Found, runner: Runner) -> tuple[str | None, Found | None]:
+    """Why the rerun proves nothing, or else where it first differs from the first run."""
+    control = compare(first.trace, again.trace, runner.rules.tolerance, labels=("first run", "second run"))
+    unsteady = (each for each in control.findings if each.cause != "run-length" and each.update <= found.update)
+    return _proves_nothing(control, found), next(unsteady, None)
+
+
+def _repeat(comparison: Comparison, firsts: dict[int, Recorded], runner: Runner, where: Locator) -> None:
+    found, (a, b) = comparison.findings[0], comparison.context.runs
     layers_at = None
-    if found.cause in ("forward", "gradient") and a.side is not None:
+    if found.cause in ("forward", "gradient") and len(firsts) == 2:
         layers_at = found.update or first_other_call(a.trace, b.trace)
     if layers_at == 1:  # A first start describes the layers of its first update.
         found.layer = first_layer(found, a.trace, b.trace)
-    steps, reruns = _steps(found, runner), []
-    for first in (b,) if by_luck else (b, a):
-        if first.side is None:
-            continue
-        label, name = first.side.label, f"{first.name}-again-{runner.runs}"
+    reruns: list[Trace] = []
+    for side, first in firsts.items():
+        assert first.side
+        label = first.side.label
         if reason := _why_not(first, runner):
             comparison.remarks.append(f"{label} was not run again, to see whether it repeats itself: {reason}.")
             return
-        purpose = f" again, up to update {found.update}" if found.update else " again"
-        finish = runner.rules.starts.finish and steps == runner.rules.max_steps
-        again = runner.record(
-            name, first.side, purpose=purpose, rerun=True, max_steps=steps, finish=finish, layers_at=layers_at
-        )
-        remove(runner.out / "work" / name)
+        again = _again(first, found, runner, layers_at=layers_at, **where.settings(side))
+        reason, unsteady = _control(first, again, found, runner)
+        if where.findings and (reason or unsteady):  # Watching each operation switches some fast paths off.
+            where.findings = []
+            comparison.remarks += again.remarks
+            again = _again(first, found, runner, layers_at=layers_at)
+            reason, unsteady = _control(first, again, found, runner)
         comparison.remarks += again.remarks
-        control = compare(first.trace, again.trace, runner.rules.tolerance, labels=("first run", "second run"))
-        if reason := _proves_nothing(control, found):
+        if reason:
             comparison.remarks.append(f"A rerun of {label} cannot show whether it repeats itself: {reason}.")
             return
-        if unsteady := next(
-            (f for f in control.findings if f.cause != "run-length" and f.update <= found.update), None
-        ):
-            side = Who(first.trace.manifest.label, control.context.sides[0].framework)
-            comparison.context.findings = [noise(unsteady, side)]
+        if unsteady:
+            who = Who(first.trace.manifest.label, unsteady.sides[0].framework)
+            comparison.context.findings = [noise(unsteady, who)]
             comparison.doubts.append(
                 f"{label} does not repeat itself, so a difference from the other run proves nothing."
             )
             return
-        reruns.append(again.trace)
+        reruns.insert(0, again.trace)
     if layers_at:
-        found.layer = first_layer(found, *reversed(reruns))
+        found.layer = first_layer(found, *reruns)
+    if where.findings:
+        where.read(compare(reruns[0], reruns[1]))
     found.repeating = len(reruns)
+
+
+def _only_locate(comparison: Comparison, a: Recorded, b: Recorded, runner: Runner, where: Locator) -> None:
+    """The scripts need not repeat themselves for this, as long as the same finding shows."""
+    if not where.findings or _why_not(a, runner) or _why_not(b, runner):
+        return
+    reruns = [_again(first, where.findings[0], runner, **where.settings(side)) for side, first in enumerate((a, b))]
+    comparison.remarks += [remark for again in reruns for remark in again.remarks]
+    again = compare(reruns[0].trace, reruns[1].trace, runner.rules.tolerance, allowances=comparison.context.allowances)
+    where.read(again, shows_again(again))
+
+
+def follow_up(comparison: Comparison, a: Recorded, b: Recorded, runner: Runner, same_script: bool) -> None:
+    """Add what reruns show: whether each side repeats itself, and the layer and operation that differ."""
+    if comparison.verdict != "diverged" or runner.peers.count > 1:
+        return
+    found = comparison.findings[0]
+    by_luck = same_script and found.cause in (*LUCK, "data-content")
+    firsts = {side: first for side, first in ((1, b), (0, a)) if first.side and (side or not by_luck)}
+    with locator([found] if len(firsts) == 2 else [], runner.out) as where:
+        if by_luck or found.evidence.distance is not None:
+            _repeat(comparison, firsts, runner, where)
+        else:
+            _only_locate(comparison, a, b, runner, where)

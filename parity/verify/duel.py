@@ -18,7 +18,8 @@ from parity.verify.taped import Taped
 def judge(
     runner: Runner, a: Recorded, b: Recorded, same_script: bool = False, control: bool = True, limit: int | None = None
 ) -> Answer:
-    comparison = compare(a.trace, b.trace, runner.rules.tolerance, RankWithRank(limit=limit))
+    tolerance, allowances = runner.rules.tolerance, runner.rules.replay.allowances
+    comparison = compare(a.trace, b.trace, tolerance, RankWithRank(limit=limit), allowances=allowances)
     comparison.seconds = a.seconds, b.seconds
     if control:
         follow_up(comparison, a, b, runner, same_script)
@@ -50,14 +51,14 @@ class Reference:
 
 
 @contextmanager
-def reference(runner: Runner, name: str, side: Side, undone: bool = False) -> Iterator[Reference]:
+def reference(runner: Runner, name: str, side: Side, undone: bool = False, after: int = 0) -> Iterator[Reference]:
     options, folder = runner.rules.replay, runner.out / f"tape-{name}"
     if not options.taped:
         yield Reference(runner, runner.record(name, side, undone=undone), None)
         return
     folder.mkdir(0o700)
     try:
-        tape = (Equivalence if options.equivalent else Replay)(runner, name, side, folder, undone)
+        tape = (Equivalence if options.equivalent else Replay)(runner, name, side, folder, undone, after)
         yield Reference(runner, tape.first, tape)
     finally:
         if not options.keep_tape:

@@ -42,17 +42,28 @@ class Equivalence(Taped):
 
     def _survey(self, alone: Recorded) -> tuple[Dealer, Comparison]:
         dealer = Dealer((starting_values(self._measures(self.first.name)), starting_values(self._measures(alone.name))))
-        return dealer, compare(self.first.trace, alone.trace, Floor(), GlobalBatch(), EveryCause(), watchers=[dealer])
+        return dealer, compare(
+            self.first.trace,
+            alone.trace,
+            Floor(),
+            GlobalBatch(),
+            EveryCause(),
+            watchers=[dealer],
+            allowances=self.runner.rules.replay.allowances,
+        )
 
     def _follow(self, name: str, side: Side | None, alignment: Alignment, seed: int, coarse: bool) -> Recorded:
         assert side
+        after = self.after if side is self.first.side else 0
         move = {"seed": seed, "size": _MOVE[coarse]} if seed else None
         purpose = (
             " on slightly moved weights"
             if seed
             else f" on the weights and examples of {self.first.trace.manifest.label}"
         )
-        return self.runner.record(name, side, purpose=purpose, move=move, **self.playback(name, alignment))
+        return self.runner.record(
+            name, side, purpose=purpose, move=move, begin_after=after, **self.playback(name, alignment)
+        )
 
     def _first_again(self, seed: int, coarse: bool) -> Recorded:
         if (seed, coarse) not in self._moved:
@@ -77,7 +88,14 @@ class Equivalence(Taped):
         while True:
             folders = [(self._measures(a.name), self._measures(b.name)) for a, b in pairs]
             floor = measure_floor(dealer, folders, coarse)
-            comparison = compare(self.first.trace, dealt.trace, floor, GlobalBatch(deepcopy(alignment)), EveryCause())
+            comparison = compare(
+                self.first.trace,
+                dealt.trace,
+                floor,
+                GlobalBatch(deepcopy(alignment)),
+                EveryCause(),
+                allowances=plain.context.allowances,
+            )
             moved = (each for pair in pairs[1:] for each in zip(pair, comparison.context.sides, strict=True))
             comparison.doubts = [doubt for run, who in moved if (doubt := _fell_short(run, who, dealer))]
             if comparison.problems or comparison.doubts or not _wants_more(comparison, dealer, len(pairs)):

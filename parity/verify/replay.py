@@ -9,10 +9,13 @@ from parity.compare.engine import compare
 from parity.compare.evidence import Who
 from parity.compare.layers import first_layer
 from parity.compare.noise import noise_under_replay
+from parity.compare.operations import update_in_question
 from parity.compare.pairing.ranks import RankWithRank
 from parity.compare.replay.aligner import Aligner
+from parity.compare.replay.allowing import count_luck
 from parity.report.result import About, Replayed
 from parity.verify.answer import Answer
+from parity.verify.locating import locator
 from parity.verify.runner import Recorded
 from parity.verify.taped import Taped
 
@@ -28,12 +31,15 @@ class Replay(Taped):
     def _against(self, name: str, alone: Recorded, aligner: Aligner) -> Answer:
         runner, first, side = self.runner, self.first, alone.side
         assert side is not None
-        plain = compare(first.trace, alone.trace, runner.rules.tolerance, watchers=[aligner])
+        allowed = runner.rules.replay.allowances
+        plain = compare(first.trace, alone.trace, runner.rules.tolerance, watchers=[aligner], allowances=allowed)
         other_ranks = first.trace.ranks.keys() != alone.trace.ranks.keys() or any(
             found.evidence.cause == "topology" for found in plain.findings
         )
         if plain.problems or not all(run.updates for run in plain.context.runs) or other_ranks:
             unchecked = "everything after this, since replay needs two runs that train on the same ranks"
+            if plain.passed:  # Only by what was allowed.
+                plain.doubts.append(f"Nothing was checked: {unchecked.partition(', since ')[2]}.")
             return Answer(plain, About(Replayed([], [unchecked])))
         alignment = aligner.alignment
         if alignment.obstacle:
@@ -41,10 +47,20 @@ class Replay(Taped):
         settings = self.playback(name, alignment)
         purpose = f" on {plain.context.sides[0]}'s weights, batches and random state"
         replayed = runner.record(name, side, purpose=purpose, **settings)
-        comparison = compare(first.trace, replayed.trace, runner.rules.tolerance, RankWithRank(alignment), EveryCause())
+        comparison = compare(
+            first.trace,
+            replayed.trace,
+            runner.rules.tolerance,
+            RankWithRank(alignment),
+            EveryCause(),
+            allowances=allowed,
+        )
         comparison.remarks += replayed.remarks
         comparison.warnings = plain.warnings  # These are about each script as it runs by itself.
         self._look_closer(comparison, replayed, settings)
+        self._locate(comparison, replayed, settings)
+        if not runner.rules.replay.replay:
+            count_luck(comparison.context, alignment)
         return self._finish(comparison, alignment, replayed=True)
 
     def _look_closer(self, comparison: Comparison, replayed: Recorded, settings: dict[str, Any]) -> None:
@@ -63,6 +79,28 @@ class Replay(Taped):
             comparison.doubts.append(unsteady.text())
         elif found.cause in ("forward", "gradient") and found.update == 1:
             found.layer = first_layer(found, self.first.trace, again.trace)
+
+    def _locate(self, comparison: Comparison, replayed: Recorded, settings: dict[str, Any]) -> None:
+        """The first run need not be seeded, so it follows its own tape for this."""
+        runner, first = self.runner, self.first
+        with locator(comparison.findings if comparison.verdict == "diverged" else [], runner.out) as where:
+            if not (where.findings and first.side and replayed.side) or first.strays:
+                return
+            itself = Aligner(swaps=True)
+            compare(first.trace, first.trace, watchers=[itself])
+            steps: dict[str, Any] = {"max_steps": min(self.steps, max(map(update_in_question, where.findings)))}
+            sides = (first.side, self.playback(f"{replayed.name}-first", itself.alignment)), (replayed.side, settings)
+            a, b = (
+                runner.record(
+                    f"{replayed.name}-operations-{n + 1}",
+                    side,
+                    purpose=" for its operations",
+                    **own | steps | where.settings(n),
+                )
+                for n, (side, own) in enumerate(sides)
+            )
+            if not compare(first.trace, a.trace, pairing=RankWithRank(limit=steps["max_steps"])).findings:
+                where.read(compare(a.trace, b.trace))
 
     def _finish(self, comparison: Comparison, alignment: Alignment, replayed: bool) -> Answer:
         if alignment.obstacle:

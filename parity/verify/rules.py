@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import tyro
 
+from parity.compare.allowances import Allowance
 from parity.compare.closeness import Tolerance
 from parity.errors import UsageError
 from parity.options import OutputOptions
@@ -25,17 +26,44 @@ class ReplayOptions:
     """Keep the tape, which holds real data and weights, in the run folder."""
     equivalent: bool = False
     """Ask whether it is the same training on other ranks, accumulation, sharding, kernels or precision."""
+    allow: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
+    """CAUSE[:SUBJECT], a difference that you intend. It is taken out, and all else is checked. Repeatable."""
 
     @property
-    def taped(self) -> bool:
-        return self.replay or self.equivalent
+    def allowances(self) -> list[Allowance]:
+        return list(map(Allowance.parse, dict.fromkeys(self.allow)))
+
+    @property
+    def taped(self) -> str | None:
+        """The option that asks for a tape."""
+        flags = [f"--{name}" for name in ("equivalent", "replay") if getattr(self, name)]
+        return next(iter(flags + [f"--allow {each}" for each in self.allowances if each.needs_a_tape]), None)
 
     def __post_init__(self) -> None:
         bounds = [bound for bound in (self.replay_updates, self.replay_size) if bound is not None]
         if not self.taped and (bounds or self.keep_tape):
             raise UsageError("--replay-updates, --replay-size and --keep-tape need --replay or --equivalent.")
+        if not self.equivalent and any(each.cause == "dropout" for each in self.allowances):
+            raise UsageError("--allow dropout is for --equivalent. Without it, another rate shows as forward.")
         if not all(0 < bound < 1e9 for bound in bounds):
             raise UsageError("--replay-updates and --replay-size must be above 0.")
+
+
+@dataclass(frozen=True)
+class AllowOptions:
+    """For a run that is stored."""
+
+    allow: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
+    """evaluation, weight-average, saved-weights[:FILE] or run-length: a difference that you intend. Repeatable."""
+
+    def untaped(self) -> ReplayOptions:
+        options = ReplayOptions(allow=self.allow)
+        if options.taped:
+            raise UsageError(
+                f"{options.taped} cannot be isolated here: that takes both runs' real weights and gradients, "
+                "and a trace holds none. Use parity diff, with --rev for another commit."
+            )
+        return options
 
 
 @dataclass(frozen=True)
@@ -81,8 +109,7 @@ class Rules:
             raise UsageError("--equivalent measures what rounding explains, and takes no --rtol or --atol.")
         if self.replay.taped and (starts.no_reruns or starts.finish or starts.inference):
             raise UsageError(
-                f"{'--equivalent' if self.replay.equivalent else '--replay'} is a rerun on a tape of updates: "
-                "it takes no --no-reruns, --finish or --inference."
+                f"{self.replay.taped} reruns on a tape of updates: it takes no --no-reruns, --finish or --inference."
             )
 
     def check(self) -> None:

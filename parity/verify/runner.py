@@ -40,6 +40,12 @@ class Runner:
         self.commands: list[list[str]] = []
         """Those whose files must not feed a start."""
         self._footprints: list[Footprint] = []
+        self._fed: dict[int, tuple[Path, tuple[Path, ...]]] = {}
+
+    def let_read(self, side: Side, earlier: Recorded) -> None:
+        """Every start of `side` may read what that first start wrote, and has its {out}."""
+        files = (path for each in self._footprints for path in (*each.written, *each.by_other_programs, *each.strays))
+        self._fed[id(side)] = self.out / "work" / earlier.name, tuple(map(Path, files))
 
     def record(self, name: str, side: Side, against: Recorded | None = None, **settings: Any) -> Recorded:
         return self.record_together({name: side}, against, **settings)[0]
@@ -84,14 +90,14 @@ class Runner:
 
     def _start(self, name: str, side: Side, undone: bool, settings: dict[str, Any]) -> Recording:
         log = self.out / "logs" / (f"{name}.log" if self.peers.leads else f"{name}-node{self.peers.rank}.log")
-        care = None
+        care, (work, files) = None, self._fed.get(id(side)) or (self.out / "work" / name, ())
         if side.users:
             self.commands.append(side.words)
             undone = undone or bool(settings.get("rerun"))
-            care = Care(self.commands, self.rules.starts.shared, undone, tuple(self._footprints))
+            care = Care(self.commands, self.rules.starts.shared + files, undone, tuple(self._footprints))
             settings = {"layers_at": 1, **settings}
         self.runs += 1
-        places = Places.beside(self.out / "work" / name, log)
+        places = Places.beside(work, log)
         return Recording(side, self.out / name, places, self.rules.settings | settings, care, self.peers.leads)
 
     def _finish(self, name: str, recording: Recording) -> Recorded:

@@ -8,6 +8,8 @@ from parity.report.result import Result
 from parity.storage import new_run_folder, refuse_used
 from parity.verify.answer import suggest
 from parity.verify.duel import reference
+from parity.verify.resharding import diff_resharded
+from parity.verify.resuming import check_rules, diff_resumed
 from parity.verify.revisions import Repository
 from parity.verify.rules import Rules
 from parity.verify.runner import Runner
@@ -26,6 +28,7 @@ def diff_commands(
     rev: str | None,
     out: Path | None,
     rules: Rules,
+    resumed: bool = False,
 ) -> tuple[Result, Path]:
     """The result, and the run folder. With `rev`, the first runs at that commit, and the second in the working tree."""
     if rev is None and lines[1] is None:
@@ -34,10 +37,14 @@ def diff_commands(
     a = split_command(lines[0], cwd_a)
     b = split_command(lines[0], cwd_b or cwd_a) if lines[1] is None else split_command(lines[1], cwd_b)
     rules.check()
+    if resumed:
+        check_rules(rules, rev)
     refuse_used(out)
     if rev is None:
         runner = Runner(new_run_folder(out, "diff"), rules)
         first, second = told_apart(command_side(a), command_side(b))
+        if resumed:
+            return (diff_resharded if rules.replay.equivalent else diff_resumed)(first, second, runner), runner.out
         return _diff(first, second, runner, a == b), runner.out
     repository = Repository(a)
     commit, second = repository.commit(rev), Repository(b).working_tree(b)

@@ -12,6 +12,8 @@ from parity.report.result import Result
 from parity.seam import BACKENDS
 from parity.trace.reader import MANIFEST, Trace, open_baseline
 from parity.verify.answer import worst_of
+from parity.verify.resuming import compare_resumed
+from parity.verify.rules import AllowOptions
 
 
 def _traces(path: Path) -> list[Trace]:
@@ -24,25 +26,32 @@ def _lacks_a_backend(traces: list[Trace]) -> bool:
     return first.parts is not None and of_a_workload and len(traces) < len(BACKENDS)
 
 
-def compare_stored(path_a: Path, path_b: Path, tolerance: Tolerance, max_steps: int | None = None) -> Result:
+def compare_stored(
+    path_a: Path,
+    path_b: Path,
+    tolerance: Tolerance,
+    max_steps: int | None = None,
+    allow: AllowOptions | None = None,
+    resumed: bool = False,
+) -> Result:
     """Two baselines of a workload are compared backend by backend. One trace is held against its own backend's."""
     if max_steps is not None and max_steps < 1:
         raise UsageError(f"--max-steps must be at least 1, not {max_steps}.")
+    allowances = allow.untaped().allowances if allow else []
     mine, theirs = _traces(path_a), _traces(path_b)
+    if resumed and any(trace.manifest.parts is not None for trace in (*mine, *theirs)):
+        raise UsageError("--resumed joins runs by each tensor's own digest, and a baseline has none. Give two traces.")
     pairs = list(zip(mine, theirs, strict=False))
     if len(mine) != len(theirs):
         labelled = [(a, b) for a in mine for b in theirs if a.manifest.label == b.manifest.label]
         pairs = labelled[:1] or pairs
     results: dict[str, Result] = {}
     for a, b in pairs:
-        same_label = a.manifest.label == b.manifest.label
-        comparison = compare(
-            a,
-            b,
-            tolerance,
-            RankWithRank(limit=max_steps),
-            labels=(short(path_a), short(path_b)) if same_label else None,
-        )
+        labels = (short(path_a), short(path_b)) if a.manifest.label == b.manifest.label else None
+        if resumed:  # It is meant to read what an earlier start wrote.
+            comparison = compare_resumed(a, b.amended(leftovers=[]), tolerance, max_steps, allowances, labels)
+        else:
+            comparison = compare(a, b, tolerance, RankWithRank(limit=max_steps), labels=labels, allowances=allowances)
         for path, traces in ((path_a, mine), (path_b, theirs)):
             if _lacks_a_backend(traces):
                 comparison.doubts.append(f"{short(path)} is cut short: it lacks the trace of {BACKENDS[1]}.")

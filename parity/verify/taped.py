@@ -18,9 +18,11 @@ DEFAULT_UPDATES, DEFAULT_GIGABYTES = 200, 8.0
 
 
 class Taped:
-    def __init__(self, runner: Runner, name: str, side: Side, tape: Path, undone: bool) -> None:
+    def __init__(self, runner: Runner, name: str, side: Side, tape: Path, undone: bool, after: int = 0) -> None:
+        """The first run makes `after` updates untouched, which the tape and its trace leave out."""
         options, self.runner, self.tape = runner.rules.replay, runner, tape
-        self.limit = min(filter(None, (options.replay_updates, runner.rules.max_steps)), default=DEFAULT_UPDATES)
+        self.after, steps = after, runner.rules.max_steps and runner.rules.max_steps - after
+        self.limit = min(filter(None, (options.replay_updates, steps)), default=DEFAULT_UPDATES)
         size = int((options.replay_size or DEFAULT_GIGABYTES) * 1e9)
         # Layers too, at the first update: this run need not be seeded, so it cannot be run again for them.
         settings: dict[str, Any] = {
@@ -28,6 +30,7 @@ class Taped:
             "tape": str(tape),
             "tape_bytes": size,
             "layers_at": 1,
+            "begin_after": after,
         } | self.settings(name)
         self.first = runner.record(name, side, purpose=", onto the tape", undone=undone, **settings)
         run = inspect(self.first.trace).run
@@ -62,7 +65,8 @@ class Taped:
             unchecked.insert(0, f"everything after {plural(updates, 'update')}, the run's length included ({bound})")
         faults = {found.cause for found in comparison.findings}
         neutralised = [entry for cause, entry in alignment.neutralised.items() if replayed and cause not in faults]
-        about = About(Replayed(neutralised, unchecked))
+        options = self.runner.rules.replay
+        about = About(Replayed(neutralised, unchecked, options.replay or options.equivalent))
         if self.runner.rules.replay.keep_tape:
             about.tape = str(self.tape)
             comparison.remarks.append(f"The tape in {short(self.tape)} holds real data and weights.")

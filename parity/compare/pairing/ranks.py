@@ -6,6 +6,7 @@ from typing import Protocol
 
 from parity.compare.alignment import Alignment
 from parity.compare.context import Context
+from parity.compare.join import Join
 from parity.compare.pairing.pair import Pair
 
 Pairs = dict[int, Pair]
@@ -14,6 +15,7 @@ Pairs = dict[int, Pair]
 class Pairing(Protocol):
     alignment: Alignment | None
     limit: int | None
+    join: Join | None
 
     def pairs(self, context: Context) -> Pairs: ...
 
@@ -27,6 +29,7 @@ class RankWithRank:
     """Given if the second run was replayed on the first."""
     limit: int | None = None
     """Only so many updates, from the start."""
+    join: Join | None = None
 
     def pairs(self, context: Context) -> Pairs:
         a, b = context.runs
@@ -47,6 +50,7 @@ class GlobalBatch:
 
     alignment: Alignment | None = None
     limit: int | None = None
+    join: Join | None = None
 
     def pairs(self, context: Context) -> Pairs:
         a, b = context.runs

@@ -7,6 +7,7 @@ from parity.compare.pairing.micro import agree
 from parity.compare.pairing.pair import Pair
 from parity.compare.pairing.ranks import Pairs
 from parity.compare.replay import epochs, sampling
+from parity.compare.replay.allowing import allowed_settings
 from parity.compare.runs import Rank, Run
 from parity.compare.stages.evaluation import listed_batches
 from parity.compare.stages.gradients import averaging
@@ -105,6 +106,7 @@ class Aligner:
         self._habits = _Habits(), _Habits()
 
     def _report(self, context: Context, evidence: Evidence) -> None:
+        evidence.given = evidence.cause == "initial-weights"
         self.alignment.findings.append(Found(evidence, context.sides, evidence.update or 1))
 
     def _script(self, pair: Pair) -> Script:
@@ -139,6 +141,8 @@ class Aligner:
     def _follow(self, pair: Pair) -> None:
         (a, b), alignment = pair.sides, self.alignment
         self._script(pair).window_lengths.append(len(b.update.micro))
+        if given := allowed_settings(pair):
+            self._script(pair).given[b.updates] = given
         if a.update.unusual or b.update.unusual:
             alignment.obstruct("it needs an optimizer's step, outside backward, to put one run back on the other")
         if extra := unpaired(pair):
@@ -219,6 +223,7 @@ class Aligner:
                 self._report(pair.context, FrozenAndNotDrawn(subject=a.name(number)))
             else:
                 alignment.neutralise("initial-weights", 1, "another draw of the starting weights")
+                alignment.redrawn.append(a.name(number))
                 unproven += [] if drawn else [a.name(number)]
         if unproven:
             alignment.leave(f"whether {some(unproven)} were drawn or loaded: only their distribution was compared")

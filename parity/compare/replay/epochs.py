@@ -84,7 +84,7 @@ class Epochs:
 
     def add(self, rank: int, update: int, batch: Batch) -> Epoch:
         passes = self._passes.setdefault(rank, {})
-        number = passes.setdefault(batch.key.partition("-")[0], len(passes))
+        number = passes.setdefault(batch.source, len(passes))
         if number == len(self._epochs):
             self._epochs.append(Epoch(update, batch.of))
         self._epochs[number].add(rank, batch)

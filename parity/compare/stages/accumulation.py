@@ -1,5 +1,7 @@
 """How many backward passes make an update, and when their gradients are cleared."""
 
+from itertools import takewhile
+
 from parity.compare.context import Context
 from parity.compare.evidence import Evidence, Who
 from parity.compare.pairing.pair import Pair
@@ -30,6 +32,13 @@ class OtherZeroing(Evidence):
         return f"{self.side} clears its gradients before micro-batch {self.micro}, and loses the earlier ones."
 
 
+class ClearsBeforeTheStep(Evidence):
+    cause = "accumulation"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"{self.side} clears its gradients between backward and the step, so it steps on none."
+
+
 class Leaked(Evidence):
     cause = "accumulation"
 
@@ -50,7 +59,15 @@ def window(pair: Pair) -> Evidence | None:
     return OtherWindow(passes, first, side=pair.b.who, rows=[["micro-batches", *passes]], alternatives=unsure)
 
 
+def _steps_on_nothing(side: Rank) -> bool:
+    since = takewhile(lambda event: event.name != "backward", reversed(side.optimizer.events))
+    return not side.update.gradients.sketch[0] and any(event.name == "zero_grad" for event in since)
+
+
 def zeroing(pair: Pair) -> Evidence | None:
+    if len(idle := [side for side in pair.sides if _steps_on_nothing(side)]) == 1 and gradient_gaps(pair):
+        row = ["gradient norm at the step", *(side.update.gradients.sketch[0] for side in pair.sides)]
+        return ClearsBeforeTheStep(side=idle[0].who, rows=[row])
     for number, (mine, theirs) in enumerate(zip(pair.a.update.micro, pair.b.update.micro, strict=False), 1):
         if mine.kept == theirs.kept:
             continue

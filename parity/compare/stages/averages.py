@@ -4,7 +4,7 @@ from collections import Counter
 
 from parity.compare.closeness import apart
 from parity.compare.context import Context
-from parity.compare.evidence import Evidence, Who
+from parity.compare.evidence import Evidence, Focus, Who
 from parity.compare.runs import Rank, Run
 from parity.trace.format import Summary
 
@@ -52,6 +52,11 @@ def other_average(context: Context, found: Evidence) -> Evidence | None:
         if digest not in (each for each, _ in theirs.values()):
             name = a.tensors[number].name
             return OtherAverage(
-                side=b.who, subject=name, rows=found.rows, distance=found.distance, alternatives=["evaluation"]
+                side=b.who,
+                subject=name,
+                rows=found.rows,
+                distance=found.distance,
+                alternatives=["evaluation"],
+                focus=Focus.WEIGHTS,
             )
     return None

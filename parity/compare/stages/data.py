@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from parity.compare.evidence import Evidence, Row, Who, in_micro_batch
+from parity.compare.evidence import Evidence, Focus, Row, Who, in_micro_batch
 from parity.compare.pairing.micro import MicroPair, agree, contents, other_states
 from parity.compare.runs import Rank, Run
 from parity.trace.schema import Field, Micro
@@ -189,6 +189,20 @@ def _ignored(record: Micro, name: str | None) -> int | None:
     return next((detail.ignored.get(name or "", 0) for detail in details if detail), None)
 
 
+def _spreads(a: Micro, b: Micro, mine: list[Field], theirs: list[Field]) -> list[Row]:
+    """Of the first field that differs, where a pass begins."""
+    odd = [
+        [each.name for each in x if not contents([each]) <= contents(y)] for x, y in ((mine, theirs), (theirs, mine))
+    ]
+    details = (record.batches[0].detail if record.batches else None for record in (a, b))
+    x, y = (
+        detail.spreads.get(names[0]) if detail and names else None for detail, names in zip(details, odd, strict=True)
+    )
+    if not (x and y) or x == y:
+        return []
+    return [[f"{what} of {odd[0][0]}", *both] for what, *both in zip(("mean", "deviation"), x, y, strict=True)]
+
+
 def batch(micro: MicroPair) -> Evidence | None:
     a, b = micro.records
     if not micro.both_called:
@@ -223,6 +237,7 @@ def batch(micro: MicroPair) -> Evidence | None:
         unsure, ignored = [] if partly_same else ["data-order"], (_ignored(a, name), _ignored(b, name))
         if micro.context.both_current and None not in ignored and ignored[0] != ignored[1]:
             return OtherMasking(subject=name, rows=[[f"values of -100 in {name}", *ignored], *rows])
+        rows += _spreads(a, b, mine, theirs)
         return OtherContent(micro.number, indexed, partly_same, subject=name, rows=rows, alternatives=unsure)
     unsure = ["data-content", "rng"] if drawn else ["data-content"]
     return OtherInputs(micro.number, drawn, side=micro.pair.b.who, rows=rows, alternatives=unsure)
@@ -235,10 +250,10 @@ def model_inputs(micro: MicroPair) -> Evidence | None:
     mine, theirs = micro.a.input_fields(), micro.b.input_fields()
     name, rows = _odd_fields(mine, theirs)
     if rows and micro.inputs_differ_first:
-        return ChangedInTheStep(micro.number, subject=name, rows=rows)
+        return ChangedInTheStep(micro.number, subject=name, rows=rows, focus=Focus.FORWARD)
     if micro.outputs == "differ" and len(mine) != len(theirs) and not micro.a.lasts:
         names = [", ".join(field.name for field in fields) for fields in (mine, theirs)]
-        return ExtraInput(micro.number, rows=[["inputs", *names]], alternatives=["forward"])
+        return ExtraInput(micro.number, rows=[["inputs", *names]], alternatives=["forward"], focus=Focus.FORWARD)
     return None
 
 

@@ -1,7 +1,7 @@
 """Weights that a script changes outside the optimizer: between updates, or before it exits."""
 
 from parity.compare.closeness import apart, relative
-from parity.compare.evidence import Evidence, Who
+from parity.compare.evidence import Evidence, Focus, Who
 from parity.compare.pairing.gaps import Gap, gap_rows
 from parity.compare.pairing.micro import MicroPair
 from parity.compare.pairing.pair import Pair
@@ -29,14 +29,14 @@ class OtherAtExit(Evidence):
 
 def between_updates(micro: MicroPair) -> Evidence | None:
     a, b = micro.pair.sides
-    if a.update.edited == b.update.edited:
+    if a.update.edited == b.update.edited or (micro.context.join and a.updates == micro.context.joined + 1):
         return None
     micro.context.edited_apart = True
     if not micro.forward_suspect:
         return None
     if a.update.edited and b.update.edited:
-        return None if micro.context.inexact else Edited()
-    return Edited(side=a.who if a.update.edited else b.who)
+        return None if micro.context.inexact else Edited(focus=Focus.WEIGHTS)
+    return Edited(side=a.who if a.update.edited else b.who, focus=Focus.WEIGHTS)
 
 
 def _seen_late(pair: Pair) -> list[Gap]:
@@ -68,4 +68,6 @@ def at_exit(pair: Pair) -> Evidence | None:
     if not (gaps := pair.gaps(pair.a.end.weights, pair.b.end.weights, weights=True) or _seen_late(pair)):
         return None
     rows = gap_rows(gaps, "norm")
-    return OtherAtExit(subject=gaps[0].name or None, rows=rows, distance=gaps[0].distance, after_training=True)
+    return OtherAtExit(
+        subject=gaps[0].name or None, rows=rows, distance=gaps[0].distance, after_training=True, focus=Focus.WEIGHTS
+    )

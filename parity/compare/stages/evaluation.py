@@ -175,7 +175,9 @@ def evaluation(context: Context) -> Evidence | None:
     if isinstance(found, OtherPredictions) and not found.same_batches and (found.distance or 0) < LAST_BITS:
         alignment.leave("the last bits of the evaluation's outputs, since the runs batch it differently")
         return None
-    explained = (context.edited_apart and context.findings) or context.causes.intersection(FORWARD_CAUSES)
+    explained = (context.edited_apart and context.causes) or context.causes.intersection(FORWARD_CAUSES)
+    if found and explained and context.spreading:
+        context.unjudged["evaluation"] = None
     return found if not explained or isinstance(found, EvaluatesAlone | EvaluatesInTrainMode) else None
 
 
@@ -195,7 +197,9 @@ def _if_alike(mine: list[Evaluation], theirs: list[Evaluation], what: str, conte
 def before_training(context: Context) -> Evidence | None:
     """Lightning's sanity check is such an evaluation, and no difference."""
     a, b = context.runs
-    if not context.update:
+    if context.join and b.early_evaluations:
+        context.leave(f"the evaluation that {b.who} makes as it resumes")
+    if context.join or not context.update:
         return None
     return _if_alike(a.early_evaluations, b.early_evaluations, "the evaluation before the first update", context)
 

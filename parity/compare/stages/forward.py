@@ -3,7 +3,7 @@
 import math
 
 from parity.compare.closeness import LAST_BITS, apart, relative
-from parity.compare.evidence import Evidence, Row, Who, in_micro_batch
+from parity.compare.evidence import Evidence, Focus, Row, Who, in_micro_batch
 from parity.compare.pairing.gaps import gap_rows
 from parity.compare.pairing.micro import MicroPair
 from parity.compare.pairing.pair import Pair
@@ -87,7 +87,9 @@ def outputs(micro: MicroPair) -> Evidence | None:
     return (
         never_filled(micro.pair)
         or _compiled_noise(micro, rows, distance)
-        or OtherOutputs(micro.number, alike, after_layers, rows=rows, distance=distance, alternatives=unsure)
+        or OtherOutputs(
+            micro.number, alike, after_layers, rows=rows, distance=distance, alternatives=unsure, focus=Focus.FORWARD
+        )
     )
 
 

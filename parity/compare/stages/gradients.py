@@ -1,15 +1,16 @@
 """The gradients: as backward leaves them, across ranks, and after clipping."""
 
 import math
+from itertools import islice, takewhile
 
 from parity.compare.closeness import LAST_BITS, apart
-from parity.compare.evidence import Evidence, Row, Who
+from parity.compare.evidence import Evidence, Focus, Row, Who
 from parity.compare.pairing.gaps import Gap, gap_rows
 from parity.compare.pairing.pair import Pair
-from parity.compare.runs import Rank
+from parity.compare.runs import Rank, Run
 from parity.compare.stages.trainable import trainable
 from parity.console import plural, some
-from parity.trace.schema import Gradients, Values
+from parity.trace.schema import Event, Gradients, Values
 
 
 class NotAveraged(Evidence):
@@ -21,6 +22,7 @@ class NotAveraged(Evidence):
 
 class OtherClipping(Evidence):
     cause = "clipping"
+    same_limit: bool = False
 
     def sentence(self, a: Who, b: Who) -> str:
         return (
@@ -41,6 +43,13 @@ class ClipsEarly(Evidence):
 
     def sentence(self, a: Who, b: Who) -> str:
         return f"{self.side} clips before the update's last backward pass, and the other run does not."
+
+
+class ClipsLate(Evidence):
+    cause = "clipping"
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"{self.side} clips only after the optimizer has stepped, which changes nothing."
 
 
 class Starved(Evidence):
@@ -131,7 +140,17 @@ def other_clipping(pair: Pair, alternatives: list[str]) -> Evidence:
         if norm and other and scale and scale > 1 and math.isclose(norm, other * scale, rel_tol=1e-3):
             return ClipsScaled(scale, side=side.who, rows=rows, where=where)
     side = pair.a if theirs.clip and not mine.clip else pair.b
-    return OtherClipping(side=side.who, rows=rows, where=where, alternatives=alternatives)
+    if bool(mine.clip) != bool(theirs.clip) and (late := _clips_late(side, pair.context.runs[side is pair.b])):
+        return ClipsLate(side=side.who, rows=rows, where=where + side.at("clips", late.where))
+    same_limit = bool(mine.clip) and treatment(mine) == treatment(theirs)
+    focus = Focus.GRADIENTS if any(each.changed and not each.clip for each in both) else None
+    return OtherClipping(same_limit, side=side.who, rows=rows, where=where, alternatives=alternatives, focus=focus)
+
+
+def _clips_late(side: Rank, run: Run) -> Event | None:
+    following = next(islice(run.updates_of(side.number), side.updates, None), None)
+    events = (following.detail.events or side.optimizer.events) if following else []
+    return next((each for each in takewhile(lambda each: each.name != "backward", events) if each.name == "clip"), None)
 
 
 def _clips_early(pair: Pair) -> Evidence | None:
@@ -151,7 +170,7 @@ def _other_gradients(gaps: list[Gap], pair: Pair) -> Evidence:
         if norm is None and mine.starved is not None and theirs.starved is None:
             return Starved(side=side.who, subject=worst.name, rows=rows, where=side.at("checkpoints", mine.starved))
     return _clips_early(pair) or OtherGradients(
-        len(gaps), missing_in, subject=worst.name or None, rows=rows, distance=worst.distance
+        len(gaps), missing_in, subject=worst.name or None, rows=rows, distance=worst.distance, focus=Focus.BACKWARD
     )
 
 

@@ -1,7 +1,7 @@
 """Which tensors the runs have, and the values that they start from."""
 
 from parity.compare.closeness import apart, relative
-from parity.compare.evidence import Evidence, Row, Who
+from parity.compare.evidence import Evidence, Focus, Row, Who
 from parity.compare.pairing.pair import Pair
 from parity.compare.runs import Rank
 from parity.console import plural
@@ -46,6 +46,8 @@ class OtherStart(Evidence):
     gap: float
     unloaded: list[Who]
     unseeded: list[Who]
+    both_load: bool
+    same_seed: bool
 
     def sentence(self, a: Who, b: Who) -> str:
         text = (
@@ -153,10 +155,10 @@ def architecture(pair: Pair) -> Evidence | None:
 
 
 def not_another_draw(pair: Pair) -> Evidence | None:
-    if not (unlike := pair.b.update.unlike):
-        return None
-    rows: list[Row] = [[pair.b.name(number), mine, theirs] for number, mine, theirs in unlike[:3]]
-    return NotAnotherDraw(len(unlike), len(pair.b.tensors), subject=rows[0][0], rows=rows)
+    count = len(pair.b.tensors)
+    rows: list[Row] = [[pair.b.name(number), mine, theirs] for number, mine, theirs in pair.b.update.unlike]
+    rows = [row for row in rows if not pair.context.excuses(NotAnotherDraw(1, count, subject=row[0], given=True))]
+    return NotAnotherDraw(len(rows), count, subject=rows[0][0], rows=rows[:3]) if rows else None
 
 
 def starting_values(pair: Pair) -> Evidence | None:
@@ -192,6 +194,9 @@ def other_start(pair: Pair, seen: int) -> Evidence | None:
         relative(mine.sketch, theirs.sketch),
         unloaded=[side.who for side in built if mine.loaded or theirs.loaded],
         unseeded=[side.who for side in built if not side.seeds],
+        both_load=not built,
+        same_seed=bool(a.seeds and b.seeds) and a.seeds[0].seed == b.seeds[0].seed,
+        focus=Focus.WEIGHTS if (a.seeds and b.seeds) or len(built) < 2 else None,
         side=b.who,
         subject=a.name(number),
         rows=[[f"norm of {a.name(n)}", x.sketch[0], y.sketch[0]] for n, x, y in differing[:3]],

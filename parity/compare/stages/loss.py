@@ -5,7 +5,7 @@ import math
 from msgspec import structs
 
 from parity.compare.closeness import apart, relative
-from parity.compare.evidence import Evidence, Row, Who, in_micro_batch
+from parity.compare.evidence import Evidence, Focus, Row, Who, in_micro_batch
 from parity.compare.pairing.micro import MicroPair
 
 
@@ -104,9 +104,10 @@ def loss(micro: MicroPair) -> Evidence | None:
     if ratio := _whole_ratio(mine.value, theirs.value):
         smaller = pair.b if abs(theirs.value) < abs(mine.value) else pair.a
         by_the_window = same_function and ratio == len(pair.a.update.micro)
-        return ScaledLoss(micro.number, ratio, by_the_window, side=smaller.who, rows=rows)
+        return ScaledLoss(micro.number, ratio, by_the_window, side=smaller.who, rows=rows, focus=Focus.LOSS)
     if same_function and mine.target and theirs.target and mine.target != theirs.target:
-        return OtherTargets(micro.number, rows=rows, alternatives=["loss"])
+        return OtherTargets(micro.number, rows=rows, alternatives=["loss"], focus=Focus.LOSS)
     agree = micro.outputs == "same" or micro.b.outputs_restored
     distance = relative([mine.value], [theirs.value])
-    return OtherLoss(micro.number, agree, rows=rows, distance=distance, alternatives=[] if agree else ["forward"])
+    unsure = [] if agree else ["forward"]
+    return OtherLoss(micro.number, agree, rows=rows, distance=distance, alternatives=unsure, focus=Focus.LOSS)

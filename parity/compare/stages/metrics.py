@@ -1,7 +1,7 @@
 """The metrics that scripts report themselves."""
 
 import math
-from itertools import zip_longest
+from itertools import islice, zip_longest
 
 import xxhash
 
@@ -106,7 +106,11 @@ def metrics(context: Context) -> Evidence | None:
         context.leave("what the scripts compute from the outputs, since they report no metrics")
     if len(reporting) < 2:
         return None
-    for mine, theirs in zip_longest(a.trace.metrics or (), b.trace.metrics or ()):
+    if context.join and a.stopped:
+        context.leave("the metrics, whose lines cannot be lined up from their end")
+        return None
+    before = max(0, a.trace.manifest.metrics - b.trace.manifest.metrics) if context.join else 0
+    for mine, theirs in zip_longest(islice(a.trace.metrics or (), before, None), b.trace.metrics or ()):
         if mine is None or theirs is None:
             if a.stopped or b.stopped:
                 context.leave("the last lines of metrics, which only one side reports", one_sided=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import UNSET
 
 from parity.compare.closeness import apart
-from parity.compare.evidence import Evidence, Row, Who
+from parity.compare.evidence import Evidence, Focus, Row, Who
 from parity.compare.pairing.gaps import gap_rows
 from parity.compare.pairing.pair import Pair
 from parity.compare.stages.schedule import same_setting
@@ -53,7 +53,7 @@ class OtherStep(Evidence):
         )
 
 
-def _algorithm(kind: str, settings: dict[str, Value]) -> dict[str, Value]:
+def algorithm(kind: str, settings: dict[str, Value]) -> dict[str, Value]:
     """Settings, with Adam and AdamW told apart only where weight decay makes them differ."""
     settings = {name: value for name, value in settings.items() if name not in _KERNELS}
     decoupled = settings.pop("decoupled_weight_decay", False) or kind == "AdamW"
@@ -64,7 +64,7 @@ def _other_settings(pair: Pair) -> Iterator[tuple[Row, int]]:
     """A row for each, with a tensor that it applies to."""
     a, b = pair.a.optimizer, pair.b.optimizer
     for (group_a, group_b), number in pair.groups.items():
-        mine, theirs = _algorithm(a.kind, a.settings[group_a]), _algorithm(b.kind, b.settings[group_b])
+        mine, theirs = algorithm(a.kind, a.settings[group_a]), algorithm(b.kind, b.settings[group_b])
         numeric = [{n for n, v in side.items() if isinstance(v, float | list)} for side in (mine, theirs)]
         if a.kind != b.kind and not (numeric[0] <= theirs.keys() and numeric[1] <= mine.keys()):
             yield ["class", a.kind, b.kind], number
@@ -84,14 +84,15 @@ def settings(pair: Pair) -> Evidence | None:
         return None
     if BY_HAND in (pair.a.optimizer.kind, pair.b.optimizer.kind):
         return None
-    if not (found := list(_other_settings(pair))):
-        return None
-    rows: dict[str, Row] = {}
-    for row, _ in found:
-        rows.setdefault(row[0], row)
-    (name, *_), number = found[0]
-    tensor = pair.a.name(number) if len(pair.groups) > 1 else None
-    return OtherSetting(tensor, side=pair.b.who, subject=name, rows=list(rows.values()), where=_built_at(pair))
+    found: dict[str, Evidence] = {}
+    for row, number in _other_settings(pair):
+        tensor, name = pair.a.name(number) if len(pair.groups) > 1 else None, row[0]
+        evidence = OtherSetting(tensor, side=pair.b.who, subject=name, rows=[row], given=name != "class")
+        if name not in found and not pair.context.excuses(evidence):
+            found[name] = evidence
+    if first := next(iter(found.values()), None):
+        first.rows, first.where = [each.rows[0] for each in found.values()], _built_at(pair)
+    return first
 
 
 def weights(pair: Pair) -> Evidence | None:
@@ -111,5 +112,6 @@ def weights(pair: Pair) -> Evidence | None:
         subject=gaps[0].name or None,
         rows=rows + gap_rows(gaps, "norm"),
         distance=gaps[0].distance,
+        focus=None if rows or len(fresh) == 1 or a.updates == 1 else Focus.WEIGHTS,
         where=_built_at(pair),
     )

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from parity.compare.evidence import Evidence, Row, Who, in_micro_batch
+from parity.compare.evidence import Evidence, Focus, Row, Who, in_micro_batch
 from parity.compare.pairing.micro import MicroPair, other_states
 from parity.compare.runs import Run
 from parity.trace.schema import RepeatedNoise
@@ -74,4 +74,4 @@ def random_state(micro: MicroPair) -> Evidence | None:
     if len(reseeded) == 1:
         return OtherState(micro.number, "seeded again", side=reseeded[0].who, subject=stream, rows=rows, where=where)
     evaluated = bool(a.evaluation or b.evaluation)
-    return OtherState(micro.number, "extra draw", evaluated, subject=stream, rows=rows, where=where)
+    return OtherState(micro.number, "extra draw", evaluated, subject=stream, rows=rows, where=where, focus=Focus.DRAWS)

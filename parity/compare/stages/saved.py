@@ -166,7 +166,8 @@ def _pair_by(key: Callable[[_File], Hashable], mine: list[_File], theirs: list[_
 
 
 def _first_difference(pairs: list[tuple[_File, _File]], context: Context) -> Evidence | None:
-    return next(filter(None, (_compare(*both, context) for both in pairs)), None)
+    found = filter(None, (_compare(*both, context) for both in pairs))
+    return next((each for each in found if not context.excuses(each)), None)
 
 
 def at_the_same_update(context: Context) -> Evidence | None:
@@ -195,11 +196,14 @@ def left_behind(context: Context) -> Evidence | None:
     """A file of one name that the runs last wrote at other updates, as when they disagree on the best checkpoint."""
     files = context.memory(_Files)
     for latest, removed, run in zip(files.latest, files.removed, context.runs, strict=True):
-        for saved in reversed(run.early_saves):
+        for saved in () if context.join else reversed(run.early_saves):
             if context.alignment and saved.file not in latest:  # A replayed run still has its own luck then.
                 context.leave(f"files saved before the first update, such as {saved.file}", topic="early saves")
             elif saved.file not in removed:
                 latest.setdefault(saved.file, _File(saved, 0))
+    for saved in context.join.saves.values() if context.join else ():  # Such as a best model that was never bettered.
+        if saved.file in files.latest[1] and saved.file not in files.removed[0]:
+            files.latest[0].setdefault(saved.file, _File(saved, 0))
     mine, theirs = (list(latest.values()) for latest in files.latest)
     counts = [Counter(map(_name, side)) for side in (mine, theirs)]
     pairs = _pair_by(lambda file: file.saved.file, mine, theirs)

@@ -105,5 +105,5 @@ def learning_rate(pair: Pair) -> Evidence | None:
         where = _built_at(a) + _built_at(b)
         settings, kind = _other_settings(pair), a.optimizer.schedule.kind if a.optimizer.schedule else ""
         facts = rates, tensor, cadence, _by_ranks(pair, rates), [row[0] for row in settings], kind
-        return OtherRate(*facts, side=side.who, subject="lr", rows=rows + settings, where=where)
+        return OtherRate(*facts, side=side.who, subject="lr", rows=rows + settings, where=where, given=True)
     return None

@@ -44,7 +44,7 @@ class Repeated(Evidence):
 
 def _batches(rank: Rank) -> Iterator[tuple[str, Batch]]:
     """Each with its pass."""
-    return ((batch.key.partition("-")[0], batch) for micro in rank.update.micro for batch in micro.batches[:1])
+    return ((batch.source, batch) for micro in rank.update.micro for batch in micro.batches[:1])
 
 
 @dataclass

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from ...trace.format import PROJECTIONS, Summary, hexed
+from ...trace.format import combine as combine
 from .shards import local
 
 _functorch = torch._C._functorch
@@ -94,11 +94,6 @@ def memories(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
     return map(memory_of, tensors) if all(tensor.is_cpu for tensor in tensors) else copied_together(tensors)
 
 
-def combine(*digests: int) -> int:
-    """A digest of digests, in order."""
-    return xxh3_64_intdigest(struct.pack(f"<{len(digests)}Q", *digests))
-
-
 def of_text(value: object) -> int:
     return xxh3_64_intdigest(repr(value).encode())
 
@@ -123,6 +118,11 @@ def _digests(tensors: Sequence[torch.Tensor]) -> list[int]:
         xxh3_64_intdigest(layout(tensor).encode(), xxh3_64_intdigest(memory))
         for memory, tensor in zip(memories(tensors), tensors)
     ]
+
+
+def content_digest(tensor: torch.Tensor) -> int:
+    """Of a plain tensor's bytes, in whatever shape."""
+    return next(map(xxh3_64_intdigest, memories([tensor])))
 
 
 def row_digests(tensor: torch.Tensor) -> list[int]:

@@ -12,9 +12,12 @@ from torch._functorch import eager_transforms
 
 from ..digest.fields import leaves
 from ..guard import Arguments, Guard, Hook
+from ..observe.operations import GUARD
 from ..phases.backward import Backward
 from ..recorder import Recorder
 from .forward import in_backward
+
+_SCALER_SETTINGS = ("init_scale", "growth_factor", "backoff_factor", "growth_interval")
 
 
 def attach(guard: Guard, recorder: Recorder) -> None:
@@ -34,6 +37,8 @@ def attach(guard: Guard, recorder: Recorder) -> None:
         if not nested():
             begun = phase.backward_begins(tensors)
             yield from differentiating()
+            if recorder.operations.due:
+                GUARD.run(recorder.operations.backward_done, tensors)
             phase.backward_done(*begun)
 
     def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Hook:
@@ -69,6 +74,8 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     def scale(scaler: Any, *args: Any, **kwargs: Any) -> Hook:
         yield
         phase.loss_scale = scaler.get_scale() if scaler.is_enabled() else None
+        if phase.loss_scale and not recorder.updates:
+            recorder.window.detail["scaler"] = {name: getattr(scaler, f"_{name}", None) for name in _SCALER_SETTINGS}
 
     guard.wrap(torch.autograd, "backward", backward)
     guard.wrap(torch.autograd, "grad", grad)

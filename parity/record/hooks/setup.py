@@ -57,6 +57,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     def seeded(seed: Any) -> Hook:
         yield
         recorder.window.seeds = [*recorder.window.seeds[-3:], {"seed": int(seed), "where": context.where()}]
+        recorder.operations.seeded(int(seed))
 
     def state_loaded(module: Any, /, *args: Any, **kwargs: Any) -> Hook:
         result = yield
@@ -69,6 +70,8 @@ def attach(guard: Guard, recorder: Recorder) -> None:
         recorder.setup["DDP"] = f"{getattr(module, 'bucket_bytes_cap', 0) >> 20} MB buckets"
         if getattr(module, "find_unused_parameters", False):
             recorder.setup["DDP"] += ", find_unused_parameters"
+        if not getattr(module, "broadcast_buffers", True) and not recorder.like_format_1:
+            recorder.setup["DDP"] += ", own buffers"
 
     def flattened(handle: Any, /, *args: Any, **kwargs: Any) -> Hook:
         yield

@@ -23,7 +23,10 @@ def attach(guard: Guard, recorder: Recorder) -> None:
 
     def outermost(step: Any) -> bool:
         """One optimizer may wrap another. Told from the stack, so that a step that raises leaves nothing to undo."""
-        return sum(frame.f_code is step for frame in context.frames()) == 1
+        codes = [frame.f_code for frame in context.frames()]
+        # torch.distributed.checkpoint makes a step of nothing, so that the optimizer has a state to fill.
+        dummy = not recorder.like_format_1 and any(code.co_name == "_init_optim_state" for code in codes)
+        return sum(code is step for code in codes) == 1 and not dummy
 
     def gradients_ready(optimizer: Any) -> None:
         if recorder.finish.begun:
@@ -77,6 +80,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     def built(optimizer: Any, /, *args: Any, **kwargs: Any) -> Hook:
         yield
         watched = recorder.optimizers.watch(optimizer, context.where())
+        recorder.events.claim("optimizer")
         # Its state is read as it goes, since keeping it until exit would hold on to the script's memory.
         weakref.finalize(optimizer, guard.run, watched.retire, recorder.census).atexit = False
 
@@ -86,8 +90,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
 
     def state_moved(optimizer: Any, /, *args: Any, **kwargs: Any) -> Hook:
         yield
-        for watched in recorder.optimizers.live():  # This may be a framework's wrapper round any of them.
-            watched.state_due = True
+        recorder.optimizers.state_is_due()  # This may be a framework's wrapper round any of them.
 
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)

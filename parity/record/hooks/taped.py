@@ -13,6 +13,7 @@ from ..intervene import dropout
 from ..intervene.measuring import MeasuredDealing, MeasuredTaping, Measuring
 from ..intervene.playback import Replaying
 from ..intervene.tape import ReplayTaping
+from ..intervene.waiting import Waiting
 from ..recorder import Recorder
 from ..torch_guard import compiling
 from .forward import in_backward
@@ -24,7 +25,18 @@ _LOSSES = (
 
 
 def _watch_losses(guard: Guard, recorder: Recorder) -> None:
-    def scoring(*args: Any, **kwargs: Any) -> Hook:
+    inside: set[int] = set()
+
+    def once(*args: Any, **kwargs: Any) -> Hook:
+        """A torch function mode calls the function a second time, from within."""
+        if get_ident() not in inside:
+            inside.add(get_ident())
+            try:
+                yield scoring(*args, **kwargs)
+            finally:
+                inside.discard(get_ident())
+
+    def scoring(*args: Any, **kwargs: Any) -> Arguments | None:
         output, target = (
             *args,
             *(kwargs[name] for name in ("input", "target")[len(args) :] if name in kwargs),
@@ -32,16 +44,17 @@ def _watch_losses(guard: Guard, recorder: Recorder) -> None:
             None,
         )[:2]
         if not (torch.is_tensor(output) and type(target) is torch.Tensor) or in_backward():
-            return
+            return None
         if output.requires_grad and torch.is_grad_enabled() and not target.requires_grad:
             other = recorder.companion.scoring(output, target, get_ident() not in recorder.threads.calls)
             if other is not None:
                 rest = {name: value for name, value in kwargs.items() if name not in ("input", "target")}
-                yield Arguments((output, other, *args[2:]), rest)
+                return Arguments((output, other, *args[2:]), rest)
+        return None
 
     for name in _LOSSES:
         original = getattr(torch.nn.functional, name)
-        guard.wrap(torch.nn.functional, name, scoring)
+        guard.wrap(torch.nn.functional, name, once)
         getattr(torch.nn.functional, name).__prepare_scriptable__ = functools.partial(lambda own: own, original)
 
 
@@ -104,6 +117,8 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     if "measures" in settings:
         kind = MeasuredDealing if "script" in settings else MeasuredTaping if "tape" in settings else Measuring
         recorder.companion = measuring = kind(recorder)
+        if settings.get("begin_after"):
+            recorder.companion = Waiting(recorder, measuring)
         dropout.switch_off(compiling)
         _compile_only_models(guard, recorder, measuring)
     else:

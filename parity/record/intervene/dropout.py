@@ -17,7 +17,7 @@ class Dropped:
         self.counts: Counter[str] = Counter()
         self.compiled: set[str] = set()
         """Seen only once, while being compiled."""
-        self.training = False
+        self.training, self.off = False, True
 
     def calling(self, model: torch.nn.Module) -> None:
         self.training = torch.is_grad_enabled()
@@ -67,6 +67,8 @@ def switch_off(compiling: Callable[[], bool]) -> None:
         def dropout(
             input: torch.Tensor, p: float = 0.5, training: bool = "alpha" not in name, inplace: bool = False
         ) -> Any:
+            if not DROPPED.off:
+                return original(input, p, training, inplace)
             if training:
                 _note(name, p, compiling())
             return original(input, 0.0, False, inplace)
@@ -81,6 +83,6 @@ def switch_off(compiling: Callable[[], bool]) -> None:
         query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kwargs: Any
     ) -> Any:
         _note("dropout", dropout_p, compiling())
-        return attend(query, key, value, attn_mask, 0.0, *args, **kwargs)
+        return attend(query, key, value, attn_mask, 0.0 if DROPPED.off else dropout_p, *args, **kwargs)
 
     _replace(functional, "scaled_dot_product_attention", attend, attention)

@@ -21,6 +21,7 @@ from ..observe.loaders import Pass
 from ..recorder import Recorder
 from .loose import Swapper
 from .luck import could_be_redrawn, describe, independent, is_constant, same_distribution
+from .settings import give
 from .store import Stored, Tape
 from .substitution import random_fields, substitute
 
@@ -70,6 +71,7 @@ class Playback(Companion):
         self.evaluation: Record | None = None
         """The random states for the batch that is about to be used, if the other run evaluated it."""
         self.after_step: Record | None = None
+        self._restore: Callable[[], None] | None = None
         self._loaded: tuple[Any, list[Record]] = (None, [])
 
     @property
@@ -190,7 +192,14 @@ class Playback(Companion):
         if self.ends_window(len(self.recorder.window.micros)):
             self.set_gradients(entries, "applied")
 
+    def settings(self, optimizer: Any) -> None:
+        if given := self.script["given"].get(str(self.recorder.updates + 1)):
+            self._restore = give(optimizer, given, self.recorder.census)
+
     def stepped(self, entries: list[Entry]) -> Record:
+        restore, self._restore = self._restore, None
+        if restore:
+            restore()
         for entry, theirs in self._of_this_update(self.recorder.census.entries, "weights"):
             entry.overwrite(theirs)
         self.after_step = self.updates[0].get("after")

@@ -18,7 +18,7 @@ from ..digest.fields import Field, leaves, listed, readable
 from .samplers import describe_pass
 
 _MAX_WAITING = 1024
-_IGNORED = -100
+_IGNORED, _LEAST_FOR_A_SPREAD = -100, 8
 
 
 def example_digests(fields: list[Field], indices: list[int] | None) -> list[int]:
@@ -38,6 +38,12 @@ def _numbers(indices: Any) -> list[int] | None:
         return None
 
 
+def _spreads(fields: list[tuple[str, torch.Tensor]]) -> Record:
+    """The mean and deviation of each field that is large enough to give no value away, to three digits."""
+    large = [(name, each) for name, each in fields[:8] if each.numel() >= _LEAST_FOR_A_SPREAD and not each.is_complex()]
+    return {name: [float(f"{x:.3g}") for x in torch.std_mean(each.float())[::-1]] for name, each in large}
+
+
 class Batch:
     def __init__(self, source: Pass, value: Any, indices: list[int] | None, replay: Record, labels: bool) -> None:
         self.key, self.size, self.indices, self.replay = source.key, source.size, indices, replay
@@ -46,6 +52,7 @@ class Batch:
         self.fields = [Field(name, tensor) for name, tensor in found]
         counts = ((name, int((tensor == _IGNORED).sum())) for name, tensor in found if tensor.dtype == torch.int64)
         self.ignored = {name: count for name, count in counts if count}
+        self.spreads = _spreads(found) if self.opens else {}
         self.examples = example_digests(self.fields, indices)
         if labels:
             classes = [field.rows for field in self.fields if not field.floating and field.elements == len(field.rows)]
@@ -63,7 +70,7 @@ class Batch:
         if self.ignored:
             detail["ignored"] = self.ignored
         if self.opens:
-            detail["opens"] = self.source.facts
+            detail.update(opens=self.source.facts, spreads=self.spreads)
         return record | {"detail": detail | self.replay}
 
 

@@ -39,6 +39,13 @@ def _schedule_settings(schedule: Any) -> Record:
     return {name: _setting(given[name]) for name in simple if name[0] != "_" and name not in _SCHEDULE_STATE}
 
 
+def _unwrapped(optimizer: Any) -> Any:
+    """What lies inside a framework's wrappers."""
+    while isinstance(inner := getattr(optimizer, "__dict__", {}).get("optimizer"), torch.optim.Optimizer):
+        optimizer = inner
+    return optimizer
+
+
 class Stepper:
     """Whatever makes an update: an optimizer, several together, or the script by hand."""
 
@@ -50,6 +57,9 @@ class Stepper:
         self.emptied = False
         """Whether a backward pass has begun, since its last step, while it held no gradients."""
         self._written: Record = {}
+
+    def begin_afresh(self) -> None:
+        self._written = {}
 
     def groups(self) -> list[dict[str, Any]]:
         raise NotImplementedError
@@ -189,16 +199,22 @@ class Optimizers:
             self._latest.append(watched)
         return watched
 
+    def number(self, optimizer: Any) -> int | None:
+        watched = self._watched.get(id(_unwrapped(optimizer)))
+        return watched.number if watched and isinstance(optimizer, torch.optim.Optimizer) else None
+
     def scheduled(self, schedule: Any, where: str | None) -> None:
-        optimizer = schedule.optimizer
-        while isinstance(inner := vars(optimizer).get("optimizer"), torch.optim.Optimizer):  # A framework's wrapper.
-            optimizer = inner
+        optimizer = _unwrapped(schedule.optimizer)
         facts = {"class": type(schedule).__name__, "where": where, "detail": _schedule_settings(schedule)}
         self.watch(optimizer).schedules.append((weakref.ref(schedule), facts))
 
     def live(self) -> list[Watched]:
         self._watched = {key: watched for key, watched in self._watched.items() if watched.optimizer() is not None}
         return list(self._watched.values())
+
+    def state_is_due(self) -> None:
+        for watched in self.live():
+            watched.state_due = True
 
     def together(self, parts: list[Watched]) -> Together:
         parts = sorted(set(parts), key=lambda part: part.number)

@@ -12,11 +12,15 @@ from ...trace.format import hexed
 from ..digest.digests import digests, of_text
 
 
+def torch_states() -> list[torch.Tensor]:
+    return [torch.default_generator.get_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
 class Streams:
     """The state of each stream at one moment."""
 
     def __init__(self) -> None:
-        self.states: dict[str, Any] = {"torch": torch.get_rng_state(), "python": random.getstate()}
+        self.states: dict[str, Any] = {"torch": torch.default_generator.get_state(), "python": random.getstate()}
         if torch.cuda.is_initialized():
             self.states["cuda"] = torch.cuda.get_rng_state()
         if hasattr(numpy := sys.modules.get("numpy.random"), "get_state"):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sized
 from typing import Any
 
+import torch
+
 from ...trace.format import Record
 from .. import context
 
@@ -25,10 +27,27 @@ def _chain(loader: Any) -> list[Any]:
     return chain
 
 
+def _settings(loader: Any, chain: list[Any]) -> Record:
+    last = chain[-1] if chain[-1] is not None else loader.sampler
+    generator, collate = getattr(last, "generator", None), loader.collate_fn
+    seed = generator.initial_seed() if isinstance(generator, torch.Generator) else getattr(last, "seed", None)
+    found = {
+        "sampler": " in ".join(type(each).__name__ for each in [last, *chain[-2::-1]] if _name(each) != "BatchSampler"),
+        "batch_size": next((each.batch_size for each in chain if hasattr(each, "batch_size")), None),
+        "drop_last": any(getattr(each, "drop_last", False) for each in chain),
+        "seed": seed,
+        **{name: getattr(last, name, None) for name in ("shuffle", "epoch", "replacement", "num_replicas")},
+        "collate_fn": getattr(collate, "__name__", type(collate).__name__),
+        "num_workers": loader.num_workers,
+    }
+    return {name: value for name, value in found.items() if isinstance(value, (bool, int, str))}
+
+
 def describe_pass(loader: Any, size: int | None) -> Record:
     """A sampler of the user's own may skip or repeat on purpose, so only torch's and Accelerate's promise anything."""
     record: Record = {"where": context.where(), "workers": loader.num_workers}
     chain = _chain(loader)
+    record["settings"] = _settings(loader, chain)
     names, last = list(map(_name, chain)), chain[-1]
     if size is None or names[-1] not in _EACH_ONCE or getattr(last, "replacement", False):
         return record

@@ -57,6 +57,10 @@ class Backward:
             # Parameters cannot have changed since the forward pass, and lazy ones exist only now.
             first = [e for e in recorder.census.fresh if e.kind == "parameter"] if not recorder.updates else []
             recorder.census.note_initial(first or recorder.census.entries[known:])
+            if recorder.copies.due:
+                trained = [entry for watched in live for entry in watched.entries(recorder.census)]
+                recorder.window.detail["copies"] = recorder.copies.describe(recorder.census, trained)
+        recorder.events.note("backward")
         recorder.by_hand.begin(recorder.census, by_hand)
         kept = [stepper.number for stepper in (*live, recorder.by_hand) if stepper.holds_gradients()]
         for watched in live:
@@ -90,6 +94,7 @@ class Backward:
 
     def clipping(self, kind: str, limit: Any) -> None:
         recorder = self.recorder
+        recorder.events.note("clip")
         if recorder.window.clip:
             return
         recorder.companion.clipping()

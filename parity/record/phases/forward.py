@@ -10,6 +10,7 @@ from ...trace.format import MAX_LAYERS
 from ..digest.digests import sampled
 from ..observe.calls import Call
 from ..observe.census import Model
+from ..observe.operations import GUARD
 from ..recorder import Recorder
 
 
@@ -25,6 +26,7 @@ class Forward:
                 recorder.loose.note(module)
             return None
         recorder.settle()
+        recorder.operations.digesting = True
         if torch.is_grad_enabled():
             if not model.trained_on and not recorder.updates and not recorder.window.micros:
                 # Again, since a script may try its model before it loads weights into it.
@@ -71,6 +73,8 @@ class Forward:
         if call.aside:
             recorder.passes.aside.add(call)
             return
+        if recorder.operations.due:
+            GUARD.run(recorder.operations.called, outputs)
         recorder.companion.called(call, outputs, last)
         recorder.passes.add(call)
         self._layers += len(call.layers.get("forward", ())) if call.grad else 0

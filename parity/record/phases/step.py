@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..observe.operations import GUARD
 from ..recorder import Recorder
 
 
@@ -20,6 +21,9 @@ class Step:
         recorder.census.note_initial(
             [entry for entry in recorder.census.entries[known:] + entries if entry.initial is None]
         )
+        recorder.events.note("step", watched.number)
+        if recorder.operations.due:
+            GUARD.run(recorder.operations.note_writers, recorder.census.entries)
         earlier = window.gradients_so_far if watched.all_groups else {}
         scale = getattr(optimizer, "grad_scale", None)
         if scale is None or recorder.like_format_1 or recorder.settings.get("for_replay"):
@@ -38,6 +42,7 @@ class Step:
         if "optimizer" not in window.step:  # LBFGS comes here after each call of its closure.
             window.step["optimizer"] = watched.describe(recorder.census, len(recorder.optimizers.live()))
             window.step["state"] = watched.state_if_due(recorder.census)
+            recorder.companion.settings(optimizer)
         recorder.companion.stepping(entries)
 
     def stepped(self, optimizer: Any, skipped: bool) -> None:

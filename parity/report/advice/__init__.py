@@ -1,4 +1,4 @@
-"""What to change. The evidence chooses a topic of `fixes.toml`, and the framework of the side at fault its wording."""
+"""What to change. The evidence chooses a topic of the TOML files, and the framework at fault its wording."""
 
 import tomllib
 from pathlib import Path
@@ -28,8 +28,14 @@ from parity.compare.stages import (
     trainable,
 )
 from parity.compare.warnings import coverage, loading, training
+from parity.report.advice import resuming
+from parity.report.advice.refined import owner, refine
 
-FIXES: dict[str, dict[str, str]] = tomllib.loads(Path(__file__).with_name("fixes.toml").read_text())
+FIXES: dict[str, dict[str, str]] = {
+    topic: fixes
+    for file in Path(__file__).parent.glob("*.toml")
+    for topic, fixes in tomllib.loads(file.read_text()).items()
+}
 _SAME_AS = {
     "ranks-drift": "gradient-sync",
     "dropout-in-eval-mode": "train-mode",
@@ -106,7 +112,9 @@ def _topic(evidence: Evidence) -> str:
             return "same-weights"
         case trainable.MoreOptimizers():
             return "optimizers"
-        case accumulation.OtherZeroing():
+        case gradients.ClipsLate():
+            return "clip-before-the-step"
+        case accumulation.OtherZeroing() | accumulation.ClearsBeforeTheStep():
             return "zeroing"
         case data.OtherBatchSize() | epochs.OrderFault(symptom="batch size"):
             return "batch-size"
@@ -151,5 +159,8 @@ def advise(found: Found) -> str:
     evidence = found.evidence
     if isinstance(evidence, noise.NoiseUnderReplay):
         return advise(evidence.first)
-    fixes = FIXES["setup" if found.setup_explains else _topic(evidence)]
-    return fixes.get(evidence.side.framework if evidence.side else "torch", fixes["torch"])
+    if found.setup_explains:
+        return FIXES["setup"]["torch"]
+    topic = refine(found, _topic(evidence)) if found.detailed else _topic(evidence)
+    topic = (found.resumed and resuming.topic(evidence)) or topic
+    return FIXES[topic].get(owner(found, topic), FIXES[topic]["torch"])
