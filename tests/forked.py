@@ -121,6 +121,9 @@ class Runner:
         self.out, self.rules, self.ranks, self.runs = out, rules, ranks, 0
         self.peers = type("Alone", (), {"count": 1})
 
+    def let_read(self, side, earlier):
+        """Every start may read any file here."""
+
     def record(self, name, side, against=None, purpose="", **settings):
         from parity.verify.runner import Recorded
 
@@ -130,14 +133,18 @@ class Runner:
         return Recorded(name, record(side.words, self.out / name, ranks, side.label, **settings), side)
 
 
-def diff(a, b, out, rules, ranks=None):
+def diff(a, b, out, rules, ranks=None, resumed=False):
     """With a pair for `ranks`, the sides have their own numbers, and are called A and B."""
     from parity.launch.sides import Side
     from parity.verify.duel import reference
+    from parity.verify.resharding import diff_resharded
+    from parity.verify.resuming import diff_resumed
 
     out.mkdir(exist_ok=True)
     first, second = (Side(Path(words[0]).name, words, None) for words in (a, b))
     if isinstance(ranks, tuple):
         first, second, ranks = Side("A", a, None), Side("B", b, None), dict(zip("AB", ranks, strict=True))
+    if resumed:
+        return (diff_resharded if rules.replay.equivalent else diff_resumed)(first, second, Runner(out, rules, ranks))
     with reference(Runner(out, rules, ranks), "a", first) as recorded:
         return recorded.against("b", second, same_script=a == b).result()

@@ -97,7 +97,9 @@ def _loaders(pair: Pair, cause: str) -> Evidence | None:
     names = [name for name in a | b if (name in _PREPARATION) == (cause == "data-content")]
     rows = _differing(a, b, [name for name in names if same or (name in a and name in b)])
     where = [*pair.a.at("starts its loader", mine.where), *pair.b.at("starts its loader", theirs.where)]
-    return LoaderSettings(same, "seed" in a and "seed" in b, rows=rows, where=where)
+    return LoaderSettings(
+        same, "seed" in a and "seed" in b, rows=rows, where=where if rows or cause == "data-order" else []
+    )
 
 
 def add_circumstances(found: Found, pair: Pair) -> None:

@@ -36,6 +36,8 @@ class Focus(Enum):
     DRAWS = auto()
     WEIGHTS = auto()
     GRADIENTS = auto()
+    BUFFERS = auto()
+    EVALUATION = auto()
 
 
 class Evidence(Struct, kw_only=True):

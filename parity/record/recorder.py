@@ -21,7 +21,7 @@ from .observe.entries import Entry
 from .observe.events import Events
 from .observe.loaders import Batch, Loaders, Pass
 from .observe.models import has_packed_weights, is_wrapper
-from .observe.noise import repeated_noise
+from .observe.noise import first_draws
 from .observe.operations import GUARD, Operations
 from .observe.optimizers import Optimizers, Stepper
 from .observe.passes import Passes
@@ -212,7 +212,7 @@ class Recorder:
             "detail": {
                 "missed_loads": self.loads.missed,
                 "evaluated": self.passes.loaders.describe(),
-                "repeated_noise": repeated_noise(self.settings, self.passes.loaders.training),
+                "first_draws": first_draws(self.settings, self.passes.loaders.training),
             },
             "ending": ending,
             "cut": self.finish.begun,

@@ -22,12 +22,15 @@ class Operation(msgspec.Struct):
     """The last that torch was given before it."""
     given: list[tuple[str, str]] = []
     """Each tensor argument's name or place, and its digest."""
+    shapes: list[list[int]] = []
     parents: list[int | None] = []
     """The operation that made each of those."""
     made: list[str] = []
     cut: bool = False
     """Whether no gradient can pass back through it, though its inputs want one."""
     no_grad: bool = False
+    keeps_count: bool = False
+    """Whether it changed a vector that it was given, as batch norm does its statistics."""
     custom: str | None = None
     """The autograd function whose result it gave."""
     gradient: str | None = None
@@ -69,6 +72,10 @@ class Noted:
 
     def backward(self) -> list[Backward]:
         return self._read("backward", Backward)
+
+    def evaluation(self) -> list[Backward]:
+        """Of the first calls that no gradient can pass through."""
+        return self._read("evaluation", Backward)
 
     def writers(self) -> Writers:
         return next(iter(self._read("writers", Writers)), Writers())

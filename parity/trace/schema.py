@@ -496,18 +496,22 @@ class EvaluatedSet(Strict):
     batches: int
     with_dropout: int
     with_statistics: int
+    by_accelerate: bool = False
+    """Whether it was Accelerate that padded it."""
 
 
-class RepeatedNoise(Strict):
-    """A generator that workers of a training loader drew the same numbers from, for other examples."""
+class FirstDraw(Strict):
+    """What a training loader, or one of its workers, drew from one generator for the first batch of a pass."""
 
     where: str | None
     generator: str
-    workers: int
+    numbers: str
+    examples: str
+    worker: bool
 
 
 class EndDetail(Strict):
-    repeated_noise: RepeatedNoise | None = None
+    first_draws: list[FirstDraw] = []
     missed_loads: list[MissedLoad] = []
     evaluated: list[EvaluatedSet] = []
 

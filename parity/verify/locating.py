@@ -8,7 +8,7 @@ from typing import Any
 
 from parity.compare.comparison import Comparison
 from parity.compare.evidence import Found
-from parity.compare.operations import first_operation, update_in_question
+from parity.compare.operations import locate, update_in_question
 from parity.compare.pairing.pair import Pair
 from parity.trace.operations import Noted
 
@@ -31,7 +31,7 @@ class Locator:
             if found.rank in a.ranks and found.rank in b.ranks:
                 noted = (Noted(self._folder / side, found.rank, update_in_question(found)) for side in "01")
                 pair = Pair(a.ranks[found.rank], b.ranks[found.rank], again.context)
-                found.operation = first_operation(found, pair, *noted)
+                locate(found, pair, *noted)
 
 
 def can_be_located(found: Found) -> bool:

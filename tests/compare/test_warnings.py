@@ -5,7 +5,7 @@ from pathlib import Path
 
 import forked
 import pytest
-from conftest import cli, outcome, script
+from conftest import cli, outcome, script, slow
 
 from parity.compare.warnings import inspect
 from parity.report.conclusion import warning
@@ -25,6 +25,9 @@ def warnings(traces, words):
         ("stream", "examples-repeat", r"alone.py:\d+ comes 2 times.*get_worker_info"),
         ("noisy own", "repeated-noise", "2 workers.*from dataset.own"),
         ("noisy one-seed", "repeated-noise", "torch's global stream"),
+        ("2 noisy-ranks", "repeated-noise", r"On 2 ranks.*seed \+ rank"),
+        slow("2 noisy-ranks worker", "repeated-noise", "On 2 ranks"),
+        ("2 accelerate gather", "evaluation-repeats", "repeats 3 of its 21.*gather_for_metrics"),
         ("2 padded", "evaluation-repeats", "repeats 1 of its 21"),
         ("stays-in-train-mode", "evaluates-in-train-mode", "6 evaluated batches.*statistics learn"),
         ("stays-in-train-mode instance-norm dropout", "evaluates-in-train-mode", "dropout is on[.]"),
@@ -45,7 +48,8 @@ def test_a_fault_is_told(traces, words, cause, said):
     [
         "2",
         "2 weighted",
-        "2 accelerate",
+        "2 accelerate gather_for_metrics",
+        "2 noisy-ranks apart",
         "stream shares",
         "refreshes samples dropout",
         "stays-in-train-mode instance-norm",

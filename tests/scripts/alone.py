@@ -65,11 +65,15 @@ if "noisy" in WORDS:
     begin = (lambda worker: torch.manual_seed(0)) if "one-seed" in WORDS else None
     loader = data.DataLoader(Noisy(), 5, num_workers=2, worker_init_fn=begin)
 validation = data.DataLoader(held, 4, sampler=data.DistributedSampler(held, world, rank) if "padded" in WORDS else None)
+if "noisy-ranks" in WORDS:
+    torch.manual_seed(rank * ("apart" in WORDS))
+    loader = data.DataLoader(Noisy(), 5, sampler=sampler, num_workers=int("worker" in WORDS))
 model, optimizer = net, torch.optim.SGD(net.parameters(), 1e-3)
 if "accelerate" in WORDS:
     from accelerate import Accelerator
 
-    model, loader, validation = Accelerator(cpu=True).prepare(net, loader, validation)
+    accelerator = Accelerator(cpu=True)
+    model, loader, validation = accelerator.prepare(net, loader, validation)
 elif world > 1:
     dist.init_process_group("gloo")
     model = nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
@@ -86,7 +90,9 @@ with torch.no_grad():
         net(torch.randn(4, 4))
     net.train("stays-in-train-mode" in WORDS)
     for x, _ in validation:
-        net(x.to(dtype))
+        outputs = net(x.to(dtype))
+        for name in WORDS & {"gather", "gather_for_metrics"}:
+            getattr(accelerator, name)(outputs)
 if world > 1:
     dist.barrier()
     dist.destroy_process_group()

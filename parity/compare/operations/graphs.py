@@ -6,13 +6,14 @@ Values are matched by content, so two scripts may reach the same one in any way,
 from collections.abc import Callable, Hashable
 from difflib import SequenceMatcher
 
-from parity.compare.evidence import Evidence
+from parity.compare.evidence import Evidence, Row
 from parity.compare.operations import patterns
 from parity.compare.operations.patterns import Sides, lines, other_arguments
 from parity.trace.operations import Backward, Operation
 
 _LOOKAHEAD = 200
 """Operations that are lined up, from the first that differs."""
+_MOST_SWAPPED = 3
 
 
 def _values(graph: Backward) -> set[str]:
@@ -53,6 +54,48 @@ def _first_edit(mine: list[Operation], theirs: list[Operation], key: Callable[[O
     return matcher.get_opcodes()[0][0]
 
 
+def _shaped_by(operation: Operation, place: int, graph: Backward) -> Operation | None:
+    parent = operation.parents[place]
+    return None if parent is None or _computes(graph.operations[parent]) else graph.operations[parent]
+
+
+def _other_shapes(
+    both: tuple[Operation, Operation], graphs: tuple[Backward, Backward], sides: Sides
+) -> Evidence | None:
+    x, y = both
+    places = [place for place, (mine, theirs) in enumerate(zip(x.shapes, y.shapes, strict=False)) if mine != theirs]
+    if x.given != y.given or not places:
+        return None
+    rows: list[Row] = [[f"{x.name}: shapes", *(" and ".join(map(str, each.shapes)) for each in both)]]
+    shown = [
+        (each, side)
+        for operation, graph, side in zip(both, graphs, sides, strict=True)
+        for each in (_shaped_by(operation, places[0], graph), operation)
+    ]
+    return patterns.OtherShapes(both, rows=rows, lines=list(dict.fromkeys(lines(*shown))))
+
+
+def _swapped(mine: list[Operation], theirs: list[Operation]) -> bool:
+    """Whether both begin with the same few operations, in another order."""
+    names = [[_name(each) for each in side[:_MOST_SWAPPED]] for side in (mine, theirs)]
+    counts = range(2, min(map(len, names)) + 1)
+    return len(mine) == len(theirs) and any(sorted(names[0][:count]) == sorted(names[1][:count]) for count in counts)
+
+
+def _extra(both: tuple[Operation, Operation], has: int, graphs: tuple[Backward, Backward], sides: Sides) -> Evidence:
+    operation, parent = both[has], next(iter(both[has].parents), None)
+    twins = (
+        each for each in graphs[1 - has].operations if each.name == operation.name and each.given == operation.given
+    )
+    if idle := next((each for each in twins if not _computes(each)), None):  # Such as dropout that is switched off.
+        return _alike(*((idle, operation) if has else (operation, idle)), sides)
+    first = None if parent is None else graphs[has].operations[parent]
+    if first and _name(first) == _name(operation) and first.settings == operation.settings and first.where:
+        shown = list(dict.fromkeys(lines((first, sides[has]), (operation, sides[has]))))
+        return patterns.DoneTwice(operation, sides[1 - has], first, side=sides[has], lines=shown)
+    return _one_sided(patterns.ExtraOperation, both, has, sides)
+
+
 def _alike(x: Operation, y: Operation, sides: Sides) -> Evidence:
     shown = lines((x, sides[0]), (y, sides[1]))
     if rows := other_arguments(x, y):
@@ -78,14 +121,22 @@ def first_value(a: Backward, b: Backward, sides: Sides, from_outputs: bool) -> E
         each[0] if each else graph.operations[(graph.losses or graph.outputs)[0]]
         for each, graph in zip(odd, graphs, strict=True)
     )
-    if all(odd) and _name(x) == _name(y) and (x.given == y.given or len(odd[0]) == len(odd[1])):
-        return _alike(x, y, sides)
+    same_name = all(odd) and _name(x) == _name(y)
     tag = _first_edit(odd[0], odd[1], _name)
-    if tag == "equal":
-        return _alike(x, y, sides)
+    if tag == "equal" or (same_name and (x.given == y.given or len(odd[0]) == len(odd[1]))):
+        return _other_shapes((x, y), graphs, sides) or _alike(x, y, sides)
+    if _swapped(*odd):
+        return patterns.OtherOrder((x, y), lines=lines((x, sides[0]), (y, sides[1])))
     if tag == "replace":
         return patterns.OtherOperation((x, y), lines=lines((x, sides[0]), (y, sides[1])))
-    return _one_sided(patterns.ExtraOperation, (x, y), int(tag == "insert"), sides)
+    return _extra((x, y), int(tag == "insert"), graphs, sides)
+
+
+def first_count(a: Backward, b: Backward, sides: Sides) -> Evidence | None:
+    """Among operations that keep running statistics."""
+    mine, theirs = ({str(each.made): each for each in graph.operations if each.keeps_count} for graph in (a, b))
+    pairs = ((mine[made], theirs[made]) for made in mine if made in theirs)
+    return next((_alike(x, y, sides) for x, y in pairs if other_arguments(x, y)), None)
 
 
 def _counterpart(operation: Operation, graph: Backward) -> Operation | None:

@@ -48,6 +48,15 @@ class ExtraOperation(OneSided):
         return f"{place(self.operation, self.side)} calls `{self.operation.name}`, and {self.other} does not."
 
 
+class DoneTwice(OneSided):
+    first: Operation
+
+    def sentence(self, a: Who, b: Who) -> str:
+        assert self.side
+        again = f"calls `{self.operation.name}` on what {self.first.where} has already put through it"
+        return f"{place(self.operation, self.side)} {again}, and {self.other} does so only once."
+
+
 class ExtraDraw(OneSided):
     def sentence(self, a: Who, b: Who) -> str:
         assert self.side
@@ -88,6 +97,17 @@ class OtherOperation(TwoSided):
     def sentence(self, a: Who, b: Who) -> str:
         (mine, theirs), (x, y) = self.places(a, b), self.operations
         return f"{mine} calls `{x.name}` where {theirs} calls `{y.name}`."
+
+
+class OtherOrder(TwoSided):
+    def sentence(self, a: Who, b: Who) -> str:
+        (mine, theirs), (x, y) = self.places(a, b), self.operations
+        return f"{mine} calls `{x.name}` before `{y.name}`, and {theirs} calls them the other way round."
+
+
+class OtherShapes(TwoSided):
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"{' and '.join(self.places(a, b))} give `{self.operations[0].name}` the same values in other shapes."
 
 
 class OtherDrawOrder(TwoSided):

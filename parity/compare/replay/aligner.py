@@ -131,7 +131,7 @@ class Aligner:
                 return
         self._epochs(context)
         if len(noisy := [(run, noise) for run in context.runs if (noise := noise_of(run))]) == 1:
-            self._report(context, WorkersRepeat(noisy[0][1], side=noisy[0][0].who, subject=noisy[0][1].generator))
+            self._report(context, WorkersRepeat(noisy[0][1], side=noisy[0][0].who, subject=noisy[0][1].first.generator))
         repeating = [(run, h.repeats_at) for run, h in zip(context.runs, self._habits, strict=True) if h.repeats_at]
         if len(repeating) == 1:
             run, update = repeating[0]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from parity.compare.closeness import LAST_BITS, apart, relative
 from parity.compare.context import Context
-from parity.compare.evidence import Evidence, Row, Who
+from parity.compare.evidence import Evidence, Focus, Row, Who
 from parity.compare.pairing.totals import Totals
 from parity.compare.stages.averages import other_average
 from parity.compare.stages.data import OtherBatchSize, ShortBatch
@@ -127,7 +127,8 @@ def _other_outputs(a: Totals, b: Totals, context: Context, rows: list[Row]) -> E
     rows += [["forward passes", a.calls, b.calls], ["norm of the outputs", mine[0], theirs[0]]]
     distance = found.distance if found else relative(mine, theirs)
     subject = "outputs" if same_batches else "batches"
-    return OtherPredictions(same_batches, side=second.who, subject=subject, rows=rows, distance=distance)
+    focus = Focus.EVALUATION if same_batches else None
+    return OtherPredictions(same_batches, side=second.who, subject=subject, rows=rows, distance=distance, focus=focus)
 
 
 def _on_the_same_examples(a: Totals, b: Totals, context: Context) -> Evidence | None:

@@ -96,4 +96,5 @@ def outputs(micro: MicroPair) -> Evidence | None:
 def buffers(pair: Pair) -> Evidence | None:
     if not (gaps := pair.gaps(pair.a.update.buffers or _NO_TENSORS, pair.b.update.buffers or _NO_TENSORS)):
         return None
-    return OtherBuffers(subject=gaps[0].name or None, rows=gap_rows(gaps, "norm"), distance=gaps[0].distance)
+    rows = gap_rows(gaps, "norm")
+    return OtherBuffers(subject=gaps[0].name or None, rows=rows, distance=gaps[0].distance, focus=Focus.BUFFERS)

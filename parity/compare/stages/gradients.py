@@ -49,7 +49,7 @@ class ClipsLate(Evidence):
     cause = "clipping"
 
     def sentence(self, a: Who, b: Who) -> str:
-        return f"{self.side} clips only after the optimizer has stepped, which changes nothing."
+        return f"{self.side} clips only between a step and the next backward pass, which changes nothing."
 
 
 class Starved(Evidence):

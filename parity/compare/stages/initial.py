@@ -32,6 +32,17 @@ class ExtraTensor(Architecture):
         return f"{self.has} trains {self.subject} ({self.layout}), which {self.lacks} does not have."
 
 
+class Unregistered(Evidence):
+    cause = "trainable"
+    has: Who
+
+    def sentence(self, a: Who, b: Who) -> str:
+        return (
+            f"{self.has} trains {self.subject}. {self.side} gets the very same loss, so it uses those values too, "
+            "but they are not among its model's parameters, and its optimizer does not have them."
+        )
+
+
 class OtherLayout(Architecture):
     layouts: tuple[str, str]
 
@@ -141,6 +152,16 @@ def _untied(pair: Pair, rows: list[Row]) -> Evidence | None:
     return None
 
 
+def _used_all_the_same(pair: Pair, side: Rank) -> int | None:
+    """A matrix that only `side` has, and that the loss depends on. A vector, or zeros, may start as an identity."""
+    losses = [[micro.loss.digest for micro in each.update.micro] for each in pair.sides]
+    detail, paired = side.update.gradients.detail, set(pair.tensors if side is pair.a else pair.tensors.values())
+    if not (pair.context.both_current and detail and losses[0] == losses[1]) or pair.context.alignment:
+        return None
+    moved = (number for number, (_, sketch) in detail.summaries().items() if sketch[0] and number not in paired)
+    return next((n for n in moved if "," in side.tensors[n].layout and side.tensors[n].sketch[0]), None)
+
+
 def architecture(pair: Pair) -> Evidence | None:
     """A parameter that only one side has. One that gets no gradient and changes nothing is no fault."""
     if pair.same_gradients:
@@ -150,6 +171,10 @@ def architecture(pair: Pair) -> Evidence | None:
         return untied
     if extra := unpaired(pair):
         side, other, number = extra
+        if (used := _used_all_the_same(pair, side)) is not None:
+            return Unregistered(
+                side.who, side=other.who, subject=side.name(used), rows=rows, alternatives=["initial-weights"]
+            )
         return ExtraTensor(side.who, other.who, side.tensors[number].layout, subject=side.name(number), rows=rows)
     return None
 

@@ -1,11 +1,13 @@
 """The state of the random streams that a forward pass draws from."""
 
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Literal
 
 from parity.compare.evidence import Evidence, Focus, Row, Who, in_micro_batch
 from parity.compare.pairing.micro import MicroPair, other_states
 from parity.compare.runs import Run
-from parity.trace.schema import RepeatedNoise
+from parity.trace.schema import End, FirstDraw
 
 Reason = Literal["unwatched", "other seed", "seeded again", "extra draw"]
 
@@ -31,6 +33,13 @@ class OtherState(Evidence):
         return f"Both runs draw random numbers{which}, but {self.subject}'s stream is in another state. {why}"
 
 
+@dataclass(frozen=True)
+class RepeatedNoise:
+    first: FirstDraw
+    times: int
+    ranks: int
+
+
 class WorkersRepeat(Evidence):
     cause = "rng"
     noise: RepeatedNoise
@@ -40,15 +49,31 @@ class WorkersRepeat(Evidence):
 
 
 def repeats(noise: RepeatedNoise) -> str:
-    loader = f"the loader at {noise.where}" if noise.where else "the training loader"
-    return (
-        f"{noise.workers} workers of {loader}, counted over its epochs, drew the same numbers from {noise.generator}."
-    )
+    first = noise.first
+    loader = f"the loader at {first.where}" if first.where else "the training loader"
+    if noise.ranks > 1:
+        return f"On {noise.ranks} ranks, {loader} drew the same numbers from {first.generator}, for other examples."
+    who = f"workers of {loader}, counted over its epochs," if first.worker else f"epochs of {loader}"
+    return f"{noise.times} {who} drew the same numbers from {first.generator}."
 
 
-def noise_of(run: Run) -> RepeatedNoise | None:
+def _repeated(ends: list[End]) -> RepeatedNoise | None:
+    """A generator that is seeded for each example ends elsewhere for other examples, and so does not count."""
+    alike: dict[object, dict[str, tuple[int, FirstDraw]]] = defaultdict(dict)
+    for rank, end in enumerate(ends):
+        for draw in end.detail.first_draws:
+            alike[draw.where, draw.generator, draw.numbers].setdefault(draw.examples, (rank, draw))
+    for batches in alike.values():
+        if len(batches) > 1:
+            ranks, draws = zip(*batches.values(), strict=True)
+            return RepeatedNoise(draws[0], len(draws), len(set(ranks)))
+    return None
+
+
+def noise_of(run: Run, across_ranks: bool = False) -> RepeatedNoise | None:
     """Ask once the run has been read to its end."""
-    return next(filter(None, (end.detail.repeated_noise for end in run.ends)), None)
+    groups = [[end] for end in run.ends] + [list(run.ends)] * across_ranks
+    return next(filter(None, map(_repeated, groups)), None)
 
 
 def random_state(micro: MicroPair) -> Evidence | None:

@@ -98,7 +98,8 @@ def learning_rate(pair: Pair) -> Evidence | None:
         side, cadence = b, None
         if steps[0] != steps[1]:
             rows.append(["scheduler steps", *steps])
-        if steps[0] != steps[1] and NO_SCHEDULER not in steps:
+        told = any(event.name == "schedule(epoch)" for each in pair.sides for event in each.optimizer.events)
+        if steps[0] != steps[1] and NO_SCHEDULER not in steps and not told:
             side = a if _cadence(a) and not _cadence(b) else b
             cadence = _cadence(side)
         tensor = a.name(number) if len(a.optimizer.lr) + len(b.optimizer.lr) > 2 else None

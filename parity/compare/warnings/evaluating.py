@@ -12,8 +12,9 @@ class Padded(Evidence):
     of: EvaluatedSet
 
     def sentence(self, a: Who, b: Who) -> str:
+        sampler = "prepared sampler" if self.of.by_accelerate else "DistributedSampler"
         return (
-            f"To give each rank as many, the DistributedSampler of the loader{at(self.of.where)} repeats "
+            f"To give each rank as many, the {sampler} of the loader{at(self.of.where)} repeats "
             f"{self.of.padded:,} of its {self.of.of:,} examples. Unless the script drops them, they count twice."
         )
 

@@ -2,9 +2,8 @@
 
 from parity.compare.evidence import Evidence, Who
 from parity.compare.runs import Run
-from parity.compare.stages.randomness import noise_of, repeats
+from parity.compare.stages.randomness import RepeatedNoise, noise_of, repeats
 from parity.compare.warnings.watch import Watch
-from parity.trace.schema import RepeatedNoise
 
 
 class SameNoise(Evidence):
@@ -17,4 +16,5 @@ class SameNoise(Evidence):
 
 class SameNoiseWatch(Watch):
     def at_end(self, run: Run) -> Evidence | None:
-        return SameNoise(noise, side=run.who, subject=noise.generator, update=1) if (noise := noise_of(run)) else None
+        noise = noise_of(run, across_ranks=True)
+        return SameNoise(noise, side=run.who, subject=noise.first.generator, update=1) if noise else None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from collections import Counter
 from threading import get_ident
 from typing import Any
 
@@ -12,20 +14,23 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ...trace.format import Record
 from ..guard import Guard, Hook
+from ..imports import when_imported
 from ..observe import noise
 from ..recorder import Recorder
 
+_MOST_PASSES = 8
 
-def _watch_workers(settings: Record) -> None:
+
+def _watch_draws(settings: Record) -> None:
     """Under a guard of its own, since the recorder's is off in a worker."""
-    told: set[int] = set()
+    passes: Counter[int] = Counter()
 
     def fetch(fetcher: Any, indices: Any) -> Hook:
-        if get_worker_info() is not None and os.getpid() not in told:
-            told.add(os.getpid())
+        if passes[os.getpid()] < _MOST_PASSES and not hasattr(fetcher, "_parity_seen"):
+            passes[os.getpid()], fetcher._parity_seen = passes[os.getpid()] + 1, True
             before = noise.generators(fetcher)
             yield
-            noise.tell_parent(settings, fetcher, indices, before)
+            noise.note_draws(settings, fetcher, indices, before, get_worker_info() is not None)
 
     Guard(lambda error: None).wrap(_MapDatasetFetcher, "fetch", fetch)
 
@@ -59,7 +64,16 @@ def attach(guard: Guard, recorder: Recorder) -> None:
             loading.discard(get_ident())
         return recorder.fetched(source, iterator, value)
 
-    _watch_workers(recorder.settings)
+    def watch_gathering(module: Any) -> None:
+        for name in ("gather", "gather_for_metrics"):
+            guard.wrap(module.Accelerator, name, functools.partial(gathering, name))
+
+    def gathering(name: str, /, *args: Any, **kwargs: Any) -> Hook:
+        recorder.passes.loaders.gathers.add(name)
+        yield
+
+    when_imported("accelerate.accelerator", lambda module: guard.run(watch_gathering, module))
+    _watch_draws(recorder.settings)
     guard.wrap(_BaseDataLoaderIter, "__init__", begin_pass)
     guard.wrap(_BaseDataLoaderIter, "_reset", begin_pass)
     guard.wrap(_BaseDataLoaderIter, "_next_index", next_index)

@@ -1,4 +1,4 @@
-"""Whether a loader's workers draw the same random numbers. Each tells its parent what its first batch drew."""
+"""What a loader draws for the first batch of a pass. A worker tells its parent, through a file."""
 
 from __future__ import annotations
 
@@ -8,17 +8,16 @@ import multiprocessing
 import os
 import random
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from ...trace.format import Record
+from ...trace.format import Record, hexed
 from ..digest.digests import of_text
 from .randomness import Streams
 
-_DEPTH, _WIDTH, _MOST_BYTES = 4, 32, 1 << 20
+_DEPTH, _WIDTH, _MOST_BYTES, _MOST_DRAWS = 4, 32, 1 << 20, 128
 
 
 def _state(value: Any) -> Any:
@@ -56,22 +55,26 @@ def _path(settings: Record, process: int | None) -> str:
     return os.path.join(os.path.dirname(settings["pulse"]), f".noise-{process}")
 
 
-def tell_parent(settings: Record, fetcher: Any, indices: Any, before: dict[str, int]) -> None:
-    after, parent = generators(fetcher), multiprocessing.parent_process()
-    drawn = {name: [state, after.get(name)] for name, state in before.items() if after.get(name) != state}
-    if drawn and parent:
-        with open(_path(settings, parent.pid), "a") as file:
-            file.write(json.dumps({"of": len(fetcher.dataset), "indices": of_text(indices), "drawn": drawn}) + "\n")
+def note_draws(settings: Record, fetcher: Any, indices: Any, before: dict[str, int], worker: bool) -> None:
+    after, owner = (
+        generators(fetcher),
+        multiprocessing.parent_process() if worker else multiprocessing.current_process(),
+    )
+    drawn = {
+        name: hexed(of_text([state, after.get(name)])) for name, state in before.items() if after.get(name) != state
+    }
+    if drawn and owner:
+        told = {"of": len(fetcher.dataset), "examples": hexed(of_text(indices)), "worker": worker, "drawn": drawn}
+        with open(_path(settings, owner.pid), "a") as file:
+            file.write(json.dumps(told) + "\n")
 
 
-def repeated_noise(settings: Record, training: dict[int | None, str | None]) -> Record | None:
-    """A generator that is seeded for each example ends elsewhere for other examples, and so does not count."""
-    batches: dict[tuple[Any, ...], set[int]] = defaultdict(set)
+def first_draws(settings: Record, training: dict[int | None, str | None]) -> list[Record]:
+    """Those of the data sets that are trained on."""
+    found: list[Record] = []
     with contextlib.suppress(OSError, ValueError), open(_path(settings, os.getpid())) as file:
         for told in map(json.loads, file.readlines(_MOST_BYTES)):
-            for name, states in told["drawn"].items() if told["of"] in training else ():
-                batches[(told["of"], name, *states)].add(told["indices"])
-    for (size, name, *_), alike in batches.items():
-        if len(alike) > 1:
-            return {"where": training[size], "generator": name, "workers": len(alike)}
-    return None
+            size, drawn = told.pop("of"), told.pop("drawn")
+            for name, numbers in drawn.items() if size in training else ():
+                found.append(told | {"where": training[size], "generator": name, "numbers": numbers})
+    return found[:_MOST_DRAWS]

@@ -27,7 +27,7 @@ from .randomness import torch_states
 
 GUARD = TorchGuard(lambda error: None)
 """Operations only locate a difference, so a failure here costs no verdict."""
-_MOST_OPERATIONS, _MOST_DRAWS = 50_000, 4096
+_MOST_OPERATIONS, _MOST_DRAWS, _MOST_EVALUATED = 50_000, 4096, 4
 _COPIES = {"to", "cuda", "cpu", "clone", "contiguous", "deepcopy", "float", "half", "bfloat16", "double"}
 _HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
 
@@ -83,7 +83,7 @@ class Operations:
             self._writers: dict[int, _Operation] = {}
             self._draws: list[Record] = []
             self._outputs: list[_Operation | None] = []
-            self._backward = -1
+            self._backward, self._evaluated = -1, 0
 
     def seeded(self, seed: int) -> None:
         self.seed, self._draws = seed, []
@@ -130,6 +130,9 @@ class Operations:
         facts = operation.facts
         operation.parents = [self._maker(tensor) for _, tensor in given]
         facts.update(given=[[name, digest] for (name, _), digest in zip(given, digests)], made=list(map(_digest, made)))
+        facts["shapes"] = [list(tensor.shape) for _, tensor in given if not tensor.is_nested]
+        vectors = ((tensor, then) for (_, tensor), then in zip(given[1:], digests[1:]) if tensor.dim() == 1)
+        facts["keeps_count"] = any(_digest(tensor) != then for tensor, then in vectors)
         tracked = any(tensor.requires_grad for _, tensor in given)
         facts["cut"] = tracked and all(t.is_floating_point() and not t.requires_grad for t in made)
         facts["no_grad"] = not torch.is_grad_enabled()
@@ -144,19 +147,25 @@ class Operations:
 
     def _wrote(self, operation: _Operation, given: list[Any], made: list[torch.Tensor], in_place: bool) -> None:
         sources, name = list(map(_storage, given)), operation.facts["name"]
-        if name == "set" and len(sources) == 2:  # As in `p.data = value`: whoever made the value wrote it.
+        if name == "set":  # As in `p.data = value`: whoever made the value wrote it.
             return
         inherited = self._writers.get(sources[0]) if sources and name in _COPIES else None
         for storage in filter(None, map(_storage, made)):
             if in_place or storage not in sources:
                 self._writers[storage] = inherited or operation
 
-    def called(self, outputs: list[torch.Tensor]) -> None:
+    def called(self, outputs: list[torch.Tensor], evaluates: bool) -> None:
         self._outputs += [self._maker(tensor) for tensor in outputs if tensor.requires_grad]
+        if evaluates and self._evaluated < _MOST_EVALUATED:
+            self._evaluated += 1
+            self._write_graph("evaluation", [], list(map(self._maker, outputs)))
 
     def backward_done(self, loss: Any) -> None:
-        losses = [self._maker(tensor) for _, tensor in leaves(loss)]
-        found = list(dict.fromkeys(filter(None, (*losses, *self._outputs))))
+        self._write_graph("backward", [self._maker(tensor) for _, tensor in leaves(loss)], self._outputs)
+        self._outputs, self._draws, self._backward = [], [], next(self._order)
+
+    def _write_graph(self, kind: str, losses: list[_Operation | None], outputs: list[_Operation | None]) -> None:
+        found = list(dict.fromkeys(filter(None, (*losses, *outputs))))
         seen = set(found)
         for operation in found:
             for parent in operation.parents:
@@ -170,10 +179,9 @@ class Operations:
             record = {
                 "operations": [each.facts | {"parents": list(map(places.get, each.parents))} for each in found],
                 "losses": [places[each] for each in losses if each],
-                "outputs": [places[each] for each in self._outputs if each],
+                "outputs": [places[each] for each in outputs if each],
             }
-            self._write("backward", record | {"hooks": self._hooks, "draws": self._draws})
-        self._outputs, self._draws, self._backward = [], [], next(self._order)
+            self._write(kind, record | {"hooks": self._hooks, "draws": self._draws})
 
     def note_writers(self, entries: list[Entry]) -> None:
         """Who last wrote each weight since the last step, and each gradient since backward."""

@@ -56,4 +56,6 @@ def describe_pass(loader: Any, size: int | None) -> Record:
         return record
     sharded = [name for name in names if name in _SHARDING]
     padded = last.total_size - size if sharded == ["DistributedSampler"] else 0
+    if sharded == ["BatchSamplerShard"] and chain[0].even_batches and not chain[0].drop_last:
+        padded = -size % (chain[0].batch_size * (1 if chain[0].split_batches else chain[0].num_processes))
     return record | {"batches": len(chain[0]), "sharded": sharded, "padded": max(0, padded)}

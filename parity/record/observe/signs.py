@@ -66,6 +66,8 @@ class Evaluated:
     def __init__(self) -> None:
         self.training: dict[int | None, str | None] = {}
         """The size of each data set that is trained on, and where its loader is used."""
+        self.gathers: set[str] = set()
+        """Accelerate's ways of gathering that the script has used."""
         self._by_size: dict[int | None, Record] = {}
 
     def trained(self, calls: list[Call]) -> None:
@@ -83,10 +85,13 @@ class Evaluated:
 
     def _blank(self, source: Pass) -> Record:
         facts = {"of": source.size, "where": source.facts["where"], "padded": source.facts.get("padded", 0)}
+        facts["by_accelerate"] = source.facts.get("sharded") == ["BatchSamplerShard"]
         return facts | {"batches": 0, "with_dropout": 0, "with_statistics": 0}
 
     def describe(self) -> list[Record]:
-        return [record for size, record in self._by_size.items() if size not in self.training]
+        found = [record for size, record in self._by_size.items() if size not in self.training]
+        counted = self.gathers == {"gather"}
+        return [record | {"padded": 0} if record["by_accelerate"] and not counted else record for record in found]
 
 
 def _keeps_statistics(call: Call) -> bool:

@@ -74,7 +74,7 @@ class Forward:
             recorder.passes.aside.add(call)
             return
         if recorder.operations.due:
-            GUARD.run(recorder.operations.called, outputs)
+            GUARD.run(recorder.operations.called, outputs, call.evaluates)
         recorder.companion.called(call, outputs, last)
         recorder.passes.add(call)
         self._layers += len(call.layers.get("forward", ())) if call.grad else 0

@@ -27,7 +27,8 @@ from parity.compare.stages import (
     topology,
     trainable,
 )
-from parity.compare.warnings import coverage, loading, training
+from parity.compare.warnings import coverage, evaluating, loading, training
+from parity.compare.warnings import noise as same_noise
 from parity.report.advice import resuming
 from parity.report.advice.refined import owner, refine
 
@@ -50,6 +51,12 @@ def _topic(evidence: Evidence) -> str:
             return "sharded-twice"
         case loading.NotLoaded() | initial.MissedByALoad():
             return "prefix" if evidence.load.prefix else "weights-not-loaded"
+        case initial.Unregistered():
+            return "register"
+        case evaluating.Padded() if evidence.of.by_accelerate:
+            return "gather-for-metrics"
+        case same_noise.SameNoise() if evidence.noise.ranks > 1:
+            return "noise-by-rank"
         case initial.NeverFilled():
             return "fill-buffer"
         case loss.ShortWindow():

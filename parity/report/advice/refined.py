@@ -3,9 +3,12 @@
 from parity.compare.circumstances import LoaderSettings, OtherEvents
 from parity.compare.evidence import Evidence, Found
 from parity.compare.operations import patterns
-from parity.compare.stages import evaluation, gradients, initial, metrics, randomness, schedule
+from parity.compare.stages import evaluation, gradients, initial, loss, metrics, randomness, schedule
 
-_GENERAL = ("forward", "loss", "gradient", "data-content", "initial-weights", "weights", "clipping", "extra-draw")
+_GENERAL = (
+    *("forward", "loss", "gradient", "data-content", "initial-weights"),
+    *("weights", "clipping", "extra-draw", "evaluation"),
+)
 """Those that say no more than where to look."""
 _OWNERS = {"clipping": "clip", "unscale": "clip", "schedule-cadence": "schedule", "optimizer": "optimizer"}
 
@@ -20,6 +23,12 @@ def _by_operation(operation: Evidence | None, cause: str) -> str | None:
             return "draw-order"
         case patterns.CutsTheGradient():
             return "let-the-gradient-through"
+        case patterns.DoneTwice():
+            return "only-once"
+        case patterns.OtherOrder():
+            return "same-order"
+        case patterns.OtherShapes():
+            return "same-shapes"
         case patterns.OneSided() if operation.operation.via and cause != "initial-weights":
             return "library-operation"
         case patterns.OneSided():
@@ -55,6 +64,8 @@ def _by_what_agrees(evidence: Evidence) -> str | None:
             return "same-seed"
         case gradients.OtherClipping(same_limit=True):
             return "clip-same-tensors"
+        case loss.OtherTargets():
+            return "targets"
         case gradients.OtherGradients():
             return "backward"
         case randomness.OtherState(reason="seeded again"):
