@@ -1,5 +1,6 @@
 """Differences that the user intends."""
 
+import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -12,6 +13,8 @@ _ON_A_TAPE = (
     *("clipping", "dropout", "learning-rate", "optimizer", "optimizer-state"),
 )
 _WITH_SUBJECTS = ("initial-weights", "learning-rate", "optimizer", "saved-weights")
+_MODEL = re.compile(r"^[A-Z][\w#]*\.")
+"""In a run with several models, a tensor's name begins with its model's class."""
 _LAYOUT = "every number then differs. --equivalent asks whether it is still the same training"
 _REFUSED = {
     "topology": _LAYOUT,
@@ -62,4 +65,5 @@ class Allowance:
         if cause != self.cause or not self.subject:
             return cause == self.cause
         forms = (self.subject, f"{self.subject}.*", f"{self.subject}: *", f"*/{self.subject}: *")
-        return subject is not None and any(fnmatchcase(subject, form) for form in forms)
+        names = (subject, _MODEL.sub("", subject)) if subject else ()
+        return any(fnmatchcase(name, form) for name in names for form in forms)

@@ -11,6 +11,7 @@ from parity.compare.pairing.joining import find_join
 from parity.compare.runs import Run
 from parity.compare.stages.resuming.layouts import across_layouts
 from parity.compare.stages.resuming.weights import NoSuchWeights, NotRestored
+from parity.compare.stages.schedule import OtherRate
 from parity.launch.sides import Side
 from parity.report.result import Result
 from parity.verify.answer import Answer
@@ -45,6 +46,12 @@ def _repeats(whole: Recorded, again: Recorded, join: Join) -> bool:
     )
 
 
+def _only_the_rate(found: Found) -> bool:
+    """Of a schedule that has come as far on both sides."""
+    evidence = found.evidence
+    return isinstance(evidence, OtherRate) and bool(evidence.schedule) and len(evidence.rows) == 1
+
+
 def _count_what_was_lost(comparison: Comparison, whole: Recorded, resumed: Recorded, join: Join) -> None:
     """Equivalence gives the second run the first one's weights and examples, which here it should have had."""
     context, depth = comparison.context, EveryCause()
@@ -56,6 +63,8 @@ def _count_what_was_lost(comparison: Comparison, whole: Recorded, resumed: Recor
     causes = {found.cause for found in lost}
     causes |= {"optimizer"} if "optimizer-state" in causes else set()
     context.findings = [found for found in context.findings if found.cause not in causes]
+    if "optimizer-state" in causes:  # It holds the rate too.
+        context.findings = [found for found in context.findings if not _only_the_rate(found)]
     for found in lost:
         context.findings = depth.add(context.findings, found)
     for found in context.findings:
@@ -78,7 +87,7 @@ def diff_resharded(whole: Side, resumed: Side, runner: Runner) -> Result:
         answer.comparison.context.findings = []
         answer.comparison.doubts.append(
             f"{whole.label} does not come to the same weights again by update {join.update}, so it cannot be taken up "
-            "there. Seed it, and on a GPU add --deterministic."
+            "there. Seed it, and use deterministic algorithms."
         )
     result = answer.result()
     result.about.resumed_after = join.update

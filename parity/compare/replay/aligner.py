@@ -171,7 +171,12 @@ class Aligner:
                 alignment.neutralise("rng", a.updates, "another random state, and so other dropout masks")
             if len(mine.batches) == len(theirs.batches):
                 script.batches.update(_keys(mine.batches, theirs.batches))
-                if not agree(mine.batch_fields(), theirs.batch_fields()):
+                if agree(mine.batch_fields(), theirs.batch_fields()):
+                    continue
+                indices = [[batch.indices for batch in each.batches] for each in (mine, theirs)]
+                if pair.context.allowances and all(indices[0]) and indices[0] == indices[1]:
+                    alignment.neutralise("data-content", a.updates, "other values in the same examples")
+                else:
                     alignment.neutralise("data-order", a.updates, "another order of examples, or another deal to ranks")
 
     def _evaluation(self, context: Context, pairs: Pairs) -> None:

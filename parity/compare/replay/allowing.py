@@ -27,6 +27,10 @@ class LuckyOrder(Luck):
     cause = "data-order"
 
 
+class LuckyContent(Luck):
+    cause = "data-content"
+
+
 class LuckyDraws(Luck):
     cause = "rng"
 
@@ -54,7 +58,7 @@ def allowed_settings(pair: Pair) -> list[tuple[Spans, dict[str, Value]]]:
 
 def count_luck(context: Context, alignment: Alignment) -> None:
     """Without --replay, whatever the tape has taken out and the user has not allowed is a finding."""
-    kinds = {"initial-weights": LuckyStart, "data-order": LuckyOrder}
+    kinds = {"initial-weights": LuckyStart, "data-order": LuckyOrder, "data-content": LuckyContent}
     for entry in alignment.neutralised.values():
         subjects = alignment.redrawn if entry.cause == "initial-weights" else [None]
         for subject in subjects:

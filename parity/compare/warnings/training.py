@@ -38,7 +38,8 @@ class DropoutWatch(Watch):
 
 def _unchanged(rank: Rank) -> set[int]:
     final = rank.end.weights.detail.summaries() if rank.end and rank.end.weights.detail else {}
-    return {number for number, (digest, _) in final.items() if digest == int(rank.tensors[number].digest, 16)}
+    starts = {number: int(tensor.digest, 16) for number, tensor in enumerate(rank.tensors)}
+    return {number for number, (digest, _) in final.items() if digest == starts.get(number)}
 
 
 class StillWeightsWatch(Watch):

@@ -3,6 +3,7 @@
 from parity.compare.circumstances import LoaderSettings, OtherEvents
 from parity.compare.evidence import Evidence, Found
 from parity.compare.operations import patterns
+from parity.compare.replay import aligner
 from parity.compare.stages import evaluation, gradients, initial, loss, metrics, randomness, schedule
 
 _GENERAL = (
@@ -58,7 +59,9 @@ def _by_circumstances(found: Found, topic: str) -> str | None:
 def _by_what_agrees(evidence: Evidence) -> str | None:
     """Where the cause's usual fix would ask for what is so already."""
     match evidence:
-        case initial.OtherStart(both_load=True) | initial.OtherStart(unloaded=[_, *_]):
+        case initial.OtherStart(both_load=True) | aligner.LoadsOthers():
+            return "keep-what-is-loaded"
+        case initial.OtherStart(unloaded=[_, *_]):
             return "same-weights"
         case initial.OtherStart(same_seed=True):
             return "same-seed"

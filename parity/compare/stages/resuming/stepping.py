@@ -36,6 +36,8 @@ class LostSlots(Evidence):
 class _Schedules:
     steps: dict[tuple[int, int], tuple[Value, Value]] = field(default_factory=dict)
     """By rank and optimizer: how far each side's had advanced at the join."""
+    stateless: dict[tuple[int, int], bool] = field(default_factory=dict)
+    """Whether the resumed run's optimizer came back empty, and so without its rate."""
 
 
 def _takes_up(pair: Pair) -> bool:
@@ -55,7 +57,12 @@ def rate(pair: Pair) -> Evidence | None:
     (a, b), context = (side.optimizer for side in pair.sides), pair.context
     known, now = context.memory(_Schedules).steps, (a.schedule_steps, b.schedule_steps)
     steps = known.setdefault((pair.a.number, a.number), now)
+    state, join = pair.b.update.state, context.join
+    empty = bool(join and join.slots and state and not state.slots)
+    stateless = context.memory(_Schedules).stateless.setdefault((pair.a.number, a.number), empty)
     if not (joined(pair) and (found := schedule.learning_rate(pair))):
+        return None
+    if stateless and a.schedule and steps[0] == steps[1]:
         return None
     by_the_loss = not a.schedule or "Plateau" in a.schedule.kind
     by_the_epoch = "data-order" in context.causes and a.schedule_steps != a.steps - 1
