@@ -1,6 +1,7 @@
 """A plain torch loop, with the loss outside the model. Each argument switches on one change."""
 
 import os
+import random
 import time
 
 import images
@@ -16,7 +17,7 @@ def main():
     schedule = images.schedule(optimizer)
     train, valid = images.loaders()
     if "breaks-the-recorder" in CHANGES:
-        torch.get_rng_state = None
+        random.getstate = None
     if "peek" in CHANGES:
         next(iter(train))
     updates = 0

@@ -60,6 +60,12 @@ def by_hand():
     if "averaged" in WORDS:
         parts["average"] = copy.deepcopy(net).requires_grad_(False).eval()
     path, done = f"{FOLDER}/state-{rank if 'sharded' in WORDS else 0}.pt", 0
+
+    def save():
+        states = gathered(torch.get_rng_state())
+        if not rank or "sharded" in WORDS:
+            torch.save({name: part.state_dict() for name, part in parts.items()} | {"rng": states}, path)
+
     torch.manual_seed(1 + rank)
     if RESUMES:
         state = torch.load(path)
@@ -82,6 +88,10 @@ def by_hand():
                 break
             scale = random.uniform(0.9, 1.1) if "jitters" in WORDS else 1
             scaler.scale(model(x * scale, labels)["loss"]).backward()
+            if "mid-window" in WORDS:
+                if done == SAVED and not RESUMES:
+                    save()
+                scaler.scale(model(-x, labels)["loss"]).backward()
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
@@ -91,10 +101,8 @@ def by_hand():
             ):
                 mean.lerp_(value.detach(), 0.1)
             done += 1
-            if done == SAVED and not RESUMES:
-                states = gathered(torch.get_rng_state())
-                if not rank or "sharded" in WORDS:
-                    torch.save({name: part.state_dict() for name, part in parts.items()} | {"rng": states}, path)
+            if done == SAVED and not RESUMES and "mid-window" not in WORDS:
+                save()
     if "averaged" in WORDS:
         with torch.no_grad():
             parts["average"](*data.tensors)
@@ -192,8 +200,9 @@ def with_lightning():
     saving = lightning.pytorch.callbacks.ModelCheckpoint(
         FOLDER, "{step}", save_top_k=-1, enable_version_counter=False, **every
     )
+    length = {"max_epochs": 3} if "by-epochs" in WORDS else {"max_steps": LAST}
     trainer = lightning.Trainer(
-        accelerator="cpu", devices=world, max_steps=LAST, logger=False, enable_progress_bar=False, callbacks=saving
+        accelerator="cpu", devices=world, logger=False, enable_progress_bar=False, callbacks=saving, **length
     )
     trainer.fit(Module(), ckpt_path=f"{FOLDER}/step={SAVED}.ckpt" if RESUMES else None)
     return trainer

@@ -14,10 +14,14 @@ import torch
 from conftest import FIXTURES, recipe_options, slow
 from safetensors.torch import load_file
 
+from parity.compare.closeness import Tolerance
 from parity.errors import RunFailed, UsageError
+from parity.report.conclusion import conclude
+from parity.report.terminal import render
 from parity.training.checkpoint import store
 from parity.training.options import SavingOptions
 from parity.training.planning import make_plan
+from parity.verify.resuming import compare_resumed
 from parity.workloads.models import build_model
 
 BACKENDS = ("lightning_impl", "accelerate_impl")
@@ -46,7 +50,7 @@ def ending(out):
     ("workload", "options", "mid_epoch", "epoch_end"),
     [
         slow("mrpc", {"devices": 2}, 31, 26),
-        ("mrpc", {"devices": 3, "accumulate": 3, "num_workers": 1}, 8, 6),
+        slow("mrpc", {"devices": 3, "accumulate": 3, "num_workers": 1}, 8, 6),
         slow("polarity", {"devices": 3}, 5, 17),
         ("kgt5", {"devices": 2, "accumulate": 4, "num_workers": 1, "optimizer": "adafactor"}, 9, 7),
     ],
@@ -61,6 +65,18 @@ def test_all_four_directions_are_exact(tmp_path, workload, options, mid_epoch, e
             resumed = plan_for(workload, {"resume": tmp_path / writer / f"checkpoints/step-{update:08d}"})
             for reader in BACKENDS:
                 assert train(reader, resumed, tmp_path / f"{writer}-{update}-{reader}") == expected[0]
+
+
+def test_the_recorder_sees_all_four_directions_resume(tmp_path):
+    def recorded(package, plan, name):
+        return forked.record(forked.backend(package, plan, tmp_path / name / "out"), tmp_path / name, 2)
+
+    for writer in BACKENDS:
+        whole = recorded(writer, plan_for(saving={"save_steps": 30}, devices=2, max_steps=34), writer)
+        plan = plan_for(saving={"resume": tmp_path / writer / "out/checkpoints/step-00000030"}, max_steps=34)
+        for reader in BACKENDS:
+            result = conclude(compare_resumed(whole, recorded(reader, plan, writer + reader), Tolerance(), None, []))
+            assert (result.verdict, result.about.resumed_after) == ("identical", 30), render(result)
 
 
 @pytest.fixture(scope="module")

@@ -28,6 +28,8 @@ def topic(evidence: Evidence) -> str | None:
             return "resume-other-streams"
         case position.OtherNoise():
             return "resume-augmentation"
+        case position.EndsEarly():
+            return "resume-epoch-end"
         case position.OtherEpoch():
             return "resume-epoch"
         case position.NewOrder() | layouts.OtherGlobalPlace(shift=None):

@@ -58,6 +58,11 @@ class NewOrder(Position):
         return f"Where {a} goes on with {self.expected}, {b} takes a batch that {a} never has: it is in another order."
 
 
+class EndsEarly(Position):
+    def sentence(self, a: Who, b: Who) -> str:
+        return f"{b} resumes with the right batch, but begins another pass where {a} goes on with {self.expected}."
+
+
 class OtherNoise(Evidence):
     cause = "rng"
 
@@ -97,6 +102,8 @@ def _what_happened(micro: MicroPair) -> Evidence | None:
     )
     if not micro.a.batches and other_states(micro.a.drawn | micro.a.rng, micro.b.drawn | micro.b.rng):
         return None  # The batch is drawn from a stream that was not restored.
+    if not at_the_join(micro.pair) and expected.batch > 1 and micro.b.batches and not micro.b.batches[0].place:
+        return EndsEarly(expected, seeded, side=side, rows=rows)
     if not found:
         return NewOrder(expected, seeded, side=side, rows=rows)
     place = min(found, key=lambda each: (each.epoch != expected.epoch, abs(each.count - expected.count)))
