@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= mrpc --devices 2
 
-.PHONY: run test lint
+.PHONY: run test lint broken
 
 run: .venv/.ready
 	$(BIN)/python -m parity.run $(ARGS)
@@ -16,7 +16,11 @@ lint: .venv/.ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/.ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+# A .venv that is half-built, or whose Python has gone, is made afresh.
+.venv/.ready: pyproject.toml constraints.txt $(shell $(BIN)/python -c '' 2>/dev/null || echo broken)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Parity needs Python 3.11 or later, and $(PYTHON) is not. Name another: make PYTHON=python3.11" >&2; exit 2; }
+	$(BIN)/python -m pip --version >/dev/null 2>&1 && [ -f $@ ] || $(PYTHON) -m venv --clear .venv
+	rm -f $@
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import AutocastKwargs, DistributedDataParallelKwargs
+from accelerate.utils import AutocastKwargs, DistributedDataParallelKwargs, InitProcessGroupKwargs
 
 from accelerate_impl.checkpoints import PortableAccelerator
 from accelerate_impl.data import EpochOrder, make_loader
@@ -29,6 +29,8 @@ WRITTEN_OUT: dict[type, type[Task]] = {Mrpc: MrpcTask, Polarity: PolarityTask, K
 
 def make_accelerator(plan: Plan, start: Start, log_folder: Path) -> PortableAccelerator:
     recipe = plan.recipe
+    # Left to itself on a CPU, Accelerate takes MPI where torch has it, and each rank trains alone.
+    group = InitProcessGroupKwargs(backend="gloo" if recipe.accelerator == "cpu" else "nccl")
     accelerator = PortableAccelerator(
         plan,
         start,
@@ -36,7 +38,7 @@ def make_accelerator(plan: Plan, start: Start, log_folder: Path) -> PortableAcce
         mixed_precision="no" if recipe.precision == "fp32" else recipe.precision,
         gradient_accumulation_steps=recipe.accumulate,
         step_scheduler_with_optimizer=False,  # Or the schedule would advance once for each rank.
-        kwargs_handlers=[DistributedDataParallelKwargs(**DDP_SETTINGS), AutocastKwargs(cache_enabled=False)],
+        kwargs_handlers=[DistributedDataParallelKwargs(**DDP_SETTINGS), AutocastKwargs(cache_enabled=False), group],
         log_with=[CsvTracker(log_folder), *(["tensorboard"] if plan.tensorboard else [])],
         project_dir=plan.out,
     )

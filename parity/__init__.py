@@ -4,9 +4,10 @@ The names in `__all__` are the public API. They load on first use, so importing 
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from parity.errors import UsageError
+from parity.errors import NO_WINDOWS, UsageError
 
 if TYPE_CHECKING:
     from parity.api import check, compare_traces, diff, require
@@ -20,4 +21,6 @@ _HOMES = {"Finding": "parity.report.result", "Result": "parity.report.result", "
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'parity' has no attribute {name!r}")
+    if sys.platform == "win32":
+        raise UsageError(NO_WINDOWS)
     return getattr(importlib.import_module(_HOMES.get(name, "parity.api")), name)

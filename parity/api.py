@@ -63,9 +63,10 @@ def diff(
     equivalent: bool = False,
     resumed: bool = False,
     allow: str | Sequence[str] = (),
+    deterministic: bool = False,
 ) -> Result:
     """Run two training commands, or one at a commit and in the working tree, and compare them."""
-    starts = StartOptions(finish, inference, tuple(map(Path, shared)), no_reruns=not reruns)
+    starts = StartOptions(finish, inference, tuple(map(Path, shared)), deterministic, no_reruns=not reruns)
     options = ReplayOptions(replay, equivalent=equivalent, allow=_allowed(allow).allow)
     rules = Rules(timeout, Tolerance(rtol, atol), max_steps, replay=options, starts=starts)
     result, folder = diff_commands((a, b), (_path(cwd_a or cwd), _path(cwd_b or cwd)), rev, _path(out), rules, resumed)
@@ -89,6 +90,8 @@ def check(
     shared: Sequence[StrPath] = (),
     reruns: bool = True,
     allow: str | Sequence[str] = (),
+    deterministic: bool = False,
+    portable: bool = False,
 ) -> Result:
     """Compare a command, or a workload with its options, with its baseline. With `update`, write the baseline."""
     words = split_words(target)
@@ -99,7 +102,7 @@ def check(
         chosen = Target(words[0], parse_with_workload(_Chosen, words + limit, words[0]).recipe)
     else:
         chosen = Target(command=split_command(target, _path(cwd)))
-    starts = StartOptions(finish, inference, tuple(map(Path, shared)), no_reruns=not reruns)
+    starts = StartOptions(finish, inference, tuple(map(Path, shared)), deterministic, no_reruns=not reruns)
     rules = Rules(
         timeout,
         Tolerance(rtol, atol),
@@ -107,7 +110,7 @@ def check(
         replay=_allowed(allow).untaped(),
         starts=starts,
     )
-    result, folder = check_target(chosen, Path(baseline), update, _path(out), rules)
+    result, folder = check_target(chosen, Path(baseline), update, _path(out), rules, portable)
     write_reports(result, folder)
     return _published(result)
 

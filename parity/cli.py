@@ -39,9 +39,9 @@ def _terminate(number: int, frame: object) -> None:
     raise SystemExit(128 + number)
 
 
-def guarded(command: Callable[[list[str]], int], words: list[str]) -> int:
+def guarded(command: Callable[[list[str]], int], words: list[str], rank: int | None = None) -> int:
     """Run a command, and turn each expected failure into one message and its exit status."""
-    if "RANK" not in os.environ:
+    if rank is None:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) == signal.SIG_DFL:
@@ -64,7 +64,7 @@ def guarded(command: Callable[[list[str]], int], words: list[str]) -> int:
     except (UsageError, RunFailed, OSError) as error:
         say(f"error: {error}")
         failed = isinstance(error, RunFailed)
-        if "--json" in split_at_dashes(words)[0] and os.environ.get("RANK", "0") == "0":
+        if "--json" in split_at_dashes(words)[0] and not rank:
             print_json({"schema": 1, "verdict": "inconclusive" if failed else None, "error": str(error)})
         return 3 if failed else 2
     except Exception:  # Python's own status would be 1, which means `diverged`.

@@ -11,3 +11,6 @@ class Unavailable(UsageError):
 
 class RunFailed(RuntimeError):
     """Training crashed, was killed or stalled. Exit status 3."""
+
+
+NO_WINDOWS = "Parity does not run on Windows, which lacks the process groups and signals that it needs. Use WSL 2."

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import psutil
 
-from parity.launch.devices import count_gpus
 from parity.launch.nodes import Peers
 from parity.launch.process import Command
 from parity.launch.sides import Side
@@ -91,12 +90,12 @@ class Training:
         plan = self._plan
         return plan.recipe.batch_size * self.devices * plan.epoch_batches / plan.epoch_updates
 
-    def side(self, backend: str, peers: Peers | None = None, first_gpu: int = 0) -> Side:
+    def side(self, backend: str, peers: Peers | None = None) -> Side:
         plan, package = self._plan, _PACKAGES[backend]
 
         def command(work: Path) -> Command:
             checkpoints = str(work / "checkpoints") if plan.checkpoints else None
-            return ranks_command(package, replace(plan, out=str(work), checkpoints=checkpoints), peers, first_gpu)
+            return ranks_command(package, replace(plan, out=str(work), checkpoints=checkpoints), peers)
 
         return Side(backend, redacted(["python", "-m", package, *plan.words]), command)
 
@@ -108,10 +107,8 @@ class Training:
     def two_fit_together(self) -> bool:
         """Whether two backends may run at once. It changes no bit, only the time."""
         recipe = self._plan.recipe
-        if recipe.ranks > recipe.devices:
+        if recipe.ranks > recipe.devices or recipe.accelerator == "cuda":  # Both sides get the very same GPUs.
             return False
-        if recipe.accelerator == "cuda":
-            return count_gpus() >= 2 * recipe.devices
         # Ranks of one thread share cores well, and fill each other's waits. A thread pool that shares cores spins.
         spare_cores = recipe.threads == 1 or 2 * recipe.devices * recipe.threads <= cores()
         return spare_cores and self._copies_fit(2)

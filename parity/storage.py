@@ -44,6 +44,12 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def _follow_the_umask(folder: Path) -> None:
+    """safetensors writes files that only their owner can read. The folder was made under the umask, and so shows it."""
+    for file in folder.rglob("*.safetensors"):
+        file.chmod(file.parent.stat().st_mode & 0o666)
+
+
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yield a scratch path beside `path`; the file or folder made there takes its place only once it is whole."""
@@ -51,6 +57,7 @@ def atomically(path: Path) -> Iterator[Path]:
     earlier = scratch.with_suffix(".old.partial")
     try:
         yield scratch
+        _follow_the_umask(scratch)
         if scratch.is_dir() and path.is_dir():
             path.rename(earlier)
         scratch.replace(path)

@@ -28,6 +28,7 @@ def pytest_configure(config):
     # Before any worker or fork server starts, so that they all inherit it.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests have more ranks than a machine may have GPUs.
 
 
 def pytest_runtest_setup(item):

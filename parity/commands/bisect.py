@@ -40,7 +40,11 @@ def _releases(args: Bisect, package: str, target: Target) -> tuple[History, list
     if good >= bad:
         raise UsageError(f"--good {good} must be older than --bad {bad}.")
     target.prepare()
-    releases = [good, *(version for version in published(package) if good < version < bad), bad]
+    releases = [
+        good,
+        *(version for version in published(package, good.local or bad.local) if good < version < bad),
+        bad,
+    ]
     for end in (good, bad):  # Refuse an end that cannot be installed before anything runs.
         build_environment([f"{package}=={end}"], target.interpreter)
     return Releases(target, package), list(map(str, releases))

@@ -16,6 +16,8 @@ class Check(TargetOptions):
     """The baseline file."""
     update: bool = False
     """Write the baseline from this run, unless the run fails."""
+    portable: bool = False
+    """With --update: measure how far rounding moves the run, so that other hardware needs no tolerance."""
     allow: Flat[AllowOptions]
 
 
@@ -24,4 +26,6 @@ def main(words: list[str]) -> int:
     rules = Rules(
         args.output.timeout, args.tolerance, target.max_steps, replay=args.allow.untaped(), starts=args.starts
     )
-    return deliver(*check_target(target, args.baseline, args.update, args.output.out, rules), args.output)
+    return deliver(
+        *check_target(target, args.baseline, args.update, args.output.out, rules, args.portable), args.output
+    )

@@ -4,6 +4,7 @@ import importlib
 import sys
 
 from parity.console import say
+from parity.errors import NO_WINDOWS
 
 VERBS = {
     "run": "train a workload on Lightning and on Accelerate, and compare the two",
@@ -37,6 +38,9 @@ def main(words: list[str] | None = None) -> int:
         return 0
     if not words or words[0] not in VERBS:
         say(f"error: unknown verb {words[0]!r}. Choose from: {', '.join(VERBS)}." if words else _HELP)
+        return 2
+    if sys.platform == "win32":
+        say(f"error: {NO_WINDOWS}")
         return 2
     from parity.cli import guarded
 

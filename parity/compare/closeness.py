@@ -1,7 +1,7 @@
 """How far apart two tensors are, estimated from their sketches, and whether that is within a tolerance."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from parity.errors import UsageError
@@ -51,6 +51,25 @@ class Tolerance:
 
     def allows(self, a: Sketch, b: Sketch, count: int = 1, floor: float = 0.0) -> bool:
         """`floor` is the least size, for each element, that rtol is taken of."""
-        size = max(abs(a[0]), floor * math.sqrt(count))
-        limit = (self.atol or 0) * math.sqrt(count) + (self.rtol or 0) * size
-        return bool(self) and gap(a, b) <= limit < math.inf
+        return bool(self) and self.needed(a, b, count, floor) <= (self.rtol or 0)
+
+    def needed(self, a: Sketch, b: Sketch, count: int = 1, floor: float = 0.0) -> float:
+        """The least rtol that would allow it, beside this atol."""
+        size, beyond = max(abs(a[0]), floor * math.sqrt(count)), gap(a, b) - (self.atol or 0) * math.sqrt(count)
+        return 0.0 if beyond <= 0 else beyond / size if 0 < size < math.inf else math.inf
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """A relative tolerance for each stage at each update, which runs on slightly moved weights have measured."""
+
+    stages: Mapping[str, Sequence[float]]
+
+    @property
+    def updates(self) -> int:
+        return min(map(len, self.stages.values()), default=0)
+
+    def at(self, update: int, stage: str | None = None) -> Tolerance:
+        """A stage that has none of its own gets the widest."""
+        rows = [self.stages[stage]] if stage in self.stages else self.stages.values()
+        return Tolerance(max(row[min(max(update, 1), len(row)) - 1] for row in rows))

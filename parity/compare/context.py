@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from parity.compare.alignment import Alignment
 from parity.compare.allowances import Allowance
-from parity.compare.closeness import Tolerance
+from parity.compare.closeness import LAST_BITS, Envelope, Tolerance
 from parity.compare.evidence import Evidence, Found, Who
 from parity.compare.floor import Floor
 from parity.compare.join import Join
@@ -44,6 +44,12 @@ class Context:
     join: Join | None = None
     """Given if the second run resumes the first."""
     allowances: Sequence[Allowance] = ()
+    envelope: Envelope | None = None
+    """Given if `closeness` is to follow that."""
+    stage: tuple[int, str] = (0, "")
+    """The update and stage that are being judged."""
+    needed: dict[tuple[int, str], float] = field(default_factory=dict)
+    """For each of those: the widest relative gap that the tolerance has allowed."""
     allowed: dict[tuple[Allowance, type, str | None], Found] = field(default_factory=dict)
     """The first of each kind of difference that they have excused."""
     spreading: set[str] = field(default_factory=set)
@@ -122,8 +128,21 @@ class Context:
 
     def close(self, a: Sequence[float], b: Sequence[float], count: int = 1, floor: float = 0.0) -> bool:
         allowed = self.closeness.allows(a, b, count, floor)
-        self.inexact = self.inexact or allowed
+        if allowed:
+            self.tolerate(self.closeness.needed(a, b, count, floor))
         return allowed
+
+    def tolerate(self, distance: float) -> None:
+        self.inexact, self.needed[self.stage] = True, max(distance, self.needed.get(self.stage, 0.0))
+
+    def enter(self, update: int, stage: str) -> None:
+        self.stage = update, stage
+        if self.envelope:
+            self.closeness = self.envelope.at(update, stage)
+
+    def by_the_setup(self, distance: float) -> float | None:
+        """The distance, if other hardware or threads could explain it."""
+        return distance if self.both_current and distance < LAST_BITS and self.setup_differences() else None
 
     def setup_differences(self) -> dict[str, list[Any]]:
         return differences(*(run.setup for run in self.runs))

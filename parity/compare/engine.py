@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from parity.compare.allowances import Allowance
 from parity.compare.circumstances import add_circumstances
-from parity.compare.closeness import LAST_BITS, Tolerance
+from parity.compare.closeness import LAST_BITS, Envelope, Tolerance
 from parity.compare.comparison import Comparison
 from parity.compare.context import Context
 from parity.compare.curves import Curves
@@ -119,6 +119,7 @@ class _Judge:
 
     def _check(self, stage: Stage, subjects: Mapping[int, Any], update: int, differing: set[str]) -> Found | None:
         """The first check that objects on any rank, with every rank on which it does. An allowed difference is none."""
+        self.context.enter(update, stage.name)
         for check in stage.checks:
             objections = {rank: evidence for rank, subject in subjects.items() if (evidence := check(subject))}
             for rank, evidence in list(objections.items()):
@@ -136,7 +137,7 @@ class _Judge:
 def compare(
     a: Trace,
     b: Trace,
-    closeness: Tolerance | Floor | None = None,
+    closeness: Tolerance | Envelope | Floor | None = None,
     pairing: Pairing | None = None,
     depth: Depth | None = None,
     labels: tuple[str, str] | None = None,
@@ -152,8 +153,10 @@ def compare(
         Run(a, labels[0], pairing.limit),
         Run(b, labels[1], pairing.limit, pairing.join.update if pairing.join else 0),
     )
-    floor, tolerance = (closeness, None) if isinstance(closeness, Floor) else (None, closeness)
-    context = Context(runs, tolerance or Tolerance(), pairing.alignment, floor, pairing.join, allowances)
+    floor = closeness if isinstance(closeness, Floor) else None
+    envelope = closeness if isinstance(closeness, Envelope) else None
+    tolerance = closeness if isinstance(closeness, Tolerance) else Tolerance()
+    context = Context(runs, tolerance, pairing.alignment, floor, pairing.join, allowances, envelope)
     judge, curves, health = _Judge(context, depth or FirstCause()), Curves(), [Health(run) for run in runs]
     pairs = pairing.pairs(context)
 

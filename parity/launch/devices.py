@@ -1,31 +1,50 @@
 """Which accelerator a run gets."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 from functools import cache
 
-from parity.console import plural
+from parity.console import plural, say
 from parity.errors import UsageError
+
+_ASK = """
+import json, torch
+print(json.dumps([torch.cuda.get_device_name(n) for n in range(torch.cuda.is_available() and torch.cuda.device_count())]))
+"""
 
 
 @cache
-def count_gpus() -> int:
-    if not (os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd") or shutil.which("nvidia-smi")):
-        return 0
+def gpus() -> list[str]:
+    """The names of those that torch sees, and so only those in CUDA_VISIBLE_DEVICES."""
+    has_driver = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd") or shutil.which("nvidia-smi")
+    if not has_driver or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return []
     # In another process, so that this one neither imports torch nor holds a GPU.
-    code = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
-    answer = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
-    return int(answer[-1]) if answer and answer[-1].isdigit() else 0
+    answer = subprocess.run([sys.executable, "-c", _ASK], capture_output=True, text=True)
+    return [] if answer.returncode else list(json.loads(answer.stdout.splitlines()[-1]))
 
 
 def choose_accelerator(asked: str | None, devices: int) -> str:
-    if asked == "cpu" or (asked in (None, "auto") and not count_gpus()):
-        return "cpu"
-    if devices > count_gpus():
+    count = 0 if asked == "cpu" else len(gpus())
+    if devices <= count:
+        return "cuda"
+    if asked not in (None, "auto", "cpu"):
         raise UsageError(
-            f"--devices {devices} on CUDA needs {plural(devices, 'GPU')}, and torch sees {count_gpus()}. "
+            f"--devices {devices} on CUDA needs {plural(devices, 'GPU')}, and torch sees {count}. "
             "Ask for fewer, or use --accelerator cpu."
         )
-    return "cuda"
+    if count:
+        say(f"Training on the CPU: there are {devices} ranks, and {plural(count, 'GPU')}. --devices {count} uses CUDA.")
+    return "cpu"
+
+
+def device_settings(accelerator: str) -> dict[str, str]:
+    """Environment variables, the same for every backend."""
+    if accelerator == "cpu":
+        return {"CUDA_VISIBLE_DEVICES": ""}  # Or Lightning starts CUDA all the same.
+    # These cards have no peer-to-peer link. With older drivers, Accelerate refuses to start unless NCCL is told so.
+    lacks_a_link = len(gpus()) > 1 and any("RTX 40" in name for name in gpus())
+    return {name: "1" for name in ("NCCL_P2P_DISABLE", "NCCL_IB_DISABLE") if lacks_a_link and name not in os.environ}

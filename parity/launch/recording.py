@@ -21,6 +21,12 @@ from parity.trace.schema import End, Manifest, Start
 _ABORT_NOTE = "a rank aborted in gloo's teardown, after its work was done. Call destroy_process_group before exit."
 
 
+def _same_version(imported: str, expected: str) -> bool:
+    """torch adds its build, such as +cu128, to a version whose wheel may name none."""
+    (mine, _, build), (theirs, _, other) = imported.partition("+"), expected.partition("+")
+    return mine == theirs and (build == other or not (build and other))
+
+
 class Recording(Watched):
     """Call `close` however it ends, and then `finish` for the trace."""
 
@@ -37,6 +43,7 @@ class Recording(Watched):
         self.manifest = manifest = Manifest(side.label, side.words, "running", ranks=[], metrics=0)
         manifest.max_steps = settings.get("max_steps")
         manifest.finish, manifest.inference = bool(settings.get("finish")), bool(settings.get("inference"))
+        manifest.deterministic = bool(settings.get("deterministic"))
         if side.checkout and side.checkout.commit:
             manifest.commit = side.checkout.commit
         elif side.users:
@@ -127,7 +134,7 @@ class Recording(Watched):
             problems += [
                 f"{name} {version}, as rank {rank} imported {found[name]} instead"
                 for name, version in expected.items()
-                if found.get(name, version).partition("+")[0] != version.partition("+")[0]
+                if not _same_version(found.get(name, version), version)
             ]
             if self.side.must_import and not expected.keys() & found.keys():
                 problems.append(f"{' or '.join(expected)}, which rank {rank} never imported")

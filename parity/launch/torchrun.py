@@ -4,12 +4,13 @@ import os
 import signal
 import sys
 
+from parity.launch.devices import device_settings
 from parity.launch.nodes import Peers
 from parity.launch.process import Command
 
 
-def torchrun(program: list[str], devices: int, threads: int, peers: Peers, first_gpu: int = 0) -> Command:
-    env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+def torchrun(program: list[str], devices: int, threads: int, peers: Peers, accelerator: str) -> Command:
+    env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)) | device_settings(accelerator)
     if peers.count == 1:
         # Port 0 lets the system pick a free one, so two runs cannot race for it.
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -17,10 +18,6 @@ def torchrun(program: list[str], devices: int, threads: int, peers: Peers, first
         meeting = [f"--node-rank={peers.rank}", f"--master-addr={peers.host}", f"--master-port={peers.free_port()}"]
     if peers.on_loopback and "GLOO_SOCKET_IFNAME" not in os.environ:
         env["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    if first_gpu:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = visible.split(",") if visible else list(map(str, range(first_gpu + devices)))
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first_gpu:])
     words = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={peers.count}", *meeting]
     words += [f"--nproc-per-node={devices}", *program]
     return Command(words, env, orphaned=signal.SIGKILL)

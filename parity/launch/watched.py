@@ -20,6 +20,7 @@ from parity.launch.staging import search_path, stage_libraries, stage_recorder
 from parity.storage import atomically, remove
 
 _SECONDS_FOR_A_PARENT, _SECONDS_TO_UNWIND = 10, 120
+_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 _ABORT_AT_EXIT = "terminate called without an active exception"
 
 
@@ -82,7 +83,10 @@ class Watched:
             "PARITY_RECORD": str(self.scratch / "settings.json"),
             "PARITY_METRICS": str(self.scratch / "metrics.jsonl"),
             "PARITY_OUT": str(places.work),
+            "PARITY_OUTER_RANK": os.environ.get("RANK", ""),
         }
+        if settings.get("deterministic") and _CUBLAS not in os.environ | command.env:
+            env[_CUBLAS] = ":4096:8"
         if rerun:  # Whatever it saves as it ends is undone, so there is no need to wait for that.
             command = replace(command, env=command.env | {"PARITY_RERUN": "1"}, grace=min(command.grace, 2))
         self.pulses: dict[str, dict[str, Any]] = {}

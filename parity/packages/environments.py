@@ -9,8 +9,10 @@ import sys
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from uv import find_uv_bin
 
@@ -157,6 +159,21 @@ def _build(python: str, changes: dict[str, str], identity: object) -> Path:
     return folder
 
 
+def _as_asked(wanted: Requirement, versions: dict[str, str], changes: dict[str, str]) -> str:
+    """The version that is there. uv lets a project's overrides win over a request, and says nothing."""
+    name = canonicalize_name(wanted.name)
+    version, specifier = versions.get(name), wanted.specifier
+    if wanted.url and wanted.url.endswith(".whl"):
+        specifier = SpecifierSet(f"=={parse_wheel_filename(unquote(wanted.url.rpartition('/')[2]))[1]}")
+    from_elsewhere = wanted.url and "==" in changes.get(name, "").partition(" @ ")[0]
+    if version is None or from_elsewhere or not specifier.contains(version, prereleases=True):
+        raise Uninstallable(
+            f"{wanted} was asked for, but uv gives {f'{name} {version}' if version else 'none'}. "
+            "Take it out of override-dependencies or UV_OVERRIDE for this run."
+        )
+    return version
+
+
 def build_environment(specs: list[str], python: str) -> Environment:
     """A cached environment of pinned versions needs no network. A range is resolved afresh, to its newest release."""
     if not specs:
@@ -170,11 +187,12 @@ def build_environment(specs: list[str], python: str) -> Environment:
     else:
         changes = _resolve(python, wanted)
     folder = _build(python, changes, identity) if changes else None
-    with atomically(resolved) as scratch:
-        scratch.write_text(json.dumps(changes))
     versions = {name: version for name, (version, _) in installed.items()}
     for info in folder.glob("*.dist-info") if folder else ():
         name, _, version = info.stem.partition("-")
         versions[canonicalize_name(name)] = version
-    names = (canonicalize_name(requirement.name) for requirement in wanted)
-    return Environment(folder, {name: versions[name] for name in names if name in versions})
+    applying = [each for each in wanted if each.marker is None or each.marker.evaluate()]
+    asked = {canonicalize_name(each.name): _as_asked(each, versions, changes) for each in applying}
+    with atomically(resolved) as scratch:
+        scratch.write_text(json.dumps(changes))
+    return Environment(folder, {str(name): version for name, version in asked.items()})

@@ -2,11 +2,13 @@
 
 import configparser
 import os
+import re
 import sys
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 _PYPI = "https://pypi.org/simple"
 _UV_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_NO_INDEX")
@@ -21,7 +23,7 @@ class Indexes:
 
     def uv_flags(self) -> list[str]:
         """uv reads its own settings, but not pip's."""
-        return [] if self.default else ["--no-index"]
+        return ["--no-index"] if self.from_pip and not self.default else []
 
     def uv_env(self) -> dict[str, str]:
         """Through the environment, since an index's address may hold a password."""
@@ -57,18 +59,41 @@ def _uv_files() -> dict[str, Any]:
     return {}
 
 
+def _named(text: str) -> tuple[str, str]:
+    """Of NAME=URL, or of a URL alone."""
+    name, _, url = text.partition("=")
+    return (name, url) if url and "/" not in name else ("", text)
+
+
+def _with_login(index: dict[str, Any]) -> str:
+    prefix = f"UV_INDEX_{re.sub(r'[^A-Z0-9]', '_', (index.get('name') or '').upper())}"
+    login = [quote(os.environ.get(f"{prefix}_{part}", ""), safe="") for part in ("USERNAME", "PASSWORD")]
+    url: str = index["url"]
+    return url.replace("://", f"://{':'.join(login)}@", 1) if any(login) and "@" not in url else url
+
+
 def _from_uv() -> Indexes | None:
     values, env = _uv_files(), os.environ
     if not values and not any(env.get(name) for name in _UV_VARIABLES):
         return None
-    named = values.get("index", [])
-    default = env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL") or values.get("index-url")
+    listed = [
+        *({"name": name or None, "url": url} for name, url in map(_named, env.get("UV_INDEX", "").split())),
+        *(
+            {"name": name, "url": url, "default": True}
+            for name, url in map(_named, env.get("UV_DEFAULT_INDEX", "").split())
+        ),
+        *(index for index in values.get("index", []) if not index.get("explicit")),
+    ]
+    flat = [_with_login(index) for index in listed if index.get("format") == "flat"]
+    named = [index | {"url": _with_login(index)} for index in listed if index.get("format") != "flat"]
+    default = None if env.get("UV_DEFAULT_INDEX") else env.get("UV_INDEX_URL") or values.get("index-url")
     default = default or next((index["url"] for index in named if index.get("default")), _PYPI)
-    extra = f"{env.get('UV_INDEX', '')} {env.get('UV_EXTRA_INDEX_URL', '')}".split() + values.get("extra-index-url", [])
-    extra += [index["url"] for index in named if not index.get("default") and not index.get("explicit")]
-    urls = [url if "=" not in url.partition("://")[0] else url.partition("=")[2] for url in (default, *extra)]
-    links = [*filter(None, env.get("UV_FIND_LINKS", "").split(",")), *values.get("find-links", [])]
-    return Indexes(None if _true(env.get("UV_NO_INDEX") or values.get("no-index")) else urls[0], urls[1:], links)
+    extra = env.get("UV_EXTRA_INDEX_URL", "").split() + values.get("extra-index-url", [])
+    extra += [index["url"] for index in named if not index.get("default")]
+    links = [*filter(None, env.get("UV_FIND_LINKS", "").split(",")), *values.get("find-links", []), *flat]
+    only_flat = any(index.get("default") and index.get("format") == "flat" for index in listed)
+    no_index = _true(env.get("UV_NO_INDEX") or values.get("no-index")) or (only_flat and not extra)
+    return Indexes(None if no_index else extra.pop() if only_flat else default, extra, links)
 
 
 def _from_pip() -> Indexes:

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from . import devices
+
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _STANDARD, _TORCH = os.path.dirname(os.__file__), os.path.dirname(torch.__file__) + os.sep
 _FRAMEWORKS = {
@@ -30,7 +32,8 @@ def rank() -> int:
     if grouped():
         return torch.distributed.get_rank()
     given = os.environ.get("RANK", "")
-    return int(given) if given.isdigit() else 0
+    inherited = given == os.environ.get("PARITY_OUTER_RANK") and "TORCHELASTIC_RUN_ID" not in os.environ
+    return int(given) if given.isdigit() and not inherited else 0
 
 
 def frames() -> Any:
@@ -149,22 +152,8 @@ def versions() -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
-def _cpu() -> str:
-    name = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
-        name = next((line.split(":")[1].strip() for line in file if line.startswith("model name")), name)
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def matmul_precision() -> str:
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:  # torch will not answer once its old and new switches have both been used.
-        return "mixed"
-
-
 def describe() -> dict[str, Any]:
-    cuda, world = torch.cuda.is_initialized(), torch.distributed.get_world_size() if grouped() else 1
+    cuda, world = devices.PLACEMENT.kind == "cuda", torch.distributed.get_world_size() if grouped() else 1
     return {
         "rank": rank(),
         "world": world,
@@ -173,10 +162,11 @@ def describe() -> dict[str, Any]:
         "setup": {
             "backend": str(torch.distributed.get_backend()) if world > 1 else None,
             "threads": torch.get_num_threads(),
-            "cpu": _cpu(),
-            "gpu": torch.cuda.get_device_name() if cuda else None,
+            "cpu": devices.cpu(),
+            "gpu": devices.PLACEMENT.gpu(),
             "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
             "cudnn benchmark": cuda and torch.backends.cudnn.benchmark,
-            "matmul precision": matmul_precision(),
+            "matmul precision": devices.matmul_precision(),
+            **({"TF32": " and ".join(devices.tf32()) or "off"} if cuda else {}),
         },
     }

@@ -10,6 +10,7 @@ import torch
 from ..trace.format import Record, Summary
 from . import context
 from .companion import Companion
+from .devices import PLACEMENT
 from .digest.digests import sampled
 from .digest.shards import splits_layers
 from .finish import Finish
@@ -92,6 +93,7 @@ class Recorder:
 
     def note_initial(self, entries: list[Entry]) -> None:
         if entries:
+            PLACEMENT.note([entry.tensor for entry in entries if entry.kind == "parameter"])
             self.census.note_draws(entries)
             self.companion.starting_values(entries)
             self.census.note_initial(entries)

@@ -8,6 +8,7 @@ from typing import Any, Callable
 import torch
 from torch.jit import _builtins
 
+from . import devices
 from .guard import Guard, Hook
 
 compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
@@ -16,6 +17,9 @@ _dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C.
 
 
 class TorchGuard(Guard):
+    def run(self, action: Callable[..., Any], *args: Any) -> Any:
+        return None if devices.capturing() else super().run(action, *args)
+
     def perform(self, action: Callable[..., Any], *args: Any) -> Any:
         """Our own arithmetic must not be batched by vmap, counted by a FLOP counter, or moved to a default device."""
         if _transform() is None and not _dispatch_modes() and not _function_modes():

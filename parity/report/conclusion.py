@@ -101,6 +101,12 @@ def _notes(comparison: Comparison, verdict: Verdict) -> list[str]:
     if passed and (setup := " and ".join(context.setup_differences())):
         harmless = ", which changed no bit" if verdict == "identical" else ""
         notes.append(f"The runs differ in {setup}{harmless}.")
+    if verdict == "close" and context.needed and context.both_current:
+        (update, stage), distance = max(context.needed.items(), key=lambda item: item[1])
+        beyond = " beyond --atol" if context.closeness.atol else ""
+        notes.append(
+            f"The largest gap{beyond} is {distance:.2g} of the size, at update {update}, in the stage '{stage}'."
+        )
     used = {allowance for allowance, *_ in context.allowed}
     notes += [f"--allow {each} was not needed." for each in context.allowances if passed and each not in used]
     return notes + comparison.remarks
@@ -121,7 +127,8 @@ def _updates_agreed(comparison: Comparison) -> int | None:
 def _about(context: Context) -> About:
     found = [Allowed(str(key[0]), each.cause, each.update, each.text()) for key, each in context.allowed.items()]
     joined = context.join.update if context.join and context.join.exact else None
-    return About(allowed=found if context.allowances else None, resumed_after=joined)
+    gap = max(context.needed.values(), default=None) if context.both_current and not context.findings else None
+    return About(allowed=found if context.allowances else None, resumed_after=joined, largest_gap=gap)
 
 
 def conclude(comparison: Comparison, keys: Keys = ("a", "b")) -> Result:

@@ -1,7 +1,10 @@
 """A result as JUnit XML, for CI."""
 
+import time
 from pathlib import Path
 from xml.etree import ElementTree
+
+import psutil
 
 from parity.console import printable
 from parity.storage import atomically
@@ -11,9 +14,10 @@ def write_junit(path: Path, name: str, verdict: str, message: str, text: str) ->
     """A divergence is a failure, and an inconclusive run is an error."""
     kind = {"diverged": "failure", "warned": "failure", "inconclusive": "error"}.get(verdict)
     counts = {"tests": "1", "failures": str(int(kind == "failure")), "errors": str(int(kind == "error"))}
-    root = ElementTree.Element("testsuites", counts)
-    suite = ElementTree.SubElement(root, "testsuite", {"name": "parity", **counts})
-    case = ElementTree.SubElement(suite, "testcase", {"classname": "parity", "name": printable(name)})
+    seconds = {"time": f"{max(0.0, time.time() - psutil.Process().create_time()):.2f}"}
+    root = ElementTree.Element("testsuites", counts | seconds)
+    suite = ElementTree.SubElement(root, "testsuite", {"name": "parity", **counts, **seconds})
+    case = ElementTree.SubElement(suite, "testcase", {"classname": "parity", "name": printable(name), **seconds})
     attributes = {"message": printable(message), "type": verdict} if kind else {}
     ElementTree.SubElement(case, kind or "system-out", attributes).text = printable(text)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -148,6 +148,8 @@ class About:
     sharpness: Sharpness | None = None
     allowed: list[Allowed] | None = None
     resumed_after: int | None = None
+    largest_gap: float | None = None
+    portable_updates: int | None = None
     workload: WorkloadFacts | None = None
     upgraded: Upgraded | None = None
     bisection: Bisection | None = None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +15,7 @@ from parity.trace.format import FORMAT, VERSION, Record, decode
 from parity.trace.schema import Manifest, Metrics, RankRecord
 
 MANIFEST, METRICS = "trace.json", "metrics.jsonl"
-MAX_LINE_BYTES = 64 << 20
+MAX_LINE_BYTES, _BLOCK_BYTES = 64 << 20, 1 << 15
 _VERSION = re.compile(rb'"format": ?"%s",\s*"version": ?(\d+)' % FORMAT.encode())
 
 T = TypeVar("T")
@@ -75,21 +76,31 @@ class Part(Generic[T]):
 
     def raw(self) -> Iterator[Record]:
         """The lines as they were written, for copying."""
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            count = 0
-            while count != self.lines and (line := file.readline(MAX_LINE_BYTES)):
-                number = self.first_line + count
-                try:
-                    record = _decode(line, self.path, number)
-                except UsageError:
-                    if line.endswith(b"\n") or len(line) == MAX_LINE_BYTES:
-                        raise
-                    return  # Cut short in mid-line; the missing end record says so.
-                if record.get("n") != count:
-                    raise damaged(self.path, number, "a record is missing or repeated")
-                count += 1
-                yield record
+        for count, line in enumerate(islice(self._lines(), self.lines)):
+            number = self.first_line + count
+            try:
+                record = _decode(line, self.path, number)
+            except UsageError:
+                if line.endswith(b"\n") or len(line) == MAX_LINE_BYTES:
+                    raise
+                return  # Cut short in mid-line; the missing end record says so.
+            if record.get("n") != count:
+                raise damaged(self.path, number, "a record is missing or repeated")
+            yield record
+
+    def _lines(self) -> Iterator[bytes]:
+        """A block at a time: two runs may have more ranks than a process may have files open."""
+        offset = self.offset
+        while True:
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                block = []
+                while file.tell() < offset + _BLOCK_BYTES and (line := file.readline(MAX_LINE_BYTES)):
+                    block.append(line)
+                offset = file.tell()
+            if not block:
+                return
+            yield from block
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,9 @@ class Manifest(Opening, tag="run"):
     max_steps: int | None = None
     finish: bool = False
     inference: bool = False
+    deterministic: bool = False
+    envelope: dict[str, Annotated[list[Annotated[float, Meta(gt=0, lt=1)]], Meta(min_length=1)]] = {}
+    """In a portable baseline: by stage, the relative tolerance at each update."""
     parts: dict[Annotated[str, Meta(pattern=r"^(\d+|metrics)$")], Annotated[int, Meta(ge=0)]] | None = None
     """In a baseline: how many lines each part has."""
 

@@ -46,10 +46,13 @@ def main(package: str) -> None:
         die_with_parent(signal.SIGKILL)
         run_rank(Plan.loads(Path(sys.argv[2]).read_text()), f"{package}.train")
         return
-    start = _join if "RANK" in os.environ and "MASTER_PORT" in os.environ else _launch
-    sys.exit(
-        guarded(lambda words: start(package, parse_with_workload(Train, words, f"python -m {package}")), sys.argv[1:])
-    )
+    # A cluster may give every job RANK and MASTER_PORT. Only a launcher of ranks adds LOCAL_RANK.
+    joins = os.environ.keys() >= {"RANK", "LOCAL_RANK", "MASTER_PORT"}
+
+    def start(words: list[str]) -> int:
+        return (_join if joins else _launch)(package, parse_with_workload(Train, words, f"python -m {package}"))
+
+    sys.exit(guarded(start, sys.argv[1:], int(os.environ["RANK"]) if joins else None))
 
 
 def _refuse_anothers(kept: Path | str | None, start: str | None) -> None:

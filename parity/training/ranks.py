@@ -16,10 +16,10 @@ from parity.workloads.options import RecipeOptions, flag
 from parity.workloads.settling import make_recipe
 
 
-def ranks_command(package: str, plan: Plan, peers: Peers | None = None, first_gpu: int = 0) -> Command:
+def ranks_command(package: str, plan: Plan, peers: Peers | None = None) -> Command:
     """torchrun for every backend, since each framework's own launcher picks other threads, or no group at all."""
     words = ["-m", package, "--plan", str(plan.save())]
-    return torchrun(words, plan.recipe.devices, plan.recipe.threads, peers or Peers(), first_gpu)
+    return torchrun(words, plan.recipe.devices, plan.recipe.threads, peers or Peers(), plan.recipe.accelerator)
 
 
 def same_plan(peers: Peers, settle: Callable[[], Plan], workload: str, options: RecipeOptions) -> Plan:

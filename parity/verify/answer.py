@@ -20,7 +20,10 @@ class Answer:
 
     def result(self, keys: Keys = ("a", "b")) -> Result:
         result = conclude(self.comparison, keys)
-        result.about = replace(self.about, allowed=result.about.allowed, resumed_after=result.about.resumed_after)
+        own = result.about
+        result.about = replace(
+            self.about, allowed=own.allowed, resumed_after=own.resumed_after, largest_gap=own.largest_gap
+        )
         if result.coverage and self.about.replayed:
             result.coverage.not_covered[:0] = self.about.replayed.unchecked
         return result

@@ -1,20 +1,23 @@
 """A workload on both backends."""
 
+from typing import Any
+
 from parity.report.result import Result
 from parity.seam import BACKENDS, Training
 from parity.verify.duel import judge
 from parity.verify.runner import Recorded, Runner
 
 
-def record_backends(runner: Runner, training: Training, halt: bool) -> list[Recorded]:
+def record_backends(
+    runner: Runner, training: Training, halt: bool, suffix: str = "", **settings: Any
+) -> list[Recorded]:
     """With `halt`, end the sides once they have diverged from each other."""
-    together = training.two_fit_together()
-    apart = training.devices if together and training.facts.accelerator == "cuda" else 0
-    sides = {name: training.side(name, runner.peers, n * apart) for n, name in enumerate(BACKENDS)}
-    if together:
-        return runner.record_together(sides, halt=halt)
-    first = runner.record("lightning", sides["lightning"])
-    return [first, runner.record("accelerate", sides["accelerate"], against=first if halt else None)]
+    sides = {name + suffix: training.side(name, runner.peers) for name in BACKENDS}
+    if training.two_fit_together():
+        return runner.record_together(sides, halt=halt, **settings)
+    names = list(sides)
+    first = runner.record(names[0], sides[names[0]], **settings)
+    return [first, runner.record(names[1], sides[names[1]], against=first if halt else None, **settings)]
 
 
 def compare_backends(runner: Runner, training: Training) -> Result:

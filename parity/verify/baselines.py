@@ -4,28 +4,33 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from parity.compare.closeness import Envelope
 from parity.compare.comparison import Comparison
 from parity.compare.context import differences
 from parity.compare.engine import compare
+from parity.compare.pairing.ranks import RankWithRank
 from parity.compare.warnings import inspect
-from parity.console import short
+from parity.console import plural, short, some
 from parity.errors import UsageError
 from parity.launch.sides import command_side
 from parity.report.conclusion import conclude
-from parity.report.result import Result
+from parity.report.result import About, Result
 from parity.storage import new_run_folder, refuse_used
 from parity.trace.baseline import write_baseline
 from parity.trace.format import FORMAT, VERSION
 from parity.trace.reader import Trace, open_baseline
-from parity.verify.answer import worst_of
+from parity.verify.answer import Answer, worst_of
 from parity.verify.backends import record_backends
 from parity.verify.duel import judge
+from parity.verify.rounding import NUDGES, measure_envelope
 from parity.verify.rules import Rules
 from parity.verify.runner import Recorded, Runner
 from parity.verify.targets import Target
 
 _BASELINE = re.compile(rb'\A(\xef\xbb\xbf)?(<<<<<<<.*\n)?\{"crc":.*"format":"%s".*"parts":\{' % FORMAT.encode())
+_HARDWARE = {"cpu", "gpu", "threads"}
 _KEYS = ("baseline", "current")
 
 
@@ -74,6 +79,7 @@ def _as_it_was_made(stored: Trace, target: Target, rules: Rules) -> Rules:
     limit = rules.max_steps or _limit(stored)
     finish = rules.starts.finish or (manifest.finish and limit == manifest.max_steps)
     starts = replace(rules.starts, finish=finish, inference=rules.starts.inference or manifest.inference)
+    starts = replace(starts, deterministic=starts.deterministic or manifest.deterministic)
     return replace(rules, max_steps=limit, starts=starts)
 
 
@@ -84,15 +90,55 @@ def _record(runner: Runner, target: Target, version: int = VERSION) -> list[Reco
     return record_backends(runner, target.training, halt=False)
 
 
+def _record_nudged(runner: Runner, target: Target, nudge: int) -> list[Recorded]:
+    settings: dict[str, Any] = {"nudge": nudge, "purpose": f" on slightly moved weights, {nudge + 1} of {NUDGES}"}
+    if target.command:
+        return [runner.record(f"nudged-{nudge + 1}", command_side(target.command), rerun=True, **settings)]
+    assert target.training
+    return record_backends(runner, target.training, halt=False, suffix=f"-nudged-{nudge + 1}", **settings)
+
+
+def _with_envelopes(runner: Runner, target: Target, firsts: list[Recorded]) -> tuple[list[Trace], list[str]]:
+    """The traces, and why one of them cannot be made portable."""
+    traces = [first.trace for first in firsts]
+    if strays := [name for first in firsts for name in first.strays]:
+        return traces, [f"--portable runs it again, and Parity could not undo a change to {some(strays)}."]
+    nudged = [[each.trace for each in _record_nudged(runner, target, nudge)] for nudge in range(NUDGES)]
+    write_baseline(traces, summary := runner.out / "summary.jsonl")
+    measured = list(map(measure_envelope, open_baseline(summary), map(list, zip(*nudged, strict=True))))
+    summary.unlink()
+    problems = [f"Not even its first update is portable. {why}" for envelope, why in measured if not envelope.updates]
+    return [trace.amended(envelope=each.stages) for trace, (each, _) in zip(traces, measured, strict=True)], problems
+
+
+def _on_other_hardware(runner: Runner, past: Trace, now: Trace) -> Answer | None:
+    """None unless the baseline is portable, and has to be."""
+    envelope, rules = Envelope(past.manifest.envelope), runner.rules
+    if not envelope.updates or rules.tolerance:
+        return None
+    exact = compare(past, now, allowances=rules.replay.allowances)
+    if exact.verdict != "diverged" or _HARDWARE.isdisjoint(exact.context.setup_differences()):
+        return None
+    made, reach = exact.context.runs[0].updates, min(envelope.updates, rules.max_steps or envelope.updates)
+    pairing = RankWithRank(limit=reach if reach < made else None)
+    comparison = compare(past, now, envelope, pairing, allowances=rules.replay.allowances)
+    comparison.remarks.append(
+        f"This is other hardware than the baseline's, so {reach} of its {plural(made, 'update')} were held to its "
+        f"envelope, which is at most {envelope.at(reach).rtol:g} wide."
+    )
+    return Answer(comparison, About(portable_updates=reach))
+
+
 def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
     results = {}
     runner.commands.append(stored[0].manifest.command)
     shorter = runner.rules.max_steps not in (None, _limit(stored[0])) and not runner.rules.starts.finish
     for past, now in zip(stored, _record(runner, target, stored[0].manifest.version), strict=True):
         label = "baseline" if target.command else f"{now.name} baseline"
-        answer = judge(
+        past = past.amended(label=label)
+        answer = _on_other_hardware(runner, past, now.trace) or judge(
             runner,
-            Recorded(label, past.amended(label=label)),
+            Recorded(label, past),
             now,
             same_script=True,
             limit=runner.rules.max_steps if shorter else None,
@@ -100,10 +146,11 @@ def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
         results[f"{now.name} against its baseline"] = answer.result(_KEYS)
     result = worst_of(results)
     if result.verdict == "diverged":
-        if setup := result.differences["setup"]:
+        if (setup := result.differences["setup"]) and not result.about.portable_updates:
             changes = "; ".join(f"{name} was {then} and is now {now}" for name, (then, now) in setup.items())
             result.notes.append(
-                f"Since the baseline, {changes}. That alone can change last bits: --rtol and --atol allow for it."
+                f"Since the baseline, {changes}. That alone can change last bits: --rtol and --atol allow for it, "
+                "and so does a baseline that is written with --update --portable."
             )
         result.notes.append("If the change is intended, record it with --update (in pytest, --parity-update).")
     return result
@@ -115,7 +162,7 @@ def _says_the_same(comparison: Comparison) -> bool:
     other_context = context.setup_differences() or differences(*(run.versions for run in context.runs))
     left_out = any(unseen.one_sided for unseen in context.unseen.values())
     old, new = (run.trace.manifest for run in context.runs)
-    same_reach = (old.finish, old.inference) == (new.finish, new.inference)
+    same_reach = (old.finish, old.inference, old.envelope) == (new.finish, new.inference, new.envelope)
     return comparison.verdict == "identical" and same_reach and not other_context and not left_out
 
 
@@ -126,10 +173,13 @@ def _unchanged(path: Path, traces: list[Trace]) -> bool:
         return False
 
 
-def _update(runner: Runner, target: Target, path: Path) -> Result:
+def _update(runner: Runner, target: Target, path: Path, portable: bool) -> Result:
     """The verdict is `identical` once the baseline is the run, and `inconclusive` if the run is unfit to be one."""
-    traces = [recorded.trace for recorded in _record(runner, target)]
+    firsts = _record(runner, target)
+    traces = [recorded.trace for recorded in firsts]
     problems = [problem for trace in traces if (problem := inspect(trace).problem)]
+    if portable and not problems:
+        traces, problems = _with_envelopes(runner, target, firsts)
     changed = not problems and not _unchanged(path, traces)
     if changed:
         write_baseline(traces, path)
@@ -140,18 +190,30 @@ def _update(runner: Runner, target: Target, path: Path) -> Result:
         comparison.doubts += [*problems, "The baseline was left as it was."]
     result = conclude(comparison, _KEYS)
     result.about.updated = changed
+    if portable and not problems:
+        result.about.portable_updates = reach = min(Envelope(trace.manifest.envelope).updates for trace in traces)
+        result.notes.append(f"On other hardware it holds for {reach} of {plural(result.updates, 'update')}.")
     return result
 
 
-def check_target(target: Target, path: Path, update: bool, out: Path | None, rules: Rules) -> tuple[Result, Path]:
+def check_target(
+    target: Target, path: Path, update: bool, out: Path | None, rules: Rules, portable: bool = False
+) -> tuple[Result, Path]:
     """The result, and the run folder."""
     refuse_used(out)
     stored = _stored(path, target, update)
     with suppress(UsageError):  # Only a baseline that is about to be replaced can be damaged here.
         rules = _as_it_was_made(stored[0], target, rules) if stored else rules
     rules.check()
+    portable = portable or any(trace.manifest.envelope for trace in stored)
+    if portable and update and (rules.starts.no_reruns or rules.starts.inference):
+        raise UsageError(
+            "a portable baseline comes from reruns of training, so it takes no --no-reruns or --inference."
+        )
+    if portable and not update and not stored[0].manifest.envelope:
+        raise UsageError(f"{short(path)} is not portable. Write it again, with --update --portable.")
     target.prepare()
     runner = Runner(new_run_folder(out, "check"), rules)
-    result = _update(runner, target, path) if update else _check(runner, target, stored)
+    result = _update(runner, target, path, portable) if update else _check(runner, target, stored)
     result.about.baseline, result.about.workload = str(path), target.facts
     return result, runner.out

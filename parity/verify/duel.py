@@ -11,6 +11,7 @@ from parity.verify.answer import Answer
 from parity.verify.control import follow_up
 from parity.verify.equivalence import Equivalence
 from parity.verify.replay import Replay
+from parity.verify.rounding import passing_tolerance
 from parity.verify.runner import Recorded, Runner
 from parity.verify.taped import Taped
 
@@ -23,6 +24,7 @@ def judge(
     comparison.seconds = a.seconds, b.seconds
     if control:
         follow_up(comparison, a, b, runner, same_script)
+    comparison.remarks += filter(None, [passing_tolerance(comparison)])
     return Answer(comparison)
 
 

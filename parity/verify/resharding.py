@@ -87,7 +87,7 @@ def diff_resharded(whole: Side, resumed: Side, runner: Runner) -> Result:
         answer.comparison.context.findings = []
         answer.comparison.doubts.append(
             f"{whole.label} does not come to the same weights again by update {join.update}, so it cannot be taken up "
-            "there. Seed it, and use deterministic algorithms."
+            "there. Seed it, and on a GPU add --deterministic."
         )
     result = answer.result()
     result.about.resumed_after = join.update

@@ -76,6 +76,8 @@ class ScriptOptions:
     """The script only predicts: compare its outputs. --max-steps then counts calls of a model."""
     shared: Annotated[tuple[Path, ...], tyro.conf.UseAppendAction] = ()
     """A file or folder that one start may leave for the next, such as a cache that you trust. Repeatable."""
+    deterministic: bool = False
+    """Turn on torch's deterministic algorithms in the script, and cuBLAS's fixed workspace."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,8 @@ class Rules:
     @property
     def settings(self) -> dict[str, Any]:
         """For the recorder."""
-        return {"max_steps": self.max_steps, "finish": self.starts.finish, "inference": self.starts.inference}
+        chosen = {name: getattr(self.starts, name) for name in ("finish", "inference", "deterministic")}
+        return {"max_steps": self.max_steps, **chosen}
 
     def __post_init__(self) -> None:
         if self.max_steps is not None and self.max_steps < 1:

@@ -13,6 +13,7 @@ from parity.seam import BACKENDS
 from parity.trace.reader import MANIFEST, Trace, open_baseline
 from parity.verify.answer import worst_of
 from parity.verify.resuming import compare_resumed
+from parity.verify.rounding import passing_tolerance
 from parity.verify.rules import AllowOptions
 
 
@@ -52,6 +53,7 @@ def compare_stored(
             comparison = compare_resumed(a, b.amended(leftovers=[]), tolerance, max_steps, allowances, labels)
         else:
             comparison = compare(a, b, tolerance, RankWithRank(limit=max_steps), labels=labels, allowances=allowances)
+            comparison.remarks += filter(None, [passing_tolerance(comparison)])
         for path, traces in ((path_a, mine), (path_b, theirs)):
             if _lacks_a_backend(traces):
                 comparison.doubts.append(f"{short(path)} is cut short: it lacks the trace of {BACKENDS[1]}.")

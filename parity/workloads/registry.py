@@ -20,6 +20,7 @@ from parity.errors import UsageError
 from parity.workloads.interface import Workload
 from parity.workloads.recipe import Recipe
 
+_FRAMEWORKS = ("torch", "lightning", "accelerate", "torchmetrics", "transformers", "safetensors")
 BUILT_IN = {
     "mrpc": "parity.workloads.mrpc:Mrpc",
     "polarity": "parity.workloads.polarity:Polarity",
@@ -167,6 +168,11 @@ def _check(reference: str, kind: type[Workload]) -> None:
 
 
 def load(reference: str) -> type[Workload]:
+    if missing := [name for name in _FRAMEWORKS if name not in sys.modules and not importlib.util.find_spec(name)]:
+        raise UsageError(
+            f"a workload needs {', '.join(missing)}, which this environment lacks. "
+            "Install the whole of Parity, or give a command of your own."
+        )
     module, name = _import(reference)
     found = {key: each for key, each in vars(module).items() if inspect.isclass(each) and issubclass(each, Workload)}
     if name is None:

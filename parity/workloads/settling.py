@@ -1,6 +1,8 @@
 """From a workload's presets and the user's options to a recipe, and from that to the workload itself."""
 
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -16,8 +18,21 @@ from parity.workloads.registry import blamed, load, name_of
 _NOT_FOR_PRESETS = ("preset", "devices", "accelerator", "own")
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _quotas(root: Path, own: Path) -> Iterator[float]:
+    """In cores: those of this process's cgroup and its parents, or of the first version's one."""
+    with suppress(OSError):
+        group = Path(own.read_text().rpartition("0::/")[2].strip())
+        for folder in (root / each for each in (group, *group.parents)):
+            with suppress(OSError, ValueError):
+                quota, period = map(int, (folder / "cpu.max").read_text().split())
+                yield quota / period
+    with suppress(OSError, ValueError):
+        yield int((root / "cpu/cpu.cfs_quota_us").read_text()) / int((root / "cpu/cpu.cfs_period_us").read_text())
+
+
+def cores(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([visible, *(max(1, int(quota)) for quota in _quotas(root, own) if quota > 0)])
 
 
 def _typed(kind: type, name: str, value: Any) -> Any:

@@ -82,7 +82,7 @@ def test_bad_usage_is_refused_before_anything_runs(capsys, words, message):
 def test_light_commands_import_no_framework():
     trace = ROOT / "tests/fixtures/trace-1"
     code = f"""
-import sys, parity.pytest_plugin, parity.commands.run, parity.api
+import sys, pytest_parity, parity.commands.run, parity.api
 from parity.commands.main import main
 assert main(["compare", {str(trace)!r}, {str(trace)!r}]) == 0
 assert not {{"torch", "transformers", "numpy"}} & sys.modules.keys()"""

@@ -56,7 +56,8 @@ def _jointly(pair: "Pair", a: Values, b: Values, weights: bool) -> list[Gap]:
     if each is None:
         context.leave("small tensors beside large ones, which share one sketch in the baseline")
         return []
-    context.inexact, (whole.distance, allowed) = True, each
+    whole.distance, allowed = each
+    context.tolerate(whole.distance if allowed else 0.0)
     return [] if allowed else [whole]
 
 
@@ -82,13 +83,13 @@ def find_gaps(pair: "Pair", a: Values, b: Values, one_sided: bool, weights: bool
     # A tensor that is all rounding error, as a key bias's gradient is, may differ by as much as rounding explains in
     # a typical one. The weights that follow such a gradient wander further, and their steps are judged apart.
     noise = _NOISE_MARGIN * median_low([relative(x, y) for x, y, _ in differing.values()] or [0.0])
-    share = min(1.0, max(noise, _LEAST_NOISE) / (pair.context.closeness.rtol or 1))
-    rounding = share * median_tensor((x[0], size) for x, _, size in differing.values())
+    noise, typical = max(noise, _LEAST_NOISE), median_tensor((x[0], size) for x, _, size in differing.values())
     parameters = {number for number in differing if weights and pair.a.tensors[number].kind == "parameter"}
     wandering = median_element((differing[number][0][0], differing[number][2]) for number in parameters)
     if math.isfinite(a.sketch[0]):
         wandering = min(wandering, a.sketch[0] / math.sqrt(sum(elements(pair.a.tensors[n].layout) for n in mine) or 1))
     for number, (x, y, size) in differing.items():
+        rounding = typical if pair.context.closeness.needed([0.0], [gap(x, y)], size, typical) <= noise else 0.0
         if not pair.context.close(x, y, size, wandering if number in parameters else rounding):
             found.append(Gap(pair.a.name(number), relative(x, y), [x[0], y[0]]))
     return sorted(found, key=lambda each: -each.distance)

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from parity.compare.closeness import relative
 from parity.compare.evidence import Evidence, Focus, Row, Who, in_micro_batch
 from parity.compare.pairing.micro import MicroPair, agree, contents, other_states
 from parity.compare.runs import Rank, Run
@@ -114,6 +115,25 @@ def _differs(micro: MicroPair) -> bool:
     return micro.inputs_differ_first or (micro.outputs == "same" and (other_targets or not both_have_targets))
 
 
+def _drift(micro: MicroPair) -> float | None:
+    """If the batches differ only in real numbers, as another CPU's may: how far apart the outputs are."""
+    a, b = micro.records
+    mine, theirs = (each.batch_fields() + each.input_fields() for each in (a, b))
+    alike = micro.same_calls and _indices(a) == _indices(b) and len(mine) == len(theirs)
+    pairs = zip(mine, theirs, strict=False)
+    if not (alike and all(x.layout == y.layout and (x.digest == y.digest or "float" in x.layout) for x, y in pairs)):
+        return None
+    return max(relative(a.sketch, b.sketch), relative([a.loss.value], [b.loss.value]))
+
+
+def _only_rounded(micro: MicroPair) -> bool:
+    context, distance = micro.context, _drift(micro)
+    if not context.envelope or distance is None or distance > (context.envelope.at(context.update).rtol or 0):
+        return False
+    context.leave("the bits of real-valued inputs, for which only the outputs vouch")
+    return True
+
+
 def _fields(record: Micro) -> list[Field]:
     target = [Field("the loss's target", "target[]", record.loss.target)] if record.loss.target else []
     return record.batch_fields() or record.input_fields() + target
@@ -209,7 +229,7 @@ def batch(micro: MicroPair) -> Evidence | None:
         return None
     if not micro.suspect and not agree(a.batch_fields(), b.batch_fields()):
         micro.context.note("batches", "The loaders' batches differ in fields that changed no number.")
-    if not micro.suspect or not _differs(micro):
+    if not micro.suspect or not _differs(micro) or _only_rounded(micro):
         return None
     if _size(a) and _size(b) and _size(a) != _size(b):
         row = ["examples in the batch", _size(a), _size(b)]
@@ -233,14 +253,17 @@ def batch(micro: MicroPair) -> Evidence | None:
         return _other_order(micro, "content", rows)
     partly_same = bool(contents(mine) & contents(theirs))
     drawn = not both_load and bool(other_states(a.drawn, b.drawn))
+    distance = None if (drift := _drift(micro)) is None else micro.context.by_the_setup(drift)
     if indexed or (partly_same and not drawn):
         unsure, ignored = [] if partly_same else ["data-order"], (_ignored(a, name), _ignored(b, name))
         if micro.context.both_current and None not in ignored and ignored[0] != ignored[1]:
             return OtherMasking(subject=name, rows=[[f"values of -100 in {name}", *ignored], *rows])
         rows += _spreads(a, b, mine, theirs)
-        return OtherContent(micro.number, indexed, partly_same, subject=name, rows=rows, alternatives=unsure)
+        return OtherContent(
+            micro.number, indexed, partly_same, subject=name, rows=rows, alternatives=unsure, distance=distance
+        )
     unsure = ["data-content", "rng"] if drawn else ["data-content"]
-    return OtherInputs(micro.number, drawn, side=micro.pair.b.who, rows=rows, alternatives=unsure)
+    return OtherInputs(micro.number, drawn, side=micro.pair.b.who, rows=rows, alternatives=unsure, distance=distance)
 
 
 def model_inputs(micro: MicroPair) -> Evidence | None:
@@ -249,8 +272,9 @@ def model_inputs(micro: MicroPair) -> Evidence | None:
         return None
     mine, theirs = micro.a.input_fields(), micro.b.input_fields()
     name, rows = _odd_fields(mine, theirs)
-    if rows and micro.inputs_differ_first:
-        return ChangedInTheStep(micro.number, subject=name, rows=rows, focus=Focus.FORWARD)
+    if rows and micro.inputs_differ_first and not _only_rounded(micro):
+        distance = None if (drift := _drift(micro)) is None else micro.context.by_the_setup(drift)
+        return ChangedInTheStep(micro.number, subject=name, rows=rows, distance=distance, focus=Focus.FORWARD)
     if micro.outputs == "differ" and len(mine) != len(theirs) and not micro.a.lasts:
         names = [", ".join(field.name for field in fields) for fields in (mine, theirs)]
         return ExtraInput(micro.number, rows=[["inputs", *names]], alternatives=["forward"], focus=Focus.FORWARD)

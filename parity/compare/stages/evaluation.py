@@ -155,7 +155,10 @@ def difference(context: Context) -> Evidence | None:
     if not first.evaluations or not second.evaluations:
         return EvaluatesAlone(first.who if first.evaluations else second.who, side=second.who, rows=rows)
     if _other_examples(a, b) and (context.both_current or (a.last and b.last)):
-        return OtherExamples(a.count == b.count, side=second.who, subject="examples", rows=rows)
+        # Other hardware may round the inputs otherwise, and then the outputs are close.
+        if not (context.envelope and a.count == b.count and a.sketch != b.sketch and context.close(a.sketch, b.sketch)):
+            return OtherExamples(a.count == b.count, side=second.who, subject="examples", rows=rows)
+        context.leave("the evaluation's inputs and labels, whose bits differ: only the outputs vouch for them")
     return _on_the_same_examples(a, b, context)
 
 

@@ -222,6 +222,7 @@ def other_start(pair: Pair, seen: int) -> Evidence | None:
         both_load=not built,
         same_seed=bool(a.seeds and b.seeds) and a.seeds[0].seed == b.seeds[0].seed,
         focus=Focus.WEIGHTS if (a.seeds and b.seeds) or len(built) < 2 else None,
+        distance=pair.context.by_the_setup(max(relative(x.sketch, y.sketch) for _, x, y in differing)),
         side=b.who,
         subject=a.name(number),
         rows=[[f"norm of {a.name(n)}", x.sketch[0], y.sketch[0]] for n, x, y in differing[:3]],

@@ -49,7 +49,8 @@ def precision(micro: MicroPair) -> Evidence | None:
     setups = [side.start.setup for side in micro.pair.sides]
     rows: list[Row] = [["autocast", *(record.autocast or "off" for record in micro.records)]]
     if any(setup.get("gpu") for setup in setups):
-        rows.append(["matmul precision", *(setup.get("matmul precision") for setup in setups)])
+        names = ["TF32"] if all("TF32" in setup for setup in setups) else ["matmul precision"]
+        rows += [[name, *(setup.get(name) for setup in setups)] for name in names]
     rows = [row for row in rows if row[1] != row[2]]
     return OtherPrecision(side=micro.pair.b.who, subject=rows[0][0], rows=rows) if rows else None
 

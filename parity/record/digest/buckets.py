@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ...trace.format import BUCKETS, FEATURES
-from .digests import fixed_weights
+from .digests import fixed_weights, product
 from .shards import Piece
 
 _WIDTH = 4093
@@ -19,6 +19,7 @@ def _signs(count: int, salt: int, device: torch.device) -> torch.Tensor:
 
 def count_sketch(own: torch.Tensor, piece: Piece | None) -> torch.Tensor:
     """Of a plain tensor, in float64: its sum of squares, then signed sums of elements by place in the whole."""
+    own = own.cpu() if own.is_mps else own  # It has no float64.
     start, flat = piece.flattened(own) if piece else (0, own.view(-1))
     flat = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
     end, device = start + len(flat), flat.device
@@ -42,4 +43,5 @@ def projected(tensor: torch.Tensor) -> torch.Tensor:
     width = rows.shape[1]
     weights = fixed_weights(width * FEATURES, 6, rows.device).view(width, FEATURES) / width**0.5
     with torch._C._DisableAutocast():
-        return torch.cat([part.float() @ weights for part in rows.split(max(1, (1 << 22) // width))]).double()
+        found = torch.cat([product(part.float(), weights) for part in rows.split(max(1, (1 << 22) // width))])
+    return (found.cpu() if found.is_mps else found).double()

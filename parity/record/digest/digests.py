@@ -12,6 +12,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from ...trace.format import PROJECTIONS, Summary, hexed
 from ...trace.format import combine as combine
+from ..devices import matmul_precision
 from .shards import local
 
 _functorch = torch._C._functorch
@@ -81,7 +82,7 @@ def copied_together(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
         parts: list[torch.Tensor] = []
         size = 0
         while start < len(tensors) and size < _COPY_BYTES and (not parts or tensors[start].device == parts[0].device):
-            parts.append(tensors[start].view(-1).view(torch.uint8))
+            parts.append(tensors[start].as_strided([tensors[start].numel()], [1]).view(torch.uint8))
             size, start = size + len(parts[-1]), start + 1
         joined = (torch.cat(parts) if len(parts) > 1 else parts[0]).cpu()
         memory = memory_of(joined)
@@ -164,6 +165,15 @@ def fixed_weights(count: int, salt: int, device: torch.device) -> torch.Tensor:
     return ((mixed % 2 * 2 - 1) * (mixed // 2 % 1024 + 512) / 1065).float().to(device)
 
 
+def product(values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """`values @ weights` in whole float32, though the script may allow TF32 or bfloat16 in matrix products."""
+    if values.is_cpu and matmul_precision() == "highest":
+        return values @ weights
+    if weights.dim() == 1:
+        return (values * weights).sum(-1)
+    return torch.stack([(values * column).sum(-1) for column in weights.unbind(1)], -1)
+
+
 def _fold(tensor: torch.Tensor, folded: torch.Tensor) -> torch.Tensor:
     """Fold a tensor's rows into `folded` with signed weights, and return its sum of squares."""
     if tensor.dtype != torch.float32:
@@ -171,7 +181,7 @@ def _fold(tensor: torch.Tensor, folded: torch.Tensor) -> torch.Tensor:
     flat = tensor.view(-1)
     rows, rest = divmod(flat.numel(), _WIDTH)
     if rows:
-        torch.mv(flat[: rows * _WIDTH].view(rows, _WIDTH).t(), fixed_weights(rows, 1, flat.device), out=folded)
+        folded.copy_(product(flat[: rows * _WIDTH].view(rows, _WIDTH).t(), fixed_weights(rows, 1, flat.device)))
     if rest:
         folded[:rest].add_(flat[-rest:])
     return torch.dot(flat, flat)
@@ -207,7 +217,7 @@ def _summarise_alike(tensors: list[torch.Tensor], in_pieces: bool, digest: bool)
     else:
         squares = torch.stack(list(map(_fold, tensors, folded)))
         found = tuple(_digests(tensors) if digest else [0] * len(tensors))
-    projected = folded @ fixed_weights(_WIDTH * PROJECTIONS, 2, device).view(_WIDTH, PROJECTIONS)
+    projected = product(folded, fixed_weights(_WIDTH * PROJECTIONS, 2, device).view(_WIDTH, PROJECTIONS))
     return list(zip(found, torch.cat([squares.sqrt()[:, None], projected], 1).tolist()))
 
 
@@ -226,8 +236,8 @@ def row_measures(tensor: torch.Tensor) -> list[list[float]]:
             squares = torch.linalg.vector_norm(part, dim=1, keepdim=True).square_()
             if part.shape[1] > _WIDTH:
                 part = torch.nn.functional.pad(part, (0, -part.shape[1] % _WIDTH)).view(len(part), -1, _WIDTH)
-                part = fixed_weights(part.shape[1], 1, part.device) @ part
-            found += torch.cat([squares, part @ projections], 1).tolist()
+                part = product(part.transpose(1, 2), fixed_weights(part.shape[1], 1, part.device))
+            found += torch.cat([squares, product(part, projections)], 1).tolist()
     return found
 
 

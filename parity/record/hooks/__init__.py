@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...trace.format import Record
 from ..guard import Guard
+from ..intervene.nudging import Nudging
 from ..recorder import Recorder
 from . import backward, events, forward, loading, operations, restoring, saving, setup, steps, zero
 from .lifetime import Lifetime
@@ -18,6 +19,8 @@ def install(settings: Record) -> Guard:
         from . import taped
 
         taped.attach(guard, recorder)
+    if "nudge" in settings:
+        recorder.companion = Nudging(recorder)
     if settings.get("operations"):
         operations.attach(recorder)
     return guard

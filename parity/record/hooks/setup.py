@@ -7,11 +7,13 @@ from threading import get_ident
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import context
+from .. import context, devices
 from ..guard import Guard, Hook
 from ..imports import when_imported
 from ..recorder import Recorder
+from ..torch_guard import compiling
 
 _RANDOM_INITIALISERS = ("trunc_normal_", "orthogonal_", "sparse_")
 """Those of torch.nn.init that do more than call one of the tensor's own methods."""
@@ -102,6 +104,13 @@ def attach(guard: Guard, recorder: Recorder) -> None:
             recorder.compiled.append(getattr(args[0], "__name__", "?"))
         yield
 
+    def stepping(*args: Any) -> None:
+        if not compiling() and devices.capturing():
+            recorder.blind.add("a step that is replayed from a CUDA graph")
+
+    register_optimizer_step_pre_hook(stepping)
+    if recorder.settings.get("deterministic"):
+        torch.use_deterministic_algorithms(True)
     guard.wrap(torch, "manual_seed", seeded, torch.random)
     guard.wrap(torch.nn.Module, "load_state_dict", state_loaded)
     guard.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", ddp_built)

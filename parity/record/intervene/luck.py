@@ -61,7 +61,7 @@ def independent(first: torch.Tensor, second: torch.Tensor) -> bool:
     a, b = _sample(first), _sample(second)
     if len(a) < 8 or first.shape != second.shape:
         return True
-    if torch.equal(plain(first).view(-1).sort().values.double(), plain(second).view(-1).sort().values.double()):
+    if torch.equal(*(plain(each).view(-1).sort().values.cpu().double() for each in (first, second))):
         return False
     if first.dim() > 1 and first[0].numel() >= 8:
         mine, theirs = (

@@ -13,7 +13,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from ...trace.format import BUCKETS, FEATURES, Record
 from ...trace.writer import RankWriter
-from .. import context
+from .. import context, devices
 from ..companion import Companion
 from ..digest.buckets import count_sketch, projected
 from ..digest.digests import Unreadable, fixed_weights, memory_of, plain
@@ -52,11 +52,10 @@ def _were_halved(gradients: Held) -> bool:
 
 
 def _uses_tf32(modules: list[torch.nn.Module], device: str) -> bool:
-    precision = context.matmul_precision()
-    convolves = device == "cuda" and any(isinstance(inner, (_ConvNd, torch.nn.RNNBase)) for inner in modules)
-    with contextlib.suppress(RuntimeError):
-        convolves = convolves and torch.backends.cudnn.allow_tf32
-    return convolves or precision == "medium" or (device == "cuda" and precision != "highest")
+    if device != "cuda":
+        return devices.matmul_precision() == "medium"
+    convolves = any(isinstance(inner, (_ConvNd, torch.nn.RNNBase)) for inner in modules)
+    return "matmul" in devices.tf32() or (convolves and "conv" in devices.tf32())
 
 
 class _Output:

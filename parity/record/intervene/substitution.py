@@ -44,7 +44,7 @@ def random_fields(iterator: Any, indices: list[int] | None) -> list[str]:
 def equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.numel() != b.numel() or a.shape[:1] != b.shape[:1] or a.is_floating_point() != b.is_floating_point():
         return False
-    a, b = a.flatten().double(), b.cpu().flatten().double()
+    a, b = a.cpu().flatten().double(), b.cpu().flatten().double()
     return bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 

@@ -25,7 +25,7 @@ def _criterion(loss: torch.Tensor) -> Record:
             name = re.sub(r"Backward\d*$", "", type(node).__name__)
             found = {"function": f"{name} ({_REDUCTIONS.get(getattr(node, '_saved_reduction', 1))})"}
             for _, target in readable([("target", node._saved_target)]):
-                found["target"] = hexed(Field("target", target.view(1, -1).double()).digest)
+                found["target"] = hexed(Field("target", target.view(1, -1).cpu().double()).digest)
             return found
         if node is not None and len(nodes) < _NODES_TO_SEARCH:
             nodes += [parent for parent, _ in node.next_functions if parent is not None]

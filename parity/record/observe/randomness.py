@@ -1,4 +1,4 @@
-"""The global random streams: torch's, CUDA's, Python's and NumPy's."""
+"""The global random streams: torch's, the model's GPU's, Python's and NumPy's."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from ...trace.format import hexed
+from ..devices import PLACEMENT
 from ..digest.digests import digests, of_text
 
 
 def torch_states() -> list[torch.Tensor]:
-    return [torch.default_generator.get_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return [each.get_state() for each in (torch.default_generator, *PLACEMENT.streams().values())]
 
 
 class Streams:
@@ -21,8 +22,7 @@ class Streams:
 
     def __init__(self) -> None:
         self.states: dict[str, Any] = {"torch": torch.default_generator.get_state(), "python": random.getstate()}
-        if torch.cuda.is_initialized():
-            self.states["cuda"] = torch.cuda.get_rng_state()
+        self.states.update({name: stream.get_state() for name, stream in PLACEMENT.streams().items()})
         if hasattr(numpy := sys.modules.get("numpy.random"), "get_state"):
             state = numpy.get_state()  # type: ignore[union-attr]
             if isinstance(state, tuple):
@@ -42,8 +42,9 @@ class Streams:
 def restore(states: dict[str, Any]) -> None:
     torch.set_rng_state(states["torch"])
     random.setstate(states["python"])
-    if "cuda" in states and torch.cuda.is_initialized():
-        torch.cuda.set_rng_state(states["cuda"])
+    for name, stream in PLACEMENT.streams().items():
+        if name in states:
+            stream.set_state(states[name])
     if "numpy" in states and "numpy.random" in sys.modules:
         kind, keys, *rest = states["numpy"]
         keys = sys.modules["numpy"].frombuffer(bytes.fromhex(keys), "uint32")
@@ -51,8 +52,9 @@ def restore(states: dict[str, Any]) -> None:
 
 
 def scramble(seed: int) -> None:
-    """Put the CPU streams in a state that depends only on `seed`."""
-    torch.default_generator.manual_seed(seed)
+    """Put the streams in a state that depends only on `seed`."""
+    for stream in (torch.default_generator, *PLACEMENT.streams().values()):
+        stream.manual_seed(seed)
     random.seed(seed)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed(seed)

@@ -26,6 +26,8 @@ class Forward:
                 recorder.loose.note(module)
             return None
         recorder.settle()
+        if recorder.settings.get("deterministic"):  # Scripts often switch this on for speed.
+            torch.backends.cudnn.benchmark = False
         recorder.operations.digesting = True
         if torch.is_grad_enabled():
             if not model.trained_on and not recorder.updates and not recorder.window.micros:

@@ -81,6 +81,8 @@ def _by_what_agrees(evidence: Evidence) -> str | None:
             return "evaluation-batches"
         case evaluation.EvaluatesAlone():
             return "evaluation-moments"
+        case _ if evidence.cause == "nondeterminism":
+            return "deterministic"
         case metrics.Reported():
             return "metric"
     return None

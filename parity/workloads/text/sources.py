@@ -2,9 +2,13 @@
 
 import logging
 import os
+import re
 import shutil
+import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from parity.console import say
 from parity.errors import Unavailable, UsageError
@@ -12,25 +16,62 @@ from parity.storage import cache_folder, cached, text_digest
 
 CODEX = "https://raw.githubusercontent.com/tsafavi/codex/3132e426c2a6b643b70bad679905a3a6270be440"
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model"]
+_ABOUT_THE_CACHE = ("LocalEntryNotFoundError", "OfflineModeIsEnabled")
+_WAITS = (1, 4)
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """The Hub's client wraps a refusal or a lost connection in an error about its cache."""
+    return [error, *(_causes(error.__cause__) if error.__cause__ else ())]
+
+
+def _status(error: BaseException) -> int | None:
+    codes = (getattr(getattr(each, "response", None), "status_code", None) for each in _causes(error))
+    return next(filter(None, codes), None)
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Whether another try is worth the wait, which it is not where there is no network."""
+    stalled = any(re.search("ReadTimeout|ReadError|Protocol|Chunked", type(each).__name__) for each in _causes(error))
+    return stalled or _status(error) in (429, 500, 502, 503, 504)
 
 
 def _reason(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    if type(error).__name__ in ("LocalEntryNotFoundError", "OfflineModeIsEnabled"):
-        return "the Hub does not serve it here, and it is not cached"
-    return (lines[0] if lines else type(error).__name__)[:160].rstrip(".")
+    causes = _causes(error)
+    if status := _status(error):
+        return f"the Hub answered {status}" + (", which asks for fewer requests: log in, or wait" * (status == 429))
+    cause = next((each for each in causes if type(each).__name__ not in _ABOUT_THE_CACHE), None)
+    if cause is None:
+        return "the Hub is switched off by HF_HUB_OFFLINE, and it is not cached"
+    return (str(cause).strip().splitlines() or [type(cause).__name__])[0][:160].rstrip(".")
+
+
+def _download(name: str, **settings: Any) -> str:
+    from huggingface_hub import snapshot_download
+
+    for seconds in _WAITS:
+        try:
+            return str(snapshot_download(name, **settings))
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+            say(f"Fetching {name}: {_reason(error)}. Trying again in {seconds} s.")
+            time.sleep(seconds)
+    return str(snapshot_download(name, **settings))
 
 
 def _from_hub(name: str, kind: str, attempts: list[list[str]], whole: Callable[[Path], bool]) -> Path:
-    from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    disable_progress_bars()
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     reason = "it lacks the expected files"
     for local, patterns in [(local, patterns) for local in (True, False) for patterns in attempts]:
+        if not local and patterns is attempts[0]:
+            say(f"Fetching {name}")
         try:
-            found = snapshot_download(
+            found = _download(
                 name, repo_type=kind, allow_patterns=patterns, ignore_patterns=["onnx/*"], local_files_only=local
             )
         except Exception as error:  # The Hub's errors have no common base across its releases.
@@ -83,6 +124,8 @@ def fetch_codex(dataset: str) -> Path:
     import http.client
     import urllib.request
 
+    import httpx2
+
     if dataset not in ("codex-s", "codex-m", "codex-l"):
         raise UsageError(f"--dataset must be codex-s, codex-m, codex-l or a folder under data/, not {dataset!r}.")
     base = os.environ.get("PARITY_CODEX_URL", CODEX).rstrip("/")
@@ -93,7 +136,9 @@ def fetch_codex(dataset: str) -> Path:
         for name in names if scratch else []:
             assert scratch is not None
             try:
-                with urllib.request.urlopen(f"{base}/data/{name}", timeout=30) as response:
+                with urllib.request.urlopen(
+                    f"{base}/data/{name}", timeout=30, context=httpx2.create_ssl_context()
+                ) as response:
                     say(f"Fetching {name}")
                     with (scratch / Path(name).name).open("wb") as file:
                         shutil.copyfileobj(response, file)

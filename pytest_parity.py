@@ -1,4 +1,8 @@
-"""The `parity` fixture and `--parity-update`. pytest loads this in every project, so it imports nothing until used."""
+"""The `parity` fixture and `--parity-update`.
+
+pytest loads this in every project, some with a parity.py of their own. So it lies outside the package, and imports that
+only when it is used.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-import parity as api
-
 if TYPE_CHECKING:
+    import parity as api
     from parity.api import CommandLine, StrPath
 
 
@@ -25,7 +28,7 @@ class Parity:
     def assert_same(self, a: "CommandLine", b: "CommandLine | None" = None, **options: Any) -> "api.Result":
         """Fail unless the two commands train alike, or the one as it does at the commit `rev`."""
         __tracebackhide__ = True
-        return self._require(lambda: api.diff(a, b, **{"out": self._new_folder(), **options}))
+        return self._require(lambda api: api.diff(a, b, **{"out": self._new_folder(), **options}))
 
     def assert_equivalent(self, a: "CommandLine", b: "CommandLine | None" = None, **options: Any) -> "api.Result":
         """Fail unless they are the same training, on whatever ranks, kernels and precision."""
@@ -41,12 +44,16 @@ class Parity:
         """Fail unless the command or workload trains as its baseline did."""
         __tracebackhide__ = True
         options = {"out": self._new_folder(), "update": self._update, **options}
-        return self._require(lambda: api.check(target, baseline, **options))
+        return self._require(lambda api: api.check(target, baseline, **options))
 
-    def _require(self, run: Callable[[], "api.Result"]) -> "api.Result":
+    def _require(self, run: Callable[[Any], "api.Result"]) -> "api.Result":
         __tracebackhide__ = True
+        import parity as api
+
+        if not hasattr(api, "compare_traces"):
+            pytest.fail(f"{api.__file__} hides the package parity. Rename it to use this fixture.", pytrace=False)
         try:
-            return api.require(run())
+            return api.require(run(api))
         except (AssertionError, api.UsageError) as error:
             message = str(error)
         pytest.fail(message, pytrace=False)
