@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import sys
 import threading
+from importlib.machinery import ModuleSpec
 from typing import Any, Callable
 
 
@@ -13,6 +14,7 @@ class _After:
 
     def __init__(self) -> None:
         self.actions: dict[str, list[Callable[[Any], Any]]] = {}
+        self.loaded: set[str] = set()
         self._searching: set[tuple[int, str]] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -29,6 +31,7 @@ class _After:
 
             def load_then_act(module: Any) -> None:
                 load(module)
+                self.loaded.add(module.__name__)
                 for action in self.actions.pop(module.__name__, ()):
                     action(module)
 
@@ -39,10 +42,28 @@ class _After:
 _FINDER = _After()
 
 
+def _once_initialised(spec: Any, action: Callable[[], Any]) -> None:
+    """Its loader is already running. All that importlib does after that is to clear this flag."""
+    kind = type(spec)
+
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        kind.__setattr__(self, name, value)
+        if name == "_initializing" and not value:
+            self.__class__ = ModuleSpec
+            action()
+
+    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": set_attribute})
+
+
 def when_imported(name: str, action: Callable[[Any], Any]) -> None:
-    if name in sys.modules:
-        action(sys.modules[name])
+    """The module may be half imported, if it is the one that brought in torch, and so us."""
+    if name not in sys.modules:
+        _FINDER.actions.setdefault(name, []).append(action)
+        if _FINDER not in sys.meta_path:
+            sys.meta_path.insert(0, _FINDER)
         return
-    _FINDER.actions.setdefault(name, []).append(action)
-    if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)
+    spec = getattr(sys.modules[name], "__spec__", None)
+    if getattr(spec, "_initializing", False) and name not in _FINDER.loaded:
+        _once_initialised(spec, lambda: when_imported(name, action))
+    else:
+        action(sys.modules[name])

@@ -27,7 +27,9 @@ def _charts(seen: Inspection) -> list[charts.Chart]:
 
 
 def write_run_report(seen: Inspection, headline: str, out: Path) -> Path | None:
-    values = {"run": describe(seen.run), "problem": seen.problem, "warnings": list(map(warning, seen.warnings))}
+    # The page travels with the trace, and a failure may quote the log, which can hold anything.
+    problem = "The run failed. Its log says why." if seen.run.trace.manifest.failure else seen.problem
+    values = {"run": describe(seen.run), "problem": problem, "warnings": list(map(warning, seen.warnings))}
     page = render_page("run.html", headline=headline, charts=_charts(seen), box=charts, **values)
     try:
         with atomically(out / "report.html") as scratch:
