@@ -69,7 +69,7 @@ class Envelope:
     def updates(self) -> int:
         return min(map(len, self.stages.values()), default=0)
 
-    def at(self, update: int, stage: str | None = None) -> Tolerance:
+    def at(self, update: int, stage: str = "") -> Tolerance:
         """A stage that has none of its own gets the widest."""
         rows = [self.stages[stage]] if stage in self.stages else self.stages.values()
         return Tolerance(max(row[min(max(update, 1), len(row)) - 1] for row in rows))

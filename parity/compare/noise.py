@@ -27,7 +27,7 @@ def noise(first: Found, side: Who) -> Found:
         first, side=side, subject=first.cause, distance=first.evidence.distance, where=first.evidence.where
     )
     evidence.rows = [[f"{name} ({side}, twice)", *values] for name, *values in first.rows]
-    return Found(evidence, first.sides, first.update, first.rank, first.ranks)
+    return Found(evidence, first.sides, first.update, first.rank, first.ranks, detailed=first.detailed)
 
 
 def noise_under_replay(first: Found, side: Who) -> Found:

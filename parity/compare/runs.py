@@ -185,6 +185,8 @@ class Run:
         """The ranks that have a current update."""
         self.synced: bool | None = None
         """Whether they applied the same gradients in it; None on one rank."""
+        self.same_backward = True
+        """Whether their last backward passes left the same gradients."""
         self.early_evaluations: list[Evaluation] = []
         self.early_saves: list[Saved] = []
         """Those before the first update."""

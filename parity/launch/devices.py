@@ -12,7 +12,8 @@ from parity.errors import UsageError
 
 _ASK = """
 import json, torch
-print(json.dumps([torch.cuda.get_device_name(n) for n in range(torch.cuda.is_available() and torch.cuda.device_count())]))
+count = torch.cuda.is_available() and torch.cuda.device_count()
+print(json.dumps([torch.cuda.get_device_name(n) for n in range(count)]))
 """
 
 

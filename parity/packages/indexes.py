@@ -76,7 +76,7 @@ def _from_uv() -> Indexes | None:
     values, env = _uv_files(), os.environ
     if not values and not any(env.get(name) for name in _UV_VARIABLES):
         return None
-    listed = [
+    listed: list[dict[str, Any]] = [
         *({"name": name or None, "url": url} for name, url in map(_named, env.get("UV_INDEX", "").split())),
         *(
             {"name": name, "url": url, "default": True}
