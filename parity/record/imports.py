@@ -44,7 +44,7 @@ _FINDER = _After()
 
 def _once_initialised(spec: Any, action: Callable[[], Any]) -> None:
     """Its loader is already running. All that importlib does after that is to clear this flag."""
-    kind = type(spec)
+    kind: Any = type(spec)
 
     def set_attribute(self: Any, name: str, value: Any) -> None:
         kind.__setattr__(self, name, value)
