@@ -205,6 +205,8 @@ class Run:
         self.active = [rank for rank in self.ranks.values() if rank.current]
         updates = [rank.update for rank in self.active]
         self.synced = self.odd_rank([update.gradients for update in updates]) is None if len(updates) > 1 else None
+        raw = (update.micro[-1].raw if update.micro else None for update in updates)
+        self.same_backward = len({each and each.digest for each in raw}) <= 1
         for update in updates:
             self.trained = self.trained or update.weights.digest != UNCHANGED
             losses = [] if update.skipped else [micro.loss.value for micro in update.micro]

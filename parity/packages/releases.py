@@ -31,16 +31,25 @@ def _files(package: str) -> tuple[list[Any], list[str]]:
             if response.status_code not in _LACKS_IT:  # A list with holes would send a bisection astray.
                 raise UsageError(f"cannot read the package index: {answers[-1]} {response.reason_phrase}.")
 
+    class Client(PyPIClient):
+        def get(self, *args: Any, **kwargs: Any) -> Any:
+            """PEP 592 lets the mark of a yanked file go without a value, and unearth misses it then."""
+            page = super().get(*args, **kwargs)
+            text, kind = (
+                re.sub(r"data-yanked(?=[\s>])(?!\s*=)", 'data-yanked=""', page.text),
+                page.headers.get("Content-Type", ""),
+            )
+            return httpx2.Response(page.status_code, headers={"Content-Type": kind}, text=text, request=page.request)
+
     if not (urls or indexes.links):
         return [], ["no-index is set"]
     logging.getLogger("unearth").setLevel(logging.ERROR)
     unencrypted = [urlsplit(url).netloc.rpartition("@")[2] for url in urls + indexes.links if url.startswith("http:")]
     auth = MultiDomainBasicAuth(prompting=False, index_urls=urls + indexes.links)
     hooks = {"response": [check]}
-    with PyPIClient(
-        trusted_hosts=unencrypted, timeout=60, auth=auth, follow_redirects=True, event_hooks=hooks
-    ) as client:
-        finder = PackageFinder(client, index_urls=urls, find_links=indexes.links, ignore_compatibility=True)
+    with Client(trusted_hosts=unencrypted, timeout=60, auth=auth, follow_redirects=True, event_hooks=hooks) as client:
+        fetcher: Any = client
+        finder = PackageFinder(fetcher, index_urls=urls, find_links=indexes.links, ignore_compatibility=True)
         try:
             return list(finder.find_all_packages(package, allow_yanked=True)), answers
         except (httpx2.HTTPError, OSError, ValueError) as error:

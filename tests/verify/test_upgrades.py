@@ -1,10 +1,15 @@
 """Environments, upgrades and bisection: on a local index of made-up releases, and on real ones."""
 
+import base64
+import functools
+import http.server
 import os
 import shutil
 import socket
 import sys
+import threading
 import zipfile
+from contextlib import contextmanager
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -63,6 +68,78 @@ def test_yanked_releases_and_pre_releases_are_left_out(index):
     assert list(map(str, published("knob"))) == ["1.0", "1.1", "1.3", "1.4", "1.5", "1.6"]
     with pytest.raises(UsageError, match="no package named"):
         published("nothing")
+
+
+@contextmanager
+def serving(folder, login=None, missing=404):
+    class Index(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            if login and self.headers.get("Authorization") != f"Basic {base64.b64encode(login.encode()).decode()}":
+                return self.send_error(401)
+            return super().send_head() if Path(self.translate_path(self.path)).exists() else self.send_error(missing)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Index, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_an_extra_index_may_lack_a_package_but_not_fail(index, monkeypatch):
+    for status in (403, 404):
+        with serving(index / "fussy", missing=status) as url:
+            monkeypatch.setenv("PIP_EXTRA_INDEX_URL", url)
+            assert len(published("knob")) == 6
+    with serving(index / "fussy", missing=500) as url, pytest.raises(UsageError, match="answered 500"):
+        monkeypatch.setenv("PIP_EXTRA_INDEX_URL", url)
+        published("knob")
+
+
+@pytest.mark.parametrize("way", ["url", "uv", "netrc"])
+def test_a_login_is_found_and_never_shown(index, monkeypatch, way):
+    with serving(index, login="me:p@ss") as url:
+        monkeypatch.setenv("UV_DEFAULT_INDEX", url.replace("//", "//me:wrong@"))
+        with pytest.raises(UsageError, match="401") as refusal:
+            published("knob")
+        assert "wrong" not in str(refusal.value)
+        Path("logins").write_text("machine 127.0.0.1 login me password p@ss")
+        settings = {
+            "url": {"UV_DEFAULT_INDEX": url.replace("//", "//me:p%40ss@")},
+            "uv": {
+                "UV_DEFAULT_INDEX": f"my-own={url}",
+                "UV_INDEX_MY_OWN_USERNAME": "me",
+                "UV_INDEX_MY_OWN_PASSWORD": "p@ss",
+            },
+            "netrc": {"UV_DEFAULT_INDEX": url, "NETRC": str(Path("logins").absolute())},
+        }
+        for name, value in settings[way].items():
+            monkeypatch.setenv(name, value)
+        assert len(published("knob")) == 6
+        assert build_environment(["knob==1.1"], sys.executable).asked == {"knob": "1.1"}
+
+
+def test_a_flat_index_with_builds(index, monkeypatch):
+    for version in ("1.0+cu128", "1.1+cu126", "1.2+cu128"):
+        publish(index, "flat", version, {"flat.py": ""})
+    (index / "flat/index.html").unlink()
+    monkeypatch.delenv("UV_NO_CONFIG")
+    monkeypatch.setenv("UV_CONFIG_FILE", str(Path("uv.toml").absolute()))
+    Path("uv.toml").write_text(f'[[index]]\nurl = "{index / "flat"}"\nformat = "flat"\ndefault = true')
+    assert list(map(str, published("flat", "cu128"))) == ["1.0+cu128", "1.2+cu128"]
+    assert list(map(str, published("flat"))) == ["1.0", "1.1", "1.2"]
+    assert build_environment(["flat==1.2+cu128"], sys.executable).asked == {"flat": "1.2+cu128"}
+
+
+@pytest.mark.parametrize("way", ["project", "variable"])
+def test_an_override_never_has_a_version_tested_against_itself(index, monkeypatch, way):
+    if way == "project":
+        monkeypatch.delenv("UV_NO_CONFIG")
+        settings = f'override-dependencies = ["knob==1.0"]\nindex-url = "{index.as_uri()}"'
+        Path("pyproject.toml").write_text(f"[tool.uv]\n{settings}")
+    else:
+        Path("overrides.txt").write_text("knob==1.0")
+        monkeypatch.setenv("UV_OVERRIDE", str(Path("overrides.txt").absolute()))
+    words = ["upgrade", "--old", "knob==1.0", "--new", "knob==1.6", "--json", "--", "python", "train.py"]
+    assert "knob==1.6 was asked for, but uv gives knob 1.0" in cli(*words, expect=2).json["error"]
 
 
 def test_an_environment_is_built_once_and_holds_only_what_changes(index):

@@ -123,7 +123,10 @@ def _drift(micro: MicroPair) -> float | None:
     pairs = zip(mine, theirs, strict=False)
     if not (alike and all(x.layout == y.layout and (x.digest == y.digest or "float" in x.layout) for x, y in pairs)):
         return None
-    return max(relative(a.sketch, b.sketch), relative([a.loss.value], [b.loss.value]))
+    # Only the loss shows how far other targets are apart. With the same ones, its gap is the loss's own.
+    unseen = {field.digest for field in a.batch_fields()} - {field.digest for field in (*theirs, *a.input_fields())}
+    by_loss = relative([a.loss.value], [b.loss.value]) if unseen or a.loss.target != b.loss.target else 0.0
+    return max(relative(a.sketch, b.sketch), by_loss)
 
 
 def _only_rounded(micro: MicroPair) -> bool:

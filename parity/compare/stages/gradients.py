@@ -207,8 +207,7 @@ def backward(pair: Pair) -> Evidence | None:
         return _at_the_step(pair)
     if trainable(pair):
         return None
-    digests = {raw and raw.digest for raw in map(_raw, pair.context.runs[1].active)}
-    if len(digests) > 1 or not all(script.raw_gradients for script in alignment.scripts.values()):
+    if not pair.context.runs[1].same_backward or not all(script.raw_gradients for script in alignment.scripts.values()):
         return _at_the_step(pair)
     return _other_gradients(gaps, pair) if (gaps := raw_gaps(pair)) else None
 

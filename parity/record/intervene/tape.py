@@ -181,8 +181,8 @@ class BoundedTaping(Taping):
         return None if self._full else super()._put_tensors(held)
 
     def _growth(self, before: int) -> int:
-        """The notice is left with what shapes do not tell, such as batches."""
-        return max(0, self.size - before - self._each_update - (0 if before else self._weights))
+        """At least what shapes tell, since other ranks may not have written their share yet."""
+        return max(self._each_update, self.size - before - (0 if before else self._weights))
 
     def stops(self) -> bool:
         self._reckon()

@@ -203,3 +203,5 @@ class TextWorkload(Workload):
         """With its tokenizer, for `from_pretrained`."""
         model.save_pretrained(folder)
         shutil.copytree(self.folder / "tokenizer", folder, dirs_exist_ok=True)
+        described = folder / "tokenizer_config.json"  # transformers 4 knows this class only by its older name.
+        described.write_bytes(described.read_bytes().replace(b'"TokenizersBackend"', b'"PreTrainedTokenizerFast"'))

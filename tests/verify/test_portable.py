@@ -1,0 +1,93 @@
+"""Baselines that are checked on other hardware than made them."""
+
+import json
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from conftest import cli, compare, outcome, script, slow
+
+from parity.compare import engine
+from parity.compare.closeness import Envelope, Tolerance
+from parity.report.conclusion import conclude
+from parity.verify.rounding import NUDGES, measure_envelope, passing_tolerance
+
+vectorised = pytest.mark.skipif(
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs a CPU with two sets of kernels"
+)
+
+
+def check(*changes, options=(), expect=0):
+    words = ["check", "--baseline", "base.jsonl", "--json", *options, "--", "python", *script("deep.py", *changes)]
+    return cli(*words, expect=expect).json
+
+
+@vectorised
+@pytest.mark.parametrize("changes", [[], slow(["adam"]), *(slow([f"seed={seed}"]) for seed in range(1, 4))], ids=str)
+def test_a_portable_baseline_travels(monkeypatch, changes):
+    reach = check(*changes, options=["--update", "--portable"])["portable_updates"]
+    assert reach >= 1
+    assert check(*changes, "threads=2")["verdict"] in ("close", "identical")
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    result = check(*changes, options=["--junit", "junit.xml"])
+    assert (result["verdict"], result["updates"], result["portable_updates"]) == ("close", reach, reach)
+    assert 0 < result["largest_gap"] < 0.02
+    assert float(ElementTree.parse("junit.xml").find(".//testcase").get("time")) > 0.5
+    assert check(*changes, "smoothing=0.05", "threads=2", expect=1)["findings"][0]["cause"] == "loss"
+
+
+@vectorised
+def test_other_hardware_is_named_where_the_starting_weights_show_it(monkeypatch):
+    check(options=["--update", "--max-steps", 2])
+    assert "is not portable" in check(options=["--portable"], expect=2)["error"]
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    result = check(expect=1)
+    assert (result["findings"][0]["cause"], "cpu" in result["differences"]["setup"]) == ("topology", True)
+    assert "--portable" in " ".join(result["notes"])
+
+
+@pytest.mark.slow
+def test_on_the_same_hardware_it_is_exact_and_stays_portable():
+    check(options=["--update", "--portable"])
+    written = Path("base.jsonl").read_bytes()
+    assert check()["verdict"] == "identical"
+    assert check("rate=1.000001", expect=1)["findings"][0]["cause"] == "learning-rate"
+    assert not check(options=["--update"])["updated"]
+    assert Path("base.jsonl").read_bytes() == written
+    assert json.loads(written.splitlines()[0])["envelope"]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("rounding", ("close",)),
+        ("label-smoothing", ("diverged", "loss", 1)),
+        ("nesterov", ("diverged", "optimizer", 1)),
+        ("other-seed", ("diverged", "initial-weights", 1)),
+        ("shifted-labels", ("diverged", "data-content", 1)),
+        ("unscaled-pixels", ("diverged", "data-content", 1)),
+        ("other-order", ("diverged", "data-order", 1)),
+        ("other-decay", ("diverged", "learning-rate", 5)),
+    ],
+)
+def test_an_envelope_allows_rounding_and_nothing_else(traces, change, expected):
+    plain = traces("images_torch.py")
+    envelope, _ = measure_envelope(plain, [traces("images_torch.py", nudge=nudge) for nudge in range(NUDGES)])
+    assert envelope.updates == 8
+    assert outcome(conclude(engine.compare(plain, traces("images_torch.py", change), envelope))) == expected
+
+
+def test_an_envelope_never_narrows_for_a_stage_that_it_has_not_met():
+    envelope = Envelope({"loss": [1e-5, 1e-4], "step": [1e-3, 1e-2]})
+    assert [envelope.at(*where).rtol for where in ((0, "loss"), (2, "loss"), (1, "other"))] == [1e-5, 1e-4, 1e-3]
+
+
+def test_a_last_bit_difference_names_a_tolerance_that_passes(traces):
+    plain, rounded = traces("images_torch.py"), traces("images_torch.py", "rounding")
+    rtol = float(re.fullmatch(r"--rtol (\S+) would pass\.", passing_tolerance(engine.compare(plain, rounded)))[1])
+    result = compare(plain, rounded, Tolerance(rtol))
+    assert (result.verdict, rtol / 10 < result.about.largest_gap <= rtol) == ("close", True)
+    assert "The largest gap is" in " ".join(result.notes)
+    assert passing_tolerance(engine.compare(plain, traces("images_torch.py", "label-smoothing"))) is None
