@@ -22,6 +22,9 @@ from parity.compare.warnings import Health
 from parity.errors import UsageError
 from parity.trace.reader import Trace
 
+_BY_SKETCHES = Tolerance(rtol=1e-5)
+"""Two schemes round the sketch of one tensor differently."""
+
 
 class Watcher(Protocol):
     """Learns something else from the same reading."""
@@ -157,6 +160,9 @@ def compare(
     envelope = closeness if isinstance(closeness, Envelope) else None
     tolerance = closeness if isinstance(closeness, Tolerance) else Tolerance()
     context = Context(runs, tolerance, pairing.alignment, floor, pairing.join, allowances, envelope)
+    if a.scheme != b.scheme and not floor:
+        context.closeness = tolerance or _BY_SKETCHES
+        context.note("schemes", "The traces digest tensors by two schemes, so only sketches are compared.")
     judge, curves, health = _Judge(context, depth or FirstCause()), Curves(), [Health(run) for run in runs]
     pairs = pairing.pairs(context)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
@@ -11,8 +12,9 @@ from ..trace.format import Record, Summary
 from . import context
 from .companion import Companion
 from .devices import PLACEMENT
-from .digest.digests import sampled
 from .digest.shards import splits_layers
+from .digest.summaries import SCHEME, probe
+from .digest.transfers import Later, now
 from .finish import Finish
 from .observe.by_hand import ByHand
 from .observe.calls import Modes
@@ -55,7 +57,7 @@ class Recorder:
         self.due_to_stop = self.ended = False
         self.by_hand, self.saves = ByHand(), Saves()
         self.loose, self.since = Modes(), Streams()
-        self.last_weights: tuple[list[Entry], str | None] | None = None
+        self.last_weights: tuple[list[Entry], Later[str | None]] | None = None
 
     # Data and models
 
@@ -94,9 +96,18 @@ class Recorder:
     def note_initial(self, entries: list[Entry]) -> None:
         if entries:
             PLACEMENT.note([entry.tensor for entry in entries if entry.kind == "parameter"])
+            self._choose_scheme()
             self.census.note_draws(entries)
             self.companion.starting_values(entries)
             self.census.note_initial(entries)
+
+    def _choose_scheme(self) -> None:
+        """By where the model is, until the trace is begun."""
+        own = "xxh3" if PLACEMENT.kind in (None, "cpu") else "folded"
+        name = self.settings.get("scheme") or os.environ.get("PARITY_DIGESTS") or own
+        if name != SCHEME.name and not self.session.writer:
+            SCHEME.name = name
+            self.census.note_initial([entry for entry in self.census.entries if entry.initial])
 
     # Updates
 
@@ -111,7 +122,7 @@ class Recorder:
     def close(self, stepper: Stepper, gradients: dict[int, Summary]) -> None:
         """For an update whose step is known only once it is over."""
         self.window.step = {
-            "gradients": self.census.stage(gradients, changed_only=False) | {"probe": None, "changed": False},
+            "gradients": now(self.census.stage(gradients, changed_only=False) | {"probe": None, "changed": False}),
             "optimizer": stepper.describe(self.census, 1),
             "unusual": True,
         }
@@ -119,6 +130,7 @@ class Recorder:
 
     def write_update(self, stepper: Stepper, skipped: bool) -> None:
         window, entries, census = self.window, stepper.entries(self.census), self.census
+        weights, buffers = census.read_later(entries), census.read_later(census.buffers) if census.buffers else None
         for micro in window.micros:
             micro["kept"] = stepper.number in micro["kept"]
             if "raw" in micro:
@@ -132,20 +144,21 @@ class Recorder:
             "detail": detail | ({"compiled": self.inductor} if self._compiler_draws() else {}),
             "tensors": census.describe_fresh(),
             "seeds": window.seeds,
-            "edited": window.edited,
+            "edited": window.edited(),
             "micro": window.micros,
             "later": window.later(),
             **window.step,
+            "gradients": window.step["gradients"]() if "gradients" in window.step else None,
             "skipped": skipped,
-            "weights": census.stage(census.read(entries), changed_only=True),
-            "buffers": census.stage(census.read(census.buffers), changed_only=True) if census.buffers else None,
+            "weights": census.stage(weights(), changed_only=True),
+            "buffers": buffers and census.stage(buffers(), changed_only=True),
         }
         record.update(self.companion.stepped(entries + census.buffers))
         self._write_between()
         self.session.open(True, self.setup).write("update", {k: v for k, v in record.items() if v or k == "micro"})
         self.updates, self.window = self.updates + 1, Window()
         self.operations.begin(self.updates + 1)
-        self.last_weights = entries, sampled([entry.tensor for entry in entries])
+        self.last_weights = entries, probe([entry.tensor for entry in entries])
         self.between_batches()
         last = self.updates == self.settings.get("max_steps")
         if last and self.settings.get("finish") and not record.get("unusual"):

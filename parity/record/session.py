@@ -10,6 +10,7 @@ import time
 from ..trace.format import Record
 from ..trace.writer import RankWriter
 from . import context
+from .digest.summaries import SCHEME
 
 _SECONDS_BETWEEN_PULSES = 0.25
 
@@ -25,7 +26,7 @@ class Session:
     def open(self, trains: bool, extra: Record) -> RankWriter:
         """Not before training begins: launchers import torch too, and a rank is known only once its group is formed."""
         if self.writer is None:
-            self.start = context.describe()
+            self.start = context.describe() | ({"digests": SCHEME.name} if SCHEME.folds else {})
             self.start["setup"].update(extra)
             self.writer = RankWriter(self.settings["trace"], self.start["rank"], trains)
             self.writer.write("start", self.start | {"versions": context.versions()})

@@ -116,6 +116,12 @@ class Trace:
     log: Path | None = None
     """What the run printed. Known only to whoever has just recorded it."""
 
+    @property
+    def scheme(self) -> str:
+        """How it digests the model's tensors."""
+        first = next((record for part in self.ranks.values() for record in islice(part.raw(), 1)), {})
+        return str(first.get("digests", "xxh3"))
+
     @classmethod
     def open(cls, path: Path) -> "Trace":
         """Of a baseline that holds several, the first."""

@@ -73,7 +73,7 @@ class Start(Opening, tag="start"):
     framework: str
     setup: dict[str, Value]
     versions: dict[str, str]
-    digests: Literal["xxh3"] = "xxh3"
+    digests: Literal["xxh3", "folded"] = "xxh3"
 
 
 class Tensor(Strict):
@@ -91,6 +91,13 @@ class Tensor(Strict):
     """Under replay: whether the global random stream was seen to fill it."""
     shard: str = ""
     """The part that this rank holds, if not all. The layout is the whole's; digests and sketches are the part's."""
+    xxh3: Digest | None = None
+    """Given where `digest` is of another scheme."""
+
+    @property
+    def start(self) -> str:
+        """The digest that any two traces can be held to."""
+        return self.xxh3 or self.digest
 
 
 class Packed(Strict):

@@ -1,5 +1,6 @@
 """Starts a plan's ranks, once every machine has agreed to it."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,16 +11,25 @@ from parity.launch.nodes import Peers
 from parity.launch.process import Command
 from parity.launch.torchrun import torchrun
 from parity.storage import CLAIM
+from parity.training import forking
 from parity.training.plan import Plan
 from parity.training.trial import survey
 from parity.workloads.options import RecipeOptions, flag
+from parity.workloads.registry import BUILT_IN
 from parity.workloads.settling import make_recipe
+
+_FOR_BUILT_IN = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto")
+"""A user's workload is imported only in its ranks, since it may start threads."""
 
 
 def ranks_command(package: str, plan: Plan, peers: Peers | None = None) -> Command:
     """torchrun for every backend, since each framework's own launcher picks other threads, or no group at all."""
-    words = ["-m", package, "--plan", str(plan.save())]
-    return torchrun(words, plan.recipe.devices, plan.recipe.threads, peers or Peers(), plan.recipe.accelerator)
+    recipe, launcher, program = plan.recipe, ["torch.distributed.run"], ["-m", package]
+    if recipe.accelerator == "cpu" and sys.platform == "linux":  # Neither CUDA nor macOS survives a fork.
+        modules = [f"{package}.train", *(_FOR_BUILT_IN if recipe.workload in BUILT_IN else ())]
+        launcher, program = [forking.__name__, "--import", ",".join(modules)], [forking.PATH, package]
+    words = [*program, "--plan", str(plan.save())]
+    return torchrun(words, recipe.devices, recipe.threads, peers or Peers(), recipe.accelerator, launcher)
 
 
 def same_plan(peers: Peers, settle: Callable[[], Plan], workload: str, options: RecipeOptions) -> Plan:

@@ -83,11 +83,12 @@ def _as_it_was_made(stored: Trace, target: Target, rules: Rules) -> Rules:
     return replace(rules, max_steps=limit, starts=starts)
 
 
-def _record(runner: Runner, target: Target, version: int = VERSION) -> list[Recorded]:
+def _record(runner: Runner, target: Target, like: Trace | None = None) -> list[Recorded]:
+    version, scheme = (like.manifest.version, like.scheme) if like else (VERSION, None)
     if target.command:
-        return [runner.record("current", command_side(target.command), like_format=version)]
+        return [runner.record("current", command_side(target.command), like_format=version, scheme=scheme)]
     assert target.training
-    return record_backends(runner, target.training, halt=False)
+    return record_backends(runner, target.training, halt=False, scheme=scheme)
 
 
 def _record_nudged(runner: Runner, target: Target, nudge: int) -> list[Recorded]:
@@ -133,7 +134,7 @@ def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
     results = {}
     runner.commands.append(stored[0].manifest.command)
     shorter = runner.rules.max_steps not in (None, _limit(stored[0])) and not runner.rules.starts.finish
-    for past, now in zip(stored, _record(runner, target, stored[0].manifest.version), strict=True):
+    for past, now in zip(stored, _record(runner, target, stored[0]), strict=True):
         label = "baseline" if target.command else f"{now.name} baseline"
         past = past.amended(label=label)
         answer = _on_other_hardware(runner, past, now.trace) or judge(

@@ -9,7 +9,7 @@ import torch
 from conftest import cli, outcome
 
 from parity.record import context, devices
-from parity.record.digest import digests
+from parity.record.digest import digests, sketches
 from parity.record.observe import randomness
 from parity.verify.rules import Rules
 
@@ -97,10 +97,10 @@ def test_tf32_is_read_under_both_of_its_apis(tmp_path, switch, expected):
 
 def test_the_scripts_matmul_precision_does_not_reach_our_sketches():
     values, signs = torch.randn(4, 512, generator=torch.Generator().manual_seed(0)), torch.ones(512, 4)
-    exact = digests.product(values, signs)
+    exact = sketches.product(values, signs)
     torch.set_float32_matmul_precision("medium")
     try:
-        assert torch.allclose(digests.product(values, signs), exact, rtol=0, atol=1e-4)
+        assert torch.allclose(sketches.product(values, signs), exact, rtol=0, atol=1e-4)
     finally:
         torch.set_float32_matmul_precision("highest")
 

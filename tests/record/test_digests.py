@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parity.compare.closeness import Tolerance, gap
-from parity.record.digest.digests import copied_together, digests, summarise
+from parity.record.digest.digests import copied_together, digests
 from parity.record.digest.fields import Field
+from parity.record.digest.summaries import summarise
 
 
 def sample(count, seed=0):

@@ -34,7 +34,7 @@ def _match_kind(a: Tensors, b: Tensors) -> dict[int, int]:
     names_a, names_b = _without_prefix(a), _without_prefix(b)
     if names_a.keys() == names_b.keys() and len(names_a) == len(a) == len(b):
         return {number: names_b[name] for name, number in names_a.items()}
-    pairs = _pair_by(lambda tensor: tensor.digest, a, b, unique=True)
+    pairs = _pair_by(lambda tensor: tensor.start, a, b, unique=True)
     if [tensor.layout for tensor in a.values()] == [tensor.layout for tensor in b.values()]:
         return pairs | dict(zip(a, b, strict=True))
     depth = max((tensor.name.count(".") + 1 for tensor in (*a.values(), *b.values())), default=0)

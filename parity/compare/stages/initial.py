@@ -196,7 +196,7 @@ def other_start(pair: Pair, seen: int) -> Evidence | None:
     differing = []
     for number, other in pair.tensors.items():
         mine, theirs = a.tensors[number], b.tensors[other]
-        if mine.digest == theirs.digest or "cache" in (mine.kind, theirs.kind):
+        if mine.start == theirs.start or "cache" in (mine.kind, theirs.kind):
             continue
         if not mine.seen == theirs.seen == seen:
             continue

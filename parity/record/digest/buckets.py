@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from ...trace.format import BUCKETS, FEATURES
-from .digests import fixed_weights, product
 from .shards import Piece
+from .sketches import fixed_weights, product
 
 _WIDTH = 4093
 """A prime, so that a tensor's own rows never line up with these."""

@@ -1,27 +1,27 @@
-"""Digests and sketches of tensors. Nothing here changes a tensor, draws a random number or needs NumPy."""
+"""Digests of tensors, made on the host. Nothing here changes a tensor, draws a random number or needs NumPy."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
-from ...trace.format import PROJECTIONS, Summary, hexed
 from ...trace.format import combine as combine
-from ..devices import matmul_precision
+from ...trace.format import hexed
 from .shards import local
+from .transfers import to_host
 
 _functorch = torch._C._functorch
 is_transformed = _functorch.is_functorch_wrapped_tensor
-_WIDTH = 4096
-_CACHED_ROWS = 128
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _COPY_BYTES = 1 << 26
-_PROBE_ELEMENTS = 1024
-_MAX_ROWS = 8192
+PROBE_ELEMENTS = 1024
+MAX_ROWS = 8192
 
 
 class Unreadable(Exception):
@@ -38,11 +38,50 @@ def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return values.detach().movedim(outer + hidden, outer) if hidden > 0 else values
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its memory can be read as it lies, which is so of nearly all. It may still be in autograd."""
+    return (
+        type(tensor) in _ORDINARY
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or is_transformed(tensor))
+        and tensor.is_contiguous()
+        and not (tensor.is_neg() or tensor.is_conj())
+    )
+
+
+def has_sparse_rows(tensor: torch.Tensor) -> bool:
+    """As an embedding's gradient has."""
+    return tensor.is_sparse and type(tensor) in _ORDINARY and tensor.sparse_dim() == 1
+
+
+def pieces(tensor: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
+    """A plain tensor's values, `size` at a time. One with sparse rows is never made dense as a whole."""
+    count = tensor.numel()
+    if not tensor.is_sparse or not count:
+        flat = plain(tensor).as_strided([count], [1])
+        yield from flat.split(size) if count > size else [flat]
+        return
+    values, width = tensor.detach()._values(), count // len(tensor)
+    rows, places = tensor._indices()[0].unique(return_inverse=True)
+    sums = torch.sparse_coo_tensor(places[None], values, (len(rows), *values.shape[1:]), check_invariants=False)
+    dense, listed = sums.to_dense().view(len(rows), width), rows.tolist()
+    for start in range(0, count, size):
+        first, last = start // width, -(-min(count, start + size) // width)
+        block, among = (
+            dense.new_zeros(last - first, width),
+            slice(bisect_left(listed, first), bisect_left(listed, last)),
+        )
+        block[rows[among] - first] = dense[among]
+        yield block.view(-1)[start - first * width :][:size]
+
+
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, dense, contiguous and outside autograd. Of a sharded tensor, this rank's."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if is_plain(tensor):
+        return tensor.detach()
+    if type(tensor) not in _ORDINARY:
         tensor = local(tensor)
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if type(tensor) not in _ORDINARY:
         wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if wrapper or torch.nn.parameter.is_lazy(tensor):
             raise Unreadable(type(tensor).__name__)
@@ -82,9 +121,9 @@ def copied_together(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
         parts: list[torch.Tensor] = []
         size = 0
         while start < len(tensors) and size < _COPY_BYTES and (not parts or tensors[start].device == parts[0].device):
-            parts.append(tensors[start].as_strided([tensors[start].numel()], [1]).view(torch.uint8))
+            parts.append(tensors[start].detach().as_strided([tensors[start].numel()], [1]).view(torch.uint8))
             size, start = size + len(parts[-1]), start + 1
-        joined = (torch.cat(parts) if len(parts) > 1 else parts[0]).cpu()
+        joined = to_host(torch.cat(parts) if len(parts) > 1 else parts[0])
         memory = memory_of(joined)
         for part in parts:
             yield memory[: len(part)]
@@ -110,15 +149,12 @@ def _layout(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
 
 def digests(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Sensitive to every bit, to order, and to dtype and shape."""
-    tensors = [plain(tensor) for tensor in tensors]
-    return _digests(tensors)
+    tensors = [tensor if is_plain(tensor) else plain(tensor) for tensor in tensors]
+    return list(map(with_layout, tensors, map(xxh3_64_intdigest, memories(tensors))))
 
 
-def _digests(tensors: Sequence[torch.Tensor]) -> list[int]:
-    return [
-        xxh3_64_intdigest(layout(tensor).encode(), xxh3_64_intdigest(memory))
-        for memory, tensor in zip(memories(tensors), tensors)
-    ]
+def with_layout(tensor: torch.Tensor, content: int) -> int:
+    return xxh3_64_intdigest(_layout(tensor.dtype, tensor.shape).encode(), content)
 
 
 def content_digest(tensor: torch.Tensor) -> int:
@@ -128,9 +164,9 @@ def content_digest(tensor: torch.Tensor) -> int:
 
 def row_digests(tensor: torch.Tensor) -> list[int]:
     """One digest for each example of a plain tensor. Integer rows lose their trailing zeros, which are padding."""
-    tensor = tensor.cpu()
+    tensor = to_host(tensor)
     memory = memory_of(tensor)
-    if not tensor.dim() or not len(memory) or len(tensor) > _MAX_ROWS:
+    if not tensor.dim() or not len(memory) or len(tensor) > MAX_ROWS:
         return [xxh3_64_intdigest(memory)]
     step = len(memory) // len(tensor)
     rows = (memory[start : start + step] for start in range(0, len(memory), step))
@@ -139,116 +175,15 @@ def row_digests(tensor: torch.Tensor) -> list[int]:
     return [xxh3_64_intdigest(bytes(row).rstrip(b"\0")) for row in rows]
 
 
-def probe(tensors: Sequence[torch.Tensor]) -> int:
-    """A digest of the first elements of each tensor, in any order: a cheap sign that they were changed as a whole."""
-    dense = [plain(tensor) for tensor in tensors if tensor.layout == torch.strided]
-    if not all(tensor.is_cpu for tensor in dense):
-        dense = [tensor.view(-1)[:_PROBE_ELEMENTS] for tensor in dense]
-    heads = (memory[: _PROBE_ELEMENTS * tensor.element_size()] for memory, tensor in zip(memories(dense), dense))
-    return sum(map(xxh3_64_intdigest, heads))
-
-
 def sampled(tensors: Sequence[torch.Tensor]) -> str | None:
+    """A digest of the first elements of each tensor, in any order: a cheap sign that they were changed as a whole."""
     try:
-        return hexed(probe(tensors))
+        dense = [t if is_plain(t) else plain(t) for t in tensors if t.layout is torch.strided]
     except Unreadable:
         return None
-
-
-@functools.lru_cache(maxsize=256)
-def fixed_weights(count: int, salt: int, device: torch.device) -> torch.Tensor:
-    """Fixed signed numbers of about unit size, from integer arithmetic so that every machine gets the same."""
-    prime = 2_147_483_647
-    mixed = (torch.arange(count, device="cpu") * 48_271 + 7919 * salt + 12_345) % prime
-    for _ in range(3):
-        mixed = (mixed * mixed % prime * 1_103_515_245 + mixed) % prime
-    return ((mixed % 2 * 2 - 1) * (mixed // 2 % 1024 + 512) / 1065).float().to(device)
-
-
-def product(values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """`values @ weights` in whole float32, though the script may allow TF32 or bfloat16 in matrix products."""
-    if values.is_cpu and matmul_precision() == "highest":
-        return values @ weights
-    if weights.dim() == 1:
-        return (values * weights).sum(-1)
-    return torch.stack([(values * column).sum(-1) for column in weights.unbind(1)], -1)
-
-
-def _fold(tensor: torch.Tensor, folded: torch.Tensor) -> torch.Tensor:
-    """Fold a tensor's rows into `folded` with signed weights, and return its sum of squares."""
-    if tensor.dtype != torch.float32:
-        tensor = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).float()
-    flat = tensor.view(-1)
-    rows, rest = divmod(flat.numel(), _WIDTH)
-    if rows:
-        folded.copy_(product(flat[: rows * _WIDTH].view(rows, _WIDTH).t(), fixed_weights(rows, 1, flat.device)))
-    if rest:
-        folded[:rest].add_(flat[-rest:])
-    return torch.dot(flat, flat)
-
-
-def _fold_and_hash(tensor: torch.Tensor, folded: torch.Tensor) -> tuple[float, int]:
-    """`_fold` and the digest, for a float32 tensor on the CPU. A piece at a time, so that memory is read only once."""
-    flat, memory, state, squares = tensor.view(-1), memory_of(tensor), xxh3_64(), 0.0
-    rows, rest = divmod(len(memory) // 4, _WIDTH)
-    for first in range(0, rows, _CACHED_ROWS):
-        last = min(rows, first + _CACHED_ROWS)
-        state.update(memory[first * _WIDTH * 4 : last * _WIDTH * 4])
-        piece = flat[first * _WIDTH : last * _WIDTH]
-        folded.addmv_(piece.view(-1, _WIDTH).t(), fixed_weights(rows, 1, flat.device)[first:last])
-        squares += piece.dot(piece).item()
-    if rest:
-        state.update(memory[-rest * 4 :])
-        if rows:
-            flat = flat[-rest:]
-            folded[:rest].add_(flat)
-        else:
-            memory_of(folded)[: rest * 4] = memory
-        squares += flat.dot(flat).item()
-    return squares, xxh3_64_intdigest(layout(tensor).encode(), state.intdigest())
-
-
-def _summarise_alike(tensors: list[torch.Tensor], in_pieces: bool, digest: bool) -> list[Summary]:
-    device = tensors[0].device
-    folded = torch.zeros(len(tensors), _WIDTH, dtype=torch.float32, device=device)
-    if in_pieces:
-        sums, found = zip(*map(_fold_and_hash, tensors, folded))
-        squares = torch.tensor(sums, dtype=torch.float32, device=device)
+    heads: Iterable[Any]
+    if all(tensor.is_cpu for tensor in dense):
+        heads = (_array(min(t.nbytes, PROBE_ELEMENTS * t.element_size())).from_address(t.data_ptr()) for t in dense)
     else:
-        squares = torch.stack(list(map(_fold, tensors, folded)))
-        found = tuple(_digests(tensors) if digest else [0] * len(tensors))
-    projected = product(folded, fixed_weights(_WIDTH * PROJECTIONS, 2, device).view(_WIDTH, PROJECTIONS))
-    return list(zip(found, torch.cat([squares.sqrt()[:, None], projected], 1).tolist()))
-
-
-def row_measures(tensor: torch.Tensor) -> list[list[float]]:
-    """For each row of a plain tensor: its sum of squares, and its projections.
-
-    Values are compressed by asinh first, so that a mask of -1e9 or -inf does not drown the others.
-    """
-    count = len(tensor) if tensor.dim() and 0 < len(tensor) <= _MAX_ROWS else 1
-    rows, found = tensor.view(count, tensor.numel() // count), []
-    width = min(_WIDTH, rows.shape[1])
-    projections = fixed_weights(_WIDTH * PROJECTIONS, 2, tensor.device).view(_WIDTH, PROJECTIONS)[:width]
-    with torch._C._DisableAutocast():
-        for part in rows.split(max(1, (1 << 22) // max(1, rows.shape[1]))):
-            part = part.float().clamp(-1e30, 1e30).asinh_()
-            squares = torch.linalg.vector_norm(part, dim=1, keepdim=True).square_()
-            if part.shape[1] > _WIDTH:
-                part = torch.nn.functional.pad(part, (0, -part.shape[1] % _WIDTH)).view(len(part), -1, _WIDTH)
-                part = product(part.transpose(1, 2), fixed_weights(part.shape[1], 1, part.device))
-            found += torch.cat([squares, product(part, projections)], 1).tolist()
-    return found
-
-
-def summarise(tensors: Sequence[torch.Tensor], digest: bool = True) -> list[Summary]:
-    """Each tensor's digest and sketch. The gap between two sketches estimates the distance between the tensors."""
-    groups: dict[tuple[torch.device, bool], dict[int, torch.Tensor]] = {}
-    for place, tensor in enumerate(map(plain, tensors)):
-        in_pieces = digest and tensor.is_cpu and tensor.dtype == torch.float32
-        groups.setdefault((tensor.device, in_pieces), {})[place] = tensor
-    result: dict[int, Summary] = {}
-    with torch._C._DisableAutocast():
-        for (_, in_pieces), group in groups.items():
-            result.update(zip(group, _summarise_alike(list(group.values()), in_pieces, digest)))
-    return [result[place] for place in range(len(tensors))]
+        heads = copied_together([tensor.detach().view(-1)[:PROBE_ELEMENTS] for tensor in dense])
+    return hexed(sum(map(xxh3_64_intdigest, heads)))

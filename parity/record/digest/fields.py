@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from ...trace.format import hexed
-from .digests import Unreadable, combine, layout, plain, row_digests, row_measures
+from .digests import Unreadable, combine, layout, plain, row_digests
+from .sketches import row_measures
+from .summaries import output_rows, stays
 
 MAX_DEPTH = 6
 _MAX_LISTED = 12
@@ -62,11 +64,16 @@ class Field:
 
     __slots__ = ("digest", "elements", "floating", "layout", "measures", "name", "rows", "scalar")
 
-    def __init__(self, name: str, tensor: torch.Tensor, measure: bool = False) -> None:
+    def __init__(self, name: str, tensor: torch.Tensor, measure: bool = False, output: bool = False) -> None:
         self.name, self.layout, self.scalar = name, layout(tensor), tensor.dim() == 0
-        self.rows, self.elements = row_digests(tensor), tensor.numel()
+        self.rows, self.elements = (output_rows if output else row_digests)(tensor), tensor.numel()
         self.digest, self.floating = combine(*self.rows), tensor.is_floating_point()
         self.measures = row_measures(tensor) if measure and self.floating else None
+
+
+def as_an_output(field: Field, tensor: torch.Tensor) -> int:
+    """The digest that an input would have had, had a model made it."""
+    return combine(*output_rows(tensor)) if stays(tensor) else field.digest
 
 
 def readable(named: Iterable[tuple[str, torch.Tensor]], widen: bool = False) -> list[tuple[str, torch.Tensor]]:

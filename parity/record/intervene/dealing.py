@@ -8,7 +8,8 @@ from typing import Any, Callable
 import torch
 
 from ...trace.format import Record
-from ..digest.digests import fixed_weights, of_text
+from ..digest.digests import of_text
+from ..digest.sketches import fixed_weights
 from ..observe.entries import Entry
 from ..observe.loaders import Pass
 from ..recorder import Recorder

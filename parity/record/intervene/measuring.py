@@ -16,8 +16,9 @@ from ...trace.writer import RankWriter
 from .. import context, devices
 from ..companion import Companion
 from ..digest.buckets import count_sketch, projected
-from ..digest.digests import Unreadable, fixed_weights, memory_of, plain
+from ..digest.digests import Unreadable, memory_of, plain
 from ..digest.fields import leaves
+from ..digest.sketches import fixed_weights
 from ..observe.calls import Call
 from ..observe.entries import Entry
 from ..recorder import Recorder

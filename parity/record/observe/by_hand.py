@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ...trace.format import BY_HAND, Summary
-from ..digest.digests import summarise
 from ..digest.fields import leaves, readable
+from ..digest.summaries import summarise
 from .census import Census
 from .entries import Entry
 from .optimizers import Stepper

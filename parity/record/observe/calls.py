@@ -11,8 +11,9 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 from ...trace.format import Record, hexed, pack_digests, total
-from ..digest.digests import combine, summarise
-from ..digest.fields import Field, leaves, listed, readable
+from ..digest.digests import combine
+from ..digest.fields import Field, as_an_output, leaves, listed, readable
+from ..digest.summaries import summarise
 from ..digest.values import values
 from .census import Model
 from .layers import first_summary, note_layer
@@ -68,7 +69,10 @@ class Call:
         self.grad, self.training = torch.is_grad_enabled(), getattr(module, "training", False)
         given = [leaf for key, value in (*enumerate(args), *kwargs.items()) for leaf in leaves(value, str(key))]
         derived = {name for name, tensor in given if tensor.grad_fn is not None}
-        self.inputs = [Field(name, tensor) for name, tensor in readable(given) if name not in derived]
+        data = [(name, tensor) for name, tensor in readable(given) if name not in derived]
+        self.inputs = [Field(*item) for item in data]
+        self.given = [as_an_output(field, tensor) for field, (_, tensor) in zip(self.inputs, data)]
+        """The inputs' digests, to hold against other calls' outputs."""
         self.batches: list[Batch] = []
         self.turn = 0
         """Calls with the same turn have no newly used batch between them."""
@@ -114,7 +118,7 @@ class Call:
             self.last_output, self._part_has_weights = output, True
         if not self.depth and self._with_parts and self._part_has_weights:
             found = readable(list(leaves(self.last_output))[:1], widen=True)
-            self.parts += [(self.model.part_signature(module), Field(*item)) for item in found]
+            self.parts += [(self.model.part_signature(module), Field(*item, output=True)) for item in found]
             self._part_has_weights = False
         self._note_layer(module, given, output)
 
@@ -127,7 +131,7 @@ class Call:
         self._note_layer(module, None, output)
         given = list(leaves(output))
         found = readable(given, widen=True)
-        self.outputs = [Field(name, tensor, self.evaluates) for name, tensor in found]
+        self.outputs = [Field(name, tensor, self.evaluates, True) for name, tensor in found]
         self.python_outputs = [Field(*item, measure=True) for item in values(output)] if self.evaluates else []
         self.sketches = [
             sketch for _, sketch in summarise([t for _, t in found if t.dim()] or [t for _, t in found], False)
@@ -137,7 +141,7 @@ class Call:
         if last:
             same = next((name for name, tensor in given if tensor is last[1]), None)
             known = [field for field in self.outputs if field.name == same]
-            unknown = (Field("last", tensor, self.evaluates) for _, tensor in readable([last], widen=True))
+            unknown = (Field("last", tensor, self.evaluates, True) for _, tensor in readable([last], widen=True))
             self.last = known[0] if known else next(unknown, None)
         reached = self.reached
         for _, tensor in given:
@@ -149,16 +153,13 @@ class Call:
         """A field such as an all-ones mask is the same in many batches, so sharing one input shows nothing."""
         if not self.batches or any(self.turn == other.turn for other in others):
             return False
-        theirs = {field.digest for other in others for field in other.inputs}
+        theirs = {digest for other in others for digest in other.given}
         fed = any(field.digest in theirs for field in self.outputs)
-        return not fed and not all(field.digest in theirs for field in self.inputs)
+        return not fed and not theirs.issuperset(self.given)
 
     def shares_data_with(self, others: list[Call]) -> bool:
-        mine = {field.digest for field in self.inputs + self.outputs}
-        return any(
-            (self.turn and self.turn == other.turn) or mine.intersection(field.digest for field in other.inputs)
-            for other in others
-        )
+        mine = {*self.given, *(field.digest for field in self.outputs)}
+        return any((self.turn and self.turn == other.turn) or mine.intersection(other.given) for other in others)
 
 
 def describe_modes(modes: list[Modes], names: dict[int, str]) -> Record:
@@ -175,7 +176,7 @@ def describe_forward(calls: list[Call], loose: Modes, names: dict[int, str], now
     """The stages before a backward pass. `loose` has the modules without weights that ran outside any model."""
     batches = [batch.describe() for call in calls for batch in call.batches]
     made = {field.digest for call in calls for field in call.outputs}
-    data = list({f.digest: f for call in calls for f in call.inputs if f.digest not in made}.values())
+    data = list({f.digest: f for call in calls for f, key in zip(call.inputs, call.given) if key not in made}.values())
     inputs, lasts = listed(data), [call.last for call in calls if call.last]
     streams = calls[0].streams
     record: Record = {

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from ...trace.format import Record, Summary, hexed, pack, rounded, total
-from ..digest.digests import Unreadable, combine, is_transformed, layout, of_text, plain, summarise
+from ..digest.digests import Unreadable, combine, digests, is_transformed, layout, of_text, plain
 from ..digest.shards import is_distributed
+from ..digest.summaries import SCHEME, summarise, summarise_later
+from ..digest.transfers import Later, now
 from .draws import Draws
 from .entries import Entry, FlatEntry, PartitionEntry
 
@@ -67,7 +69,7 @@ class Census:
         self._by_identity: dict[Any, Entry] = {}
         self._models: dict[int, Model] = {}
         self._labels: Counter[str] = Counter()
-        self._retired: dict[int, Summary] = {}
+        self.retired: dict[int, Summary] = {}
         self._sharded: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Entry]] = weakref.WeakKeyDictionary()
         """By module and name, since the module holds another tensor while its weights are gathered."""
         self._flat: dict[int, list[Entry]] = {}
@@ -166,13 +168,16 @@ class Census:
     def _retire(self) -> None:
         """Let go of the tensors of models that are gone, or a script that trains many would run out of memory."""
         gone = {key: e for key, e in self._by_identity.items() if e.described and e.owner and e.owner() is None}
-        self._retired.update(self.read(gone.values()))
+        self.retired.update(self.read(gone.values()))
         for key, entry in gone.items():
             entry.holder = {}
             del self._by_identity[key]
         self.buffers = [entry for entry in self.buffers if entry.holder]
 
     def read(self, entries: Iterable[Entry], gradients: bool = False) -> dict[int, Summary]:
+        return self.read_later(entries, gradients)()
+
+    def read_later(self, entries: Iterable[Entry], gradients: bool = False) -> Later[dict[int, Summary]]:
         tensors = {}
         for entry in entries:
             tensor = entry.grad if gradients else entry.tensor
@@ -180,11 +185,12 @@ class Census:
                 tensors[entry.number] = tensor
         return self.summarise(tensors)
 
-    def summarise(self, tensors: dict[int, torch.Tensor]) -> dict[int, Summary]:
+    def summarise(self, tensors: dict[int, torch.Tensor]) -> Later[dict[int, Summary]]:
         try:
-            return dict(zip(tensors, summarise(list(tensors.values()))))
+            numbers, found = list(tensors), summarise_later(list(tensors.values()))
         except Unreadable:
-            return self._read_the_rest(tensors)
+            return now(self._read_the_rest(tensors))
+        return lambda: dict(zip(numbers, found()))
 
     def _read_the_rest(self, tensors: dict[int, torch.Tensor]) -> dict[int, Summary]:
         result, unreadable = {}, []
@@ -203,6 +209,8 @@ class Census:
             entry.drawn = (entry.tensor if entry.working_copy is None else entry.working_copy) in self.draws
 
     def note_initial(self, entries: list[Entry]) -> None:
+        if not entries:
+            return
         for entry in entries:
             if hasattr(entry.tensor, "ds_id"):
                 self.blind.add("sharded parameters (DeepSpeed ZeRO 3)")
@@ -210,6 +218,7 @@ class Census:
             entry, piece = self.entries[number], self.entries[number].piece()
             entry.initial, entry.layout = summary, layout(entry.tensor, entry.shape)
             entry.shard = piece.name if piece else ""
+            entry.on_the_host = digests([entry.tensor])[0] if SCHEME.folds else None
 
     def describe_fresh(self) -> list[Record]:
         described = []
@@ -222,6 +231,7 @@ class Census:
                 "loaded": id(entry.tensor) in self.loaded,
                 "drawn": entry.drawn,
                 "shard": entry.shard,
+                "xxh3": entry.on_the_host and hexed(entry.on_the_host),
             }
             described.append(
                 {**description, "digest": hexed(digest), "sketch": rounded(sketch)}
@@ -248,4 +258,4 @@ class Census:
 
     def final(self) -> Record:
         live = self.read(entry for entry in self._by_identity.values() if entry.kind != "cache")
-        return self.stage(live | {n: s for n, s in self._retired.items() if self.entries[n].kind != "cache"}, True)
+        return self.stage(live | {n: s for n, s in self.retired.items() if self.entries[n].kind != "cache"}, True)

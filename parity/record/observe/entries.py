@@ -21,6 +21,8 @@ class Entry:
         self.model = ""
         self.owner: Any = None
         self.initial: Summary | None = None
+        self.on_the_host: int | None = None
+        """The starting values' XXH3 digest, where the trace has another scheme."""
         self.layout = self.shard = ""
         self.described = self.drawn = False
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ...trace.format import MAX_LAYERS, Record, hexed, rounded
-from ..digest.digests import summarise
 from ..digest.fields import leaves, readable
+from ..digest.summaries import summarise
 from ..torch_guard import TorchGuard
 
 _GUARD = TorchGuard(lambda error: None)

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from ...trace.format import Record, spans
-from ..digest.digests import sampled
 from ..digest.shards import is_distributed, local
+from ..digest.summaries import probe
+from ..digest.transfers import Later
 from .census import Census
 from .entries import Entry
 
@@ -57,6 +58,7 @@ class Stepper:
         self.emptied = False
         """Whether a backward pass has begun, since its last step, while it held no gradients."""
         self._written: Record = {}
+        self._members: tuple[Any, list[list[Entry]]] = None, []
 
     def begin_afresh(self) -> None:
         self._written = {}
@@ -69,10 +71,12 @@ class Stepper:
         return self.kind, {}
 
     def members(self, census: Census) -> list[list[Entry]]:
-        return [
-            [entry for p in group["params"] if p.requires_grad for entry in census.parameters(p)]
-            for group in self.groups()
-        ]
+        """Worked out again only when other tensors are trained."""
+        trained = [[p for p in group["params"] if p.requires_grad] for group in self.groups()]
+        known = [list(map(id, group)) for group in trained], len(census.entries), len(census.retired)
+        if known != self._members[0] or census.handles or census.partitions:
+            self._members = known, [[entry for p in group for entry in census.parameters(p)] for group in trained]
+        return self._members[1]
 
     def entries(self, census: Census) -> list[Entry]:
         return [entry for group in self.members(census) for entry in group]
@@ -80,12 +84,15 @@ class Stepper:
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.groups() for parameter in group["params"]]
 
-    def gradient_probe(self) -> str | None:
-        return sampled([p.grad for p in self.parameters() if p.grad is not None and p.requires_grad])
+    def gradient_probe(self) -> Later[str | None]:
+        return probe([grad for p in self.parameters() if p.requires_grad and (grad := p.grad) is not None])
 
     def holds_gradients(self) -> bool:
-        gradients = (local(p.grad) for p in self.parameters() if p.is_leaf and p.grad is not None)
-        return any(gradient.is_sparse or bool(gradient.any()) for gradient in gradients)
+        gradients = [local(p.grad) for p in self.parameters() if p.is_leaf and p.grad is not None]
+        if any(gradient.is_sparse for gradient in gradients):
+            return True
+        answers = (gradient.any() for gradient in gradients)
+        return any(list(answers) if gradients and not gradients[0].is_cpu else answers)  # A GPU then waits only once.
 
     def describe(self, census: Census, optimizers: int) -> Record:
         """The learning rates, and whatever else has changed since its last update."""
@@ -158,7 +165,7 @@ class Watched(Stepper):
                     value = torch.tensor(float(value), dtype=torch.float64, device="cpu")
                 if type(value) is torch.Tensor or is_distributed(value):
                     slots.setdefault(str(name), {})[census.parameter(parameter).number] = value
-        found = {name: census.stage(census.summarise(tensors), False) for name, tensors in slots.items()}
+        found = {name: census.stage(census.summarise(tensors)(), False) for name, tensors in slots.items()}
         return {"number": self.number, "slots": found}
 
     def state_if_due(self, census: Census) -> Record | None:

@@ -14,7 +14,8 @@ import torch
 
 from ...trace.format import Record, hexed, rounded
 from .. import context
-from ..digest.digests import Unreadable, combine, layout, of_text, plain, summarise
+from ..digest.digests import Unreadable, combine, layout, of_text, plain
+from ..digest.summaries import summarise
 
 _MAX_TENSORS, _MAX_OTHERS, _MAX_FILES = 20_000, 64, 64
 _NO_INSIDE = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, types.MethodType)

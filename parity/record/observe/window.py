@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...trace.format import MAX_MICRO_BATCHES, Record, Summary, hexed
 from ..digest.digests import combine, of_text
+from ..digest.transfers import Later, now
 from .optimizers import Watched
 
 
@@ -17,9 +18,9 @@ class Window:
     def __init__(self) -> None:
         self.micros: list[Record] = []
         self.seeds: list[Record] = []
-        self.edited: str | None = None
+        self.edited: Later[str | None] = now(None)
         self.clip: Record | None = None
-        self.probes: dict[int, str | None] = {}
+        self.probes: dict[int, Later[str | None]] = {}
         """By optimizer: a sample of its gradients, as the last backward pass left them."""
         self.step: Record = {}
         self.detail: Record = {}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from threading import get_ident
 from typing import Any
 
@@ -9,7 +11,9 @@ import torch
 
 from ...trace.format import Record
 from .. import context
-from ..digest.digests import Unreadable, digests
+from ..digest.digests import Unreadable
+from ..digest.summaries import digests_later
+from ..digest.transfers import Later, later
 from ..observe.by_hand import leaves_of_graph
 from ..observe.calls import describe_forward
 from ..observe.entries import Entry
@@ -101,15 +105,14 @@ class Backward:
         before = {}
         for watched in recorder.optimizers.live():
             entries = [entry for entry in watched.entries(recorder.census) if entry.grad is not None]
-            try:
-                found = digests([entry.grad for entry in entries])  # type: ignore[misc]
-            except Unreadable:
-                continue
-            before[watched.number] = recorder.census.joint_digest(
-                {e.number: digest for e, digest in zip(entries, found)}
-            )
+            with contextlib.suppress(Unreadable):
+                found = digests_later([entry.grad for entry in entries])  # type: ignore[misc]
+                before[watched.number] = functools.partial(self._joint, entries, found)
         recorder.window.clip = {"kind": kind, "limit": float(limit), "where": context.where(), "before": before}
 
+    def _joint(self, entries: list[Entry], found: Later[list[int]]) -> str:
+        return self.recorder.census.joint_digest({entry.number: digest for entry, digest in zip(entries, found())})
+
     def clipped(self, norm: Any) -> None:
-        if self.recorder.window.clip and type(norm) is torch.Tensor:
-            self.recorder.window.clip.setdefault("norm", norm)
+        if self.recorder.window.clip and type(norm) is torch.Tensor and "norm" not in self.recorder.window.clip:
+            self.recorder.window.clip["norm"] = later(norm.detach().clone())

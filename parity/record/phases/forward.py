@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...trace.format import MAX_LAYERS
-from ..digest.digests import sampled
+from ..digest.summaries import probe
 from ..observe.calls import Call
 from ..observe.census import Model
 from ..observe.operations import GUARD
@@ -66,8 +66,8 @@ class Forward:
         recorder = self.recorder
         if recorder.last_weights:
             entries, then = recorder.last_weights
-            now, recorder.last_weights = sampled([entry.tensor for entry in entries]), None
-            recorder.window.edited = now if now != then else None
+            now, recorder.last_weights = probe([entry.tensor for entry in entries]), None
+            recorder.window.edited = lambda: now() if now() != then() else None
 
     def called(self, call: Call, module: torch.nn.Module, output: Any) -> None:
         recorder = self.recorder

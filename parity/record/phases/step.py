@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...trace.format import Record
+from ..digest.transfers import Later, now
+from ..observe.entries import Entry
 from ..observe.operations import GUARD
+from ..observe.optimizers import Watched
 from ..recorder import Recorder
 
 
@@ -24,26 +28,34 @@ class Step:
         recorder.events.note("step", watched.number)
         if recorder.operations.due:
             GUARD.run(recorder.operations.note_writers, recorder.census.entries)
-        earlier = window.gradients_so_far if watched.all_groups else {}
-        scale = getattr(optimizer, "grad_scale", None)
-        if scale is None or recorder.like_format_1 or recorder.settings.get("for_replay"):
-            earlier.update(recorder.census.read(entries, gradients=True))
-        else:  # A fused optimizer takes the loss scale out inside its step.
-            for entry in entries:
-                if (gradient := entry.grad) is not None:
-                    earlier.update(recorder.census.summarise({entry.number: gradient / float(scale)}))
-        stage = recorder.census.stage(earlier, changed_only=False)
-        raw = window.probes.get(watched.number)
-        stage.update(probe=raw, changed=watched.gradient_probe() != raw)
-        if clip := window.clip:
-            norm = float(clip["norm"]) if "norm" in clip else None
-            stage["clip"] = clip | {"before": clip["before"].get(watched.number), "norm": norm}
-        window.step["gradients"] = stage
+        window.step["gradients"] = self._gradients(watched, entries, getattr(optimizer, "grad_scale", None))
         if "optimizer" not in window.step:  # LBFGS comes here after each call of its closure.
             window.step["optimizer"] = watched.describe(recorder.census, len(recorder.optimizers.live()))
             window.step["state"] = watched.state_if_due(recorder.census)
             recorder.companion.settings(optimizer)
         recorder.companion.stepping(entries)
+
+    def _gradients(self, watched: Watched, entries: list[Entry], scale: Any) -> Later[Record]:
+        recorder = self.recorder
+        census, window = recorder.census, recorder.window
+        if scale is None or recorder.like_format_1 or recorder.settings.get("for_replay"):
+            reads = [census.read_later(entries, gradients=True)]
+        else:  # A fused optimizer takes the loss scale out inside its step.
+            scale = float(scale)
+            reads = [census.summarise({e.number: grad / scale}) for e in entries if (grad := e.grad) is not None]
+        earlier = window.gradients_so_far if watched.all_groups else {}
+        raw, final, clip = window.probes.get(watched.number, now(None)), watched.gradient_probe(), window.clip
+
+        def stage() -> Record:
+            for read in reads:
+                earlier.update(read())
+            record = census.stage(earlier, changed_only=False) | {"probe": raw(), "changed": final() != raw()}
+            if clip:
+                norm, before = (float(clip["norm"]()) if "norm" in clip else None), clip["before"].get(watched.number)
+                record["clip"] = clip | {"before": before and before(), "norm": norm}
+            return record
+
+        return now(stage()) if watched.all_groups else stage
 
     def stepped(self, optimizer: Any, skipped: bool) -> None:
         recorder = self.recorder

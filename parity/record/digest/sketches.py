@@ -1,0 +1,64 @@
+"""Sketches: a tensor's norm and a few fixed projections. The gap between two estimates the tensors' distance.
+
+A tensor is cut into rows of WIDTH. Those are summed with signed weights, a last short one as it is, and then projected.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from ...trace.format import PROJECTIONS
+from ..devices import matmul_precision
+from .digests import MAX_ROWS
+
+WIDTH = 4096
+
+
+@functools.lru_cache(maxsize=256)
+def fixed_weights(count: int, salt: int, device: torch.device) -> torch.Tensor:
+    """Fixed signed numbers of about unit size, from integer arithmetic so that every machine gets the same."""
+    prime = 2_147_483_647
+    mixed = (torch.arange(count, device="cpu") * 48_271 + 7919 * salt + 12_345) % prime
+    for _ in range(3):
+        mixed = (mixed * mixed % prime * 1_103_515_245 + mixed) % prime
+    return ((mixed % 2 * 2 - 1) * (mixed // 2 % 1024 + 512) / 1065).float().to(device)
+
+
+def product(values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """`values @ weights` in whole float32, though the script may allow TF32 or bfloat16 in matrix products."""
+    if values.is_cpu and matmul_precision() == "highest":
+        return values @ weights
+    if weights.dim() == 1:
+        return (values * weights).sum(-1)
+    return torch.stack([(values * column).sum(-1) for column in weights.unbind(1)], -1)
+
+
+@functools.lru_cache(maxsize=256)
+def projections_for(width: int, device: torch.device) -> torch.Tensor:
+    return fixed_weights(WIDTH * PROJECTIONS, 2, device).view(WIDTH, PROJECTIONS)[:width]
+
+
+def as_floats(values: torch.Tensor) -> torch.Tensor:
+    return (torch.view_as_real(values) if values.is_complex() else values).float()
+
+
+def row_measures(tensor: torch.Tensor) -> list[list[float]]:
+    """For each row of a plain tensor: its sum of squares, and its projections.
+
+    Values are compressed by asinh first, so that a mask of -1e9 or -inf does not drown the others.
+    """
+    count = len(tensor) if tensor.dim() and 0 < len(tensor) <= MAX_ROWS else 1
+    rows, found = tensor.view(count, tensor.numel() // count), []
+    width = min(WIDTH, rows.shape[1])
+    projections = projections_for(width, tensor.device)
+    with torch._C._DisableAutocast():
+        for part in rows.split(max(1, (1 << 22) // max(1, rows.shape[1]))):
+            part = part.float().clamp(-1e30, 1e30).asinh_()
+            squares = torch.linalg.vector_norm(part, dim=1, keepdim=True).square_()
+            if part.shape[1] > WIDTH:
+                part = torch.nn.functional.pad(part, (0, -part.shape[1] % WIDTH)).view(len(part), -1, WIDTH)
+                part = product(part.transpose(1, 2), fixed_weights(part.shape[1], 1, part.device))
+            found += torch.cat([squares, product(part, projections)], 1).tolist()
+    return found
