@@ -22,7 +22,7 @@ class EpochOrder(Sampler[int]):
         return len(self.examples)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(epoch_order(self.recipe, len(self.examples), self.examples.epoch))
+        return iter(epoch_order(self.recipe, self.examples))
 
 
 def make_loader(recipe: Recipe, examples: Examples, order: EpochOrder | None = None) -> DataLoader:

@@ -17,7 +17,7 @@ class GeneralData(DealtData):
 
     def train_dataloader(self) -> DataLoader:
         self.train_set.epoch, size = self.position.epoch, len(self.train_set)
-        order = self.shuffled(size) if self.recipe.shuffle else list(range(size))
+        order = self.train_set.arranged(self.shuffled(size) if self.recipe.shuffle else list(range(size)))
         return self.loader(self.train_set, self.train_set.collate, order, skip=self.position.batch)
 
     def val_dataloader(self) -> DataLoader:

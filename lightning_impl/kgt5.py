@@ -19,7 +19,7 @@ class Kgt5Data(DealtData):
         self.train_queries, self.validation_queries = self.workload.examples()
 
     def train_dataloader(self) -> DataLoader:
-        order = self.shuffled(len(self.train_queries))
+        order = self.workload.arrange(self.train_queries, self.shuffled(len(self.train_queries)))
         return self.loader(self.train_queries, self.workload.collate, order, skip=self.position.batch)
 
     def val_dataloader(self) -> DataLoader:

@@ -19,7 +19,7 @@ class MrpcData(DealtData):
         self.train_pairs, self.validation_pairs = self.workload.examples()
 
     def train_dataloader(self) -> DataLoader:
-        order = self.shuffled(len(self.train_pairs))
+        order = self.workload.arrange(self.train_pairs, self.shuffled(len(self.train_pairs)))
         return self.loader(self.train_pairs, self.workload.collate, order, skip=self.position.batch)
 
     def val_dataloader(self) -> DataLoader:

@@ -60,7 +60,7 @@ def train(plan: Plan) -> None:
 
     while not journal.finished:
         training.epoch = journal.position.epoch
-        loader = _loader(recipe, training, epoch_order(recipe, len(training), training.epoch), rank)
+        loader = _loader(recipe, training, epoch_order(recipe, training), rank)
         losses = []
         for number, batch in enumerate(loader, 1):
             closes = number % recipe.accumulate == 0 or number == len(loader)

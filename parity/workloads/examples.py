@@ -65,6 +65,10 @@ class Examples(Dataset[Drawn]):
                 drawn.append(Drawn(self.source[index], index))
         return drawn
 
+    def arranged(self, order: list[int]) -> list[int]:
+        """A shuffled order, with any grouping that the workload asks for."""
+        return self.workload.arrange(self.source, order)
+
     def collate(self, drawn: list[Drawn]) -> Any:
         examples = [each.example for each in drawn]
         if not self.workload._draws:
@@ -85,11 +89,12 @@ def load_examples(workload: Workload) -> tuple[Examples, Examples]:
     return Examples(workload, "train", train), Examples(workload, "validation", validation, workload.recipe.eval_limit)
 
 
-def epoch_order(recipe: Recipe, size: int, epoch: int) -> list[int]:
+def epoch_order(recipe: Recipe, examples: Examples) -> list[int]:
     """The order of the whole training set in an epoch, before it is dealt to ranks."""
     if not recipe.shuffle:
-        return list(range(size))
-    return torch.randperm(size, generator=torch.Generator().manual_seed(recipe.seed + epoch)).tolist()
+        return examples.arranged(list(range(len(examples))))
+    generator = torch.Generator().manual_seed(recipe.seed + examples.epoch)
+    return examples.arranged(torch.randperm(len(examples), generator=generator).tolist())
 
 
 def on_device(batch: Any, device: torch.device) -> Any:

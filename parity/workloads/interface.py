@@ -96,6 +96,10 @@ class Workload(ABC):
         weights = {name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()}
         save_file(weights, folder / "model.safetensors")
 
+    def arrange(self, examples: Any, order: list[int]) -> list[int]:
+        """An epoch's order of the training set, regrouped as you like. It must depend on nothing else."""
+        return order
+
     def _survey(self) -> Prepared | None:
         """What a plan needs to know, if that can be told without a trial run."""
         return None

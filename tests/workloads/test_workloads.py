@@ -144,3 +144,14 @@ def test_ranking_a_small_graph():
         tail = 1 + sum(log_probability(0, rival) > log_probability(0, cy) for rival in (ann, dee))  # bob is true too.
         head = 1 + sum(log_probability(1, rival) > log_probability(1, ann) for rival in (bob, cy, dee))
         assert scorer(model, batch)["rank"].tolist() == [tail, head]
+
+
+def test_grouping_by_length_keeps_every_example_and_a_random_order_of_batches():
+    from parity.workloads.text.tokens import by_length
+
+    order = [index * 37 % 1003 for index in range(1003)]
+    grouped = by_length(order, lambda index: index, 10)
+    batches = [grouped[first : first + 10] for first in range(0, 1000, 10)]
+    assert (sorted(grouped), grouped[1000:]) == (sorted(order), order[1000:])
+    assert max(max(batch) - min(batch) for batch in batches) < 100
+    assert batches[:50] != sorted(batches[:50])

@@ -84,7 +84,8 @@ def inherit(reference: str, options: RecipeOptions, stored: dict[str, Any]) -> R
 
 
 def check_recipe(kind: type[Workload], recipe: Recipe, resumed: Resumed) -> None:
-    then, conflicts = resumed.recipe, []
+    switches = {name: False for name, value in recipe.own.items() if isinstance(value, bool)}
+    then, conflicts = switches | resumed.recipe, []  # One that a checkpoint does not know was off.
     # Examples are compared by content, so files may move.
     paths = {name for name, hint in get_type_hints(kind).items() if Path in (hint, *get_args(hint))}
     free = _FREE.union(kind._free, paths)

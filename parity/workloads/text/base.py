@@ -64,6 +64,8 @@ class TextWorkload(Workload):
     """A Hub name or a local folder to start from."""
     padding: Literal["max", "longest"] | None = None
     """Pad to the length limit, or to the longest example in the batch."""
+    group_by_length: bool = False
+    """Put examples of like length in the same batches, which then hold less padding."""
 
     auto_class: ClassVar[str]
     _free: ClassVar[tuple[str, ...]] = ("encoding",)
@@ -128,7 +130,9 @@ class TextWorkload(Workload):
         for path in (path for paths in files.values() for path in paths):
             check_size(path)
         chosen = {
-            name: value for name, value in self.recipe.own.items() if name not in ("data", "padding", *self._free)
+            name: value
+            for name, value in self.recipe.own.items()
+            if name not in ("data", "padding", "group_by_length", *self._free)
         }
         return text_digest(
             None if files.get("validation") else self.recipe.seed,
@@ -198,6 +202,15 @@ class TextWorkload(Workload):
 
     def loss(self, model: Any, batch: Any) -> torch.Tensor:
         return model(**batch).loss
+
+    def arrange(self, examples: Any, order: list[int]) -> list[int]:
+        if not self.group_by_length:
+            return order
+        from parity.workloads.text.tokens import by_length
+
+        return by_length(
+            order, lambda index: len(examples[index]["input_ids"]), self.recipe.batch_size * self.recipe.ranks
+        )
 
     def export(self, model: Any, folder: Path) -> None:
         """With its tokenizer, for `from_pretrained`."""

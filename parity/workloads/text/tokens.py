@@ -1,6 +1,7 @@
 """Prepared tokens as a torch data set, and the padding of a batch."""
 
-from collections.abc import Iterable
+import random
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from safetensors import safe_open
 from torch.utils.data import Dataset
 
+_BATCHES_IN_A_POOL = 50
 IGNORED = -100
 """The label that the loss leaves out."""
 
@@ -31,6 +33,19 @@ def load_columns(folder: Path, part: str) -> dict[str, Ragged]:
     with safe_open(folder / "tokens.safetensors", "numpy") as file:
         names = [name for name in sorted(file.keys()) if name.startswith(part) and not name.endswith(".offsets")]
         return {name.split("/")[1]: Ragged(file.get_tensor(name), file.get_tensor(f"{name}.offsets")) for name in names}
+
+
+def by_length(order: list[int], length: Callable[[int], int], size: int) -> list[int]:
+    """Sorts pools of the order into batches of `size`, which come in an order of their own. A short one stays last."""
+    result: list[int] = []
+    for start in range(0, len(order), _BATCHES_IN_A_POOL * size):
+        pool = order[start : start + _BATCHES_IN_A_POOL * size]
+        whole = len(pool) - len(pool) % size
+        ranked = sorted(pool[:whole], key=length)
+        batches = [ranked[first : first + size] for first in range(0, whole, size)]
+        random.Random(str(pool)).shuffle(batches)
+        result += [index for batch in batches for index in batch] + pool[whole:]
+    return result
 
 
 def pad(rows: Iterable[np.ndarray], value: int, width: int | None = None) -> torch.Tensor:

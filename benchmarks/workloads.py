@@ -1,4 +1,4 @@
-"""Measures every performance target in docs/performance.md: python benchmarks/targets.py --data FOLDER
+"""What Parity costs on the built-in workloads: python benchmarks/workloads.py --data FOLDER
 
 Run it on an idle machine. Each ratio comes from runs that take turns, round after round. `base` needs 20 GB of memory.
 """
@@ -36,10 +36,10 @@ class Options:
     """steps: step times on the small model. whole: whole commands. base, equivalent: those on BERT-base."""
 
 
-def show(measure: str, mine: list[float], theirs: list[float], target: str) -> None:
+def show(measure: str, mine: list[float], theirs: list[float]) -> None:
     found = ratio(mine, theirs)
     figures = f"{found['ratio']:.3f} ({found['low']:.3f} to {found['high']:.3f})"
-    print(f"{measure}: {figures}; {median(mine):.4g} to {median(theirs):.4g}; target {target}", flush=True)
+    print(f"{measure}: {figures}; {median(mine):.4g} to {median(theirs):.4g}", flush=True)
 
 
 def take_turns(sides: dict[str, Side], rounds: int, warm_up: int, work: Path) -> dict[str, list[Timing]]:
@@ -51,28 +51,31 @@ def take_turns(sides: dict[str, Side], rounds: int, warm_up: int, work: Path) ->
     return timings
 
 
-def show_recorder(timings: dict[str, list[Timing]], model: str, target: str) -> None:
+def show_recorder(timings: dict[str, list[Timing]], model: str) -> None:
     both = timings["recorded"], timings["bare"]
     assert len({digest for runs in both for run in runs for digest in run.weights}) == 1, "recording changed the run"
-    show(f"recorded step to unrecorded, {model} (s)", step_medians(both[0]), step_medians(both[1]), target)
+    show(f"recorded step to unrecorded, {model} (s)", step_medians(both[0]), step_medians(both[1]))
     inside = median(seconds for run in both[0] for seconds in run.recording)
     print(f"time inside the recorder, {model}: {inside * 1000:.1f} ms an update")
     mine, theirs = ([max(run.memory) / 1e6 for run in runs] for runs in both)
-    show(f"recorded memory to unrecorded, {model} (MB)", mine, theirs, "1.05")
+    show(f"recorded memory to unrecorded, {model} (MB)", mine, theirs)
 
 
 def steps(recipe: RecipeOptions, rounds: int, work: Path) -> None:
     recipe = replace(recipe, max_steps=65, eval_limit=32)
     sides = three_sides(Training.prepare("mrpc", recipe))
     sides["recorded"] = sides["bare"]
-    for name, changed in {"original": recipe.with_values(padding="max"), "tuned": replace(recipe, fused=True)}.items():
+    for name, changed in {
+        "original": recipe.with_values(padding="max"),
+        "tuned": recipe.with_values(fused=True, group_by_length=True),
+    }.items():
         sides[name] = three_sides(Training.prepare("mrpc", changed))["accelerate"]
     timings = take_turns(sides, rounds, 5, work)
     medians = {name: step_medians(runs) for name, runs in timings.items()}
     for name in ("lightning", "accelerate"):
-        show(f"{name} step to bare (s)", medians[name], medians["bare"], "1.05")
-    show_recorder(timings, "small BERT", "1.05")
-    show("original step to --padding longest --fused (s)", medians["original"], medians["tuned"], "1.8 or more")
+        show(f"{name} step to bare (s)", medians[name], medians["bare"])
+    show_recorder(timings, "small BERT")
+    show("original step to --padding longest --fused --group-by-length (s)", medians["original"], medians["tuned"])
 
 
 def seconds(work: Path, *words: object) -> float:
@@ -89,10 +92,10 @@ def whole(recipe: RecipeOptions, rounds: int, work: Path) -> None:
         bare.append(seconds(work, *torchrun, "mrpc", *recipe.words()))
         ours.append(seconds(work, "parity", "run", "mrpc", *recipe.words()))
         bare[-1] += seconds(work, *torchrun, "mrpc", *recipe.words())
-    show("parity run to two bare runs (s)", ours, bare, "1.10")
+    show("parity run to two bare runs (s)", ours, bare)
     traces = ["runs/run-1/lightning", "runs/run-1/accelerate"]
-    for words, target in ((["--help"], 0.5), (["compare", *traces], 1)):
-        print(f"parity {words[0]}: {median(seconds(work, 'parity', *words) for _ in range(5)):.2f} s; target {target}")
+    for words in (["--help"], ["compare", *traces]):
+        print(f"parity {words[0]}: {median(seconds(work, 'parity', *words) for _ in range(5)):.2f} s")
 
 
 def base(recipe: RecipeOptions, rounds: int, work: Path) -> None:
@@ -100,9 +103,9 @@ def base(recipe: RecipeOptions, rounds: int, work: Path) -> None:
     bare = three_sides(Training.prepare("mrpc", replace(recipe, preset="full", max_steps=updates, eval_limit=2)))[
         "bare"
     ]
-    show_recorder(take_turns({"bare": bare, "recorded": bare}, rounds, 1, work), "BERT-base", "1.02")
+    show_recorder(take_turns({"bare": bare, "recorded": bare}, rounds, 1, work), "BERT-base")
     lines = (work / "trace-0/rank-0.jsonl").read_bytes().splitlines()
-    print(f"trace on BERT-base: {max(map(len, lines[2 : 1 + updates])) / 1000:.1f} KB an update and rank; target 16")
+    print(f"trace on BERT-base: {max(map(len, lines[2 : 1 + updates])) / 1000:.1f} KB an update and rank")
 
 
 def watched(work: Path, *words: str) -> tuple[float, int, str]:
@@ -130,8 +133,8 @@ def equivalent(recipe: RecipeOptions, rounds: int, work: Path) -> None:
     lines = (shlex.join([*side, "--out={out}"]) for side in sides)
     took, peak, printed = watched(work, sys.executable, "-m", "parity", "diff", "--equivalent", *lines)
     both, most = sum(run[0] for run in plain), max(run[1] for run in plain)
-    print(f"{printed}--equivalent to two plain runs: {took / both:.2f}; {took:.0f} s to {both:.0f} s; target 3")
-    print(f"its memory to theirs: {peak / most:.2f}; {peak / 1e6:.0f} MB to {most / 1e6:.0f} MB; target 1.5")
+    print(f"{printed}--equivalent to two plain runs: {took / both:.2f}; {took:.0f} s to {both:.0f} s")
+    print(f"its memory to theirs: {peak / most:.2f}; {peak / 1e6:.0f} MB to {most / 1e6:.0f} MB")
 
 
 def main(options: Options) -> None:
