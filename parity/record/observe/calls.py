@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import Counter
 from typing import Any
 
@@ -144,10 +145,20 @@ class Call:
             unknown = (Field("last", tensor, self.evaluates, True) for _, tensor in readable([last], widen=True))
             self.last = known[0] if known else next(unknown, None)
         reached = self.reached
+
+        def hook(gradient: torch.Tensor) -> None:
+            reached.append(True)
+
+        self._hook = weakref.ref(hook)
         for _, tensor in given:
             if tensor.grad_fn is not None:
-                tensor.register_hook(lambda _: reached.append(True))
+                tensor.register_hook(hook)
         return [tensor for _, tensor in given]
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether its graph has been freed with no backward pass through it."""
+        return not self.reached and self._hook() is None
 
     def has_other_batch_than(self, others: list[Call]) -> bool:
         """A field such as an all-ones mask is the same in many batches, so sharing one input shows nothing."""

@@ -9,6 +9,8 @@ from .signs import Evaluated
 
 # Passes without gradients wait this long to show whether they were part of a training step, as a teacher's are.
 _LOOKBACK = 16
+_SPENT_LOOKBACK = 512
+"""The same for those whose graphs are gone, as in an evaluation without no_grad."""
 
 
 class Passes:
@@ -29,6 +31,12 @@ class Passes:
         self.pending.append(call)
         if len(self.pending) > _LOOKBACK and not self.pending[-_LOOKBACK - 1].grad:
             self._evaluated(self.pending.pop(-_LOOKBACK - 1))
+        if (
+            not self._like_format_1
+            and len(self.pending) > _SPENT_LOOKBACK
+            and self.pending[-_SPENT_LOOKBACK - 1].is_spent
+        ):
+            self._evaluated(self.pending.pop(-_SPENT_LOOKBACK - 1))
 
     def behind_backward(self) -> list[Call]:
         """Takes out the calls that a backward pass has come through, with those that fed them."""
