@@ -104,7 +104,8 @@ class Recorder:
     def _choose_scheme(self) -> None:
         """By where the model is, until the trace is begun."""
         own = "xxh3" if PLACEMENT.kind in (None, "cpu") else "folded"
-        name = self.settings.get("scheme") or os.environ.get("PARITY_DIGESTS") or own
+        asked = self.settings.get("scheme") or os.environ.get("PARITY_DIGESTS")
+        name = asked if asked in ("xxh3", "folded") else own
         if name != SCHEME.name and not self.session.writer:
             SCHEME.name = name
             self.census.note_initial([entry for entry in self.census.entries if entry.initial])
