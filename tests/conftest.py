@@ -1,3 +1,4 @@
+import collections
 import functools
 import json
 import os
@@ -29,6 +30,16 @@ def pytest_configure(config):
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests have more ranks than a machine may have GPUs.
+
+
+def pytest_collection_modifyitems(items):
+    """Of a thorough test, `make test` runs the first `after` rows."""
+    rows = collections.Counter()
+    for item in () if os.environ.get("PARITY_THOROUGH") else items:
+        if (marker := item.get_closest_marker("thorough")) and not item.get_closest_marker("slow"):
+            rows[item.function] += 1
+            if rows[item.function] > marker.kwargs.get("after", 0):
+                item.add_marker(pytest.mark.skip("set PARITY_THOROUGH to run this"))
 
 
 def pytest_runtest_setup(item):

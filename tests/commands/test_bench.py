@@ -50,6 +50,7 @@ def time_scripts(folder, take_turns, *names):
     return Timer(folder, ranks=1, warm_up=1, timeout=120, take_turns=take_turns).time(sides)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("take_turns", "order"), [(True, "abaaabbbaabb"), (False, "aaaaaabbbbbb")])
 def test_only_one_side_runs_at_a_time(tmp_path, take_turns, order):
     timings = time_scripts(tmp_path, take_turns, "a", "b")
@@ -64,6 +65,7 @@ def test_a_crash_does_not_leave_the_others_waiting(tmp_path):
     assert set(psutil.Process().children()) <= before
 
 
+@pytest.mark.thorough
 def test_bench_times_three_backends():
     result = cli("bench", "mrpc", "--preset", "offline", "--rounds", 2, "--max-steps", 12, "--json").json
     assert result["verdict"] == "identical"
@@ -91,6 +93,7 @@ for batch in torch.utils.data.DataLoader(data, 4) if "loader" in sys.argv else d
 """
 
 
+@pytest.mark.thorough
 def test_bench_times_commands_and_says_whether_they_did_the_same_work():
     Path("train.py").write_text(TRAINS)
     commands = [f"python train.py {words}" for words in ("0.1 loader", "0.1", "0.2 loader <b>")]

@@ -30,7 +30,8 @@ def test_the_main_command_with_no_hub():
     done = cli("mrpc", "--devices", 2, "--junit", "ci/junit.xml", module="parity.run")
     assert "IDENTICAL: 52 updates on 2 ranks" in done.stdout
     assert "generated from the seed (offline preset)" in done.stdout
-    assert ElementTree.parse("ci/junit.xml").getroot().attrib == {"tests": "1", "failures": "0", "errors": "0"}
+    counts = ElementTree.parse("ci/junit.xml").getroot().attrib
+    assert (float(counts.pop("time")) > 0, counts) == (True, {"tests": "1", "failures": "0", "errors": "0"})
     assert "IDENTICAL" in Path("runs/run-1/report.html").read_text()
     result = json.loads(Path("runs/run-1/result.json").read_text())
     assert result["metrics"]["lightning"] == result["metrics"]["accelerate"] != {}
@@ -103,6 +104,7 @@ def test_the_readme_example_is_diagnosed_and_mended(monkeypatch, tmp_path):
     assert cli(*words[:2], "python mended.py", "--json").json["verdict"] == "identical"
 
 
+@pytest.mark.thorough
 def test_every_launcher_is_recorded():
     launchers = {
         "torchrun": [
@@ -215,6 +217,7 @@ def test_two_runs_cannot_share_a_save_prefix():
     assert "models/mine is in use by a run that is still going" in done.stderr
 
 
+@pytest.mark.thorough
 def test_a_hang_is_inconclusive():
     result = cli("record", "--timeout", 20, "--json", "--", "python", *script(TORCH, "hangs"), expect=3).json
     assert "no progress for 20 s" in result["reason"]
@@ -234,6 +237,7 @@ def test_a_crash_is_inconclusive_and_a_command_is_not_a_shell():
     assert not Path("sprung").exists()
 
 
+@pytest.mark.thorough
 def test_a_diverged_run_is_ended_early():
     Path("long.py").write_text(
         "import sys, time, torch\ntorch.manual_seed(0)\nnet = torch.nn.Linear(2, 1)\n"
@@ -245,16 +249,19 @@ def test_a_diverged_run_is_ended_early():
     assert (result["findings"][0]["cause"], "--keep-going" in result["notes"][0]) == ("learning-rate", True)
 
 
+@pytest.mark.thorough
 def test_replay_from_the_command_line():
     commands = command(TORCH, "unseeded", "tutorial"), command(TORCH, "unseeded", "tutorial", "again")
     assert "--replay" in cli("diff", *commands, "--max-steps", 1, expect=1).stdout
     assert "Neutralised: initial-weights" in cli("diff", "--replay", *commands).stdout
 
 
+@pytest.mark.thorough(after=1)
 @pytest.mark.parametrize("blow", ["interrupt", "kill a rank", "kill the launcher"])
 def test_no_process_is_left_behind(blow):
     process = launch("run", *OFFLINE, "--epochs", 10_000, "--out", "out")
-    wait_for("out/accelerate/rank-0.jsonl", process)
+    for side in ("lightning", "accelerate"):
+        wait_for(f"out/{side}/rank-0.jsonl", process)
     family = process.children(recursive=True)
     ranks = [member for member in family if member.ppid() != process.pid]
     if blow == "kill a rank":
@@ -267,6 +274,7 @@ def test_no_process_is_left_behind(blow):
     assert bool(re.search(r"rank 0 was killed by SIGKILL.*Log: out/logs", out)) == (blow == "kill a rank")
 
 
+@pytest.mark.thorough
 def test_a_backend_alone_with_the_original_flags_then_resumed_under_torchrun():
     flags = "--preset offline --save_prefix mine --optimizer adafactor --batch_size 8 --epochs 1 --max_checkpoints 2"
     flags += " --num_workers 0 --save_steps 2 --loss_steps 3 --learning_rate 0.01 --devices 2"
@@ -282,6 +290,7 @@ def test_a_backend_alone_with_the_original_flags_then_resumed_under_torchrun():
     assert max(os.listdir("models/mine")) == "step-00000026"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_two_machines(devices):
     with socket.socket() as probe:

@@ -57,6 +57,7 @@ def test_a_cgroup_limits_the_cores(tmp_path, monkeypatch, files, limit):
     assert cores(tmp_path, tmp_path / "own") == limit
 
 
+@pytest.mark.thorough
 def test_an_inherited_rank_is_not_ours(monkeypatch):
     job = {"RANK": 3, "WORLD_SIZE": 8, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "SLURM_PROCID": 3}
     for name, value in (job | {"SLURM_NTASKS": 8, "SLURM_JOB_NAME": "job", "SLURM_LOCALID": 3}).items():

@@ -36,11 +36,12 @@ def test_the_life_of_a_baseline():
     assert (result["findings"][0]["cause"], result["differences"]["versions"]["torch"][0]) == ("optimizer", "1.0")
     result = check("rounding", expect=1)
     assert result["findings"][0]["cause"] == "topology"
-    assert "threads was 64 and is now 1" in result["notes"][0]
-    assert "--rtol" in result["notes"][0]
+    assert result["notes"][0].endswith("would pass.")
+    assert "threads was 64 and is now 1" in result["notes"][1]
     assert check("rounding", options=["--rtol", "1e-3"])["verdict"] == "close"
 
 
+@pytest.mark.thorough
 def test_a_workloads_baseline_holds_both_backends():
     words = ["check", "polarity", "--preset", "offline", "--max-steps", 3, "--baseline", "base.jsonl", "--json"]
     cli(*words, "--update")
@@ -51,6 +52,7 @@ def test_a_workloads_baseline_holds_both_backends():
     ]
 
 
+@pytest.mark.thorough
 def test_the_pytest_plugin(pytester):
     plain, changed = (json.dumps(["python", *script(TORCH, *changes)]) for changes in ((), ("no-clipping",)))
     pytester.makepyfile(f"""

@@ -36,6 +36,7 @@ def said(result):
     return " ".join(render(result).split())
 
 
+@pytest.mark.thorough(after=3)
 @pytest.mark.parametrize(
     ("a", "b"),
     [
@@ -79,6 +80,7 @@ def test_the_same_training_is_equivalent(tmp_path, a, b):
     assert 0 < sharpness.smallest_fault < (0.3 if coarse else 1e-4)
 
 
+@pytest.mark.thorough(after=5)
 @pytest.mark.parametrize(
     ("a", "b", "causes", "update", "text"),
     [
@@ -173,6 +175,7 @@ def test_deepspeed(monkeypatch, words, expected):
     assert not result.warnings
 
 
+@pytest.mark.thorough
 def test_the_command_line_and_its_reports():
     example = ROOT / "examples/scaled.py"
     sides = f"python {example}", on_ranks(2, example, "--fsdp")

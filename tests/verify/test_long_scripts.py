@@ -58,6 +58,7 @@ def test_check_takes_its_limit_from_the_baseline():
         assert (result.verdict, result.updates) == ("identical", updates)
 
 
+@pytest.mark.thorough
 def test_scripts_that_only_predict():
     sound, changed = (command("repos/only_predicts.py", name) for name in ("none", "tanh"))
     done = cli("diff", "--inference", sound, sound)

@@ -135,3 +135,8 @@ def test_an_allowance_that_cannot_be_isolated_is_refused_before_any_run(allowed)
     with pytest.raises(parity.UsageError, match=r"cannot be isolated|takes a cause"):
         parity.diff("python -V", "python -V", allow=allowed)
     assert not Path("runs").exists()
+
+
+def test_lines_that_read_alike_send_the_reader_to_what_they_call(tmp_path):
+    result = forked.diff(script("images_torch.py"), script("images_torch.py", "other-activation"), tmp_path, Rules())
+    assert "build the same module" in result.findings[0].fix

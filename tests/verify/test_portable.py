@@ -24,6 +24,7 @@ def check(*changes, options=(), expect=0):
     return cli(*words, expect=expect).json
 
 
+@pytest.mark.thorough
 @vectorised
 @pytest.mark.parametrize("changes", [[], slow(["adam"]), *(slow([f"seed={seed}"]) for seed in range(1, 4))], ids=str)
 def test_a_portable_baseline_travels(monkeypatch, changes):
@@ -38,6 +39,7 @@ def test_a_portable_baseline_travels(monkeypatch, changes):
     assert check(*changes, "smoothing=0.05", "threads=2", expect=1)["findings"][0]["cause"] == "loss"
 
 
+@pytest.mark.thorough
 @vectorised
 def test_other_hardware_is_named_where_the_starting_weights_show_it(monkeypatch):
     check(options=["--update", "--max-steps", 2])

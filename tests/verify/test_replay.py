@@ -43,6 +43,7 @@ def test_default_samplers_on_two_ranks(tmp_path):
     assert (result.verdict, result.ranks) == ("identical", 2), render(result)
 
 
+@pytest.mark.thorough(after=5)
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
@@ -131,6 +132,7 @@ def test_another_distribution_is_not():
     assert not any(same_distribution(a, other) for other in (b * 1.2, b + 0.3, uniform, torch.zeros(5000)))
 
 
+@pytest.mark.thorough(after=1)
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [

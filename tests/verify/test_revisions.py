@@ -126,6 +126,7 @@ def test_a_commit_that_reads_the_working_tree_proves_nothing():
     assert "it read numbers.txt from the working tree" in parity.diff("python train.py", rev="main").reason
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("change", "status"), [("ReLU", 1), ("NoSuchLayer", 3)])
 def test_bisect_finds_the_commit(change, status):
     git("tag", "v1.0")
@@ -149,6 +150,7 @@ for number, x in enumerate(torch.utils.data.DataLoader(torch.arange(36.0).sin().
 """
 
 
+@pytest.mark.slow
 def test_equivalence_across_commits(parity):
     commits = []
     for window, divisor in ((1, 1), (3, 3), (3, 1)):

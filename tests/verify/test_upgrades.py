@@ -169,6 +169,7 @@ def test_what_cannot_be_installed_is_explained(index, monkeypatch):
                 ask()
 
 
+@pytest.mark.thorough
 def test_bisect_steps_round_broken_releases(index):
     result = cli(
         "bisect", "--package", "knob", "--good", "1.0", "--bad", "1.6", "--json", "--", "python", "train.py", expect=1
@@ -186,6 +187,7 @@ def test_a_package_that_is_not_the_one_imported_proves_nothing(index):
     assert "never imported" in result["reason"]
 
 
+@pytest.mark.thorough
 def test_a_change_in_preparing_data_is_caught_on_both_backends(index):
     installed = distribution("datasets")
     files = {

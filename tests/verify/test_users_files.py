@@ -49,6 +49,7 @@ def test_reruns_are_undone():
     assert names() == expected.split()
 
 
+@pytest.mark.thorough
 def test_a_replay_is_undone():
     result = parity.diff("python finally_saves.py none", "python finally_saves.py tanh", replay=True, max_steps=20)
     assert outcome(result) == ("diverged", "forward", 1), render(result)
@@ -68,6 +69,7 @@ def test_a_rerun_is_undone_even_if_parity_is_killed():
     assert_marks_of_first_starts()
 
 
+@pytest.mark.thorough
 def test_what_a_shell_writes_is_put_back_or_not_risked():
     Path("run.sh").write_text(
         'rm -rf "out-$1"; mkdir "out-$1"; date +%N >> starts; python quick.py "$1" > "out-$1/log"'
@@ -148,6 +150,7 @@ def test_a_rerun_makes_no_run_in_wandb_or_mlflow(monkeypatch):
     assert len(list(Path("wandb").glob("offline-run-*"))) == 1
 
 
+@pytest.mark.thorough
 def test_a_script_that_resumes_from_an_earlier_start_is_inconclusive():
     result = parity.diff(*["python resumes_itself.py mine"] * 2, max_steps=12)
     assert (outcome(result)[:2], result.findings[0].subject) == (("inconclusive", "leftover-files"), "mine/last.pt")
@@ -216,6 +219,7 @@ def test_a_trainer_under_a_shell_ends_when_parity_is_killed():
     assert survivors([trainer]) == []
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("options", "number", "status"), [(["--transparent"], signal.SIGUSR1, 75), ([], signal.SIGTERM, 143)]
 )

@@ -33,6 +33,7 @@ def train_all(tmp_path, workload, packages=PACKAGES, saving=None, **options):
     return result
 
 
+@pytest.mark.thorough(after=2)
 @pytest.mark.parametrize("devices", [1, 2, slow(3), slow(4)])
 @pytest.mark.parametrize(
     ("workload", "metric", "learned"), [("mrpc", "f1", 0.9), ("polarity", "accuracy", 0.9), ("kgt5", "hits@1", 0.15)]
@@ -44,6 +45,7 @@ def test_identical_on_any_number_of_ranks(tmp_path, workload, metric, learned, d
     assert result.metrics["a"][metric] > learned
 
 
+@pytest.mark.thorough(after=1)
 @pytest.mark.parametrize(
     ("workload", "devices", "options"),
     [
@@ -112,7 +114,7 @@ def test_accelerate_refuses_ranks_that_would_train_apart(tmp_path):
     ("workload", "metric", "least", "examples"),
     [
         ("mrpc", "accuracy", 0.685, 408),
-        ("polarity", "accuracy", 0.74, 1067),
+        slow("polarity", "accuracy", 0.74, 1067),
         pytest.param("kgt5", "hits@1", 0.02, 3654, marks=pytest.mark.slow),
     ],
 )

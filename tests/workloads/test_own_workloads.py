@@ -39,6 +39,7 @@ def line_of(text):
     return next(number for number, line in enumerate(Path("mine.py").read_text().splitlines(), 1) if text in line)
 
 
+@pytest.mark.thorough(after=1)
 @pytest.mark.parametrize(
     ("workload", "options"),
     [
@@ -68,6 +69,7 @@ def test_one_backend_resumes_the_other_exactly(tmp_path, workload, updates):
         assert train(reader, resumed, tmp_path / f"resumed-{reader}") == expected[0]
 
 
+@pytest.mark.thorough
 def test_a_resume_holds_the_file_to_its_checkpoint(tmp_path):
     plan = make_plan(edited(), recipe_options(max_steps=2, threads=1, width=4))
     train("accelerate_impl", plan, tmp_path / "out")
@@ -169,6 +171,7 @@ def test_own_options_reach_each_command():
     assert "Channels in each convolution" in cli("run", EXAMPLE, "--help").stdout
 
 
+@pytest.mark.slow
 def test_a_baseline_of_one():
     shutil.copy(TOWERS, "towers.py")
     assert cli("check", "towers.py", "--baseline", "base.jsonl", "--update", "--json").json["workload"] == "Towers"

@@ -46,6 +46,7 @@ def ending(out):
     return store.file_digest(out / "model/model.safetensors"), result["updates"], result["metrics"], epochs
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("workload", "options", "mid_epoch", "epoch_end"),
     [

@@ -40,6 +40,8 @@ def _by_operation(operation: Evidence | None, cause: str) -> str | None:
             return "initialiser"
         case patterns.OtherArguments() | patterns.OtherOperand():
             return "same-arguments"
+        case patterns.OtherOperation(operations=(mine, theirs)) if mine.source and mine.source == theirs.source:
+            return "same-module"
         case patterns.OtherOperation() | patterns.OtherWriters():
             return "same-operation"
     return None
