@@ -20,7 +20,7 @@ from parity.errors import UsageError
 from parity.workloads.interface import Workload
 from parity.workloads.recipe import Recipe
 
-_FRAMEWORKS = ("torch", "lightning", "accelerate", "torchmetrics", "transformers", "safetensors")
+_FRAMEWORKS = ("torch", "lightning", "accelerate", "torchmetrics", "transformers")
 BUILT_IN = {
     "mrpc": "parity.workloads.mrpc:Mrpc",
     "polarity": "parity.workloads.polarity:Polarity",

@@ -163,5 +163,14 @@ def test_the_tool_alone_diffs_scripts_of_another_environment():
     assert not any(Path("alone").glob("lib/*/site-packages/torch"))
     sides = [shlex.join([sys.executable, str(ROOT / "examples" / name)]) for name in ("original.py", "port.py")]
     assert cli("diff", *sides, "--json", expect=1, **alone).json["findings"][0]["cause"] == "learning-rate"
-    refusal = cli("run", "mrpc", expect=2, **alone).stderr
-    assert all(name in refusal for name in registry._FRAMEWORKS)
+    command = ["--max-steps", 2, "--", *shlex.split(sides[0])]
+    cli("record", "--out", "trace", *command, **alone)
+    cli("check", "--baseline", "base.jsonl", "--update", *command, **alone)
+    assert cli("compare", "base.jsonl", "trace", "--json", **alone).json["verdict"] == "identical"
+    for words in (
+        ["run", "mrpc"],
+        ["bench", "mrpc"],
+        ["upgrade", "--old", "a==1", "mrpc"],
+        ["run", ROOT / "examples/workload.py"],
+    ):
+        assert ", ".join(registry._FRAMEWORKS) in cli(*words, expect=2, **alone).stderr
