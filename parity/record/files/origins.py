@@ -11,7 +11,7 @@ CACHE, DOWNLOAD, LOG, OWN = "cache", "download", "log", "own"
 # These caches are keyed by all that they depend on, so they are never stale, and nobody's work.
 _CACHES = (
     "_frozen_importlib_external", "importlib._bootstrap_external", "torch._inductor", "torch._dynamo",
-    "torch.utils.cpp_extension", "triton", "numba", "matplotlib.font_manager", "filelock",
+    "torch.utils.cpp_extension", "triton", "numba", "matplotlib.font_manager", "filelock", "IPython.core.history",
     "multiprocessing.shared_memory", "transformers.dynamic_module_utils",
 )  # fmt: skip
 _DOWNLOADS = (
