@@ -129,9 +129,17 @@ def _drift(micro: MicroPair) -> float | None:
     return max(relative(a.sketch, b.sketch), by_loss)
 
 
+def _drift_by_the_setup(micro: MicroPair) -> float | None:
+    drift = _drift(micro)
+    return None if drift is None else micro.context.by_the_setup(drift)
+
+
 def _only_rounded(micro: MicroPair) -> bool:
-    context, distance = micro.context, _drift(micro)
-    if not context.envelope or distance is None or distance > (context.envelope.at(context.update).rtol or 0):
+    context = micro.context
+    if not context.envelope:
+        return False
+    distance = _drift(micro)
+    if distance is None or distance > (context.envelope.at(context.update).rtol or 0):
         return False
     context.leave("the bits of real-valued inputs, for which only the outputs vouch")
     return True
@@ -256,7 +264,7 @@ def batch(micro: MicroPair) -> Evidence | None:
         return _other_order(micro, "content", rows)
     partly_same = bool(contents(mine) & contents(theirs))
     drawn = not both_load and bool(other_states(a.drawn, b.drawn))
-    distance = None if (drift := _drift(micro)) is None else micro.context.by_the_setup(drift)
+    distance = _drift_by_the_setup(micro)
     if indexed or (partly_same and not drawn):
         unsure, ignored = [] if partly_same else ["data-order"], (_ignored(a, name), _ignored(b, name))
         if micro.context.both_current and None not in ignored and ignored[0] != ignored[1]:
@@ -276,7 +284,7 @@ def model_inputs(micro: MicroPair) -> Evidence | None:
     mine, theirs = micro.a.input_fields(), micro.b.input_fields()
     name, rows = _odd_fields(mine, theirs)
     if rows and micro.inputs_differ_first and not _only_rounded(micro):
-        distance = None if (drift := _drift(micro)) is None else micro.context.by_the_setup(drift)
+        distance = _drift_by_the_setup(micro)
         return ChangedInTheStep(micro.number, subject=name, rows=rows, distance=distance, focus=Focus.FORWARD)
     if micro.outputs == "differ" and len(mine) != len(theirs) and not micro.a.lasts:
         names = [", ".join(field.name for field in fields) for fields in (mine, theirs)]

@@ -21,7 +21,7 @@ is_transformed = _functorch.is_functorch_wrapped_tensor
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _COPY_BYTES = 1 << 26
 PROBE_ELEMENTS = 1024
-MAX_ROWS = 8192
+_MAX_ROWS = 8192
 
 
 class Unreadable(Exception):
@@ -162,11 +162,16 @@ def content_digest(tensor: torch.Tensor) -> int:
     return next(map(xxh3_64_intdigest, memories([tensor])))
 
 
+def count_rows(tensor: torch.Tensor) -> int:
+    """How many examples it is taken to hold."""
+    return len(tensor) if tensor.dim() and 0 < len(tensor) <= _MAX_ROWS else 1
+
+
 def row_digests(tensor: torch.Tensor) -> list[int]:
     """One digest for each example of a plain tensor. Integer rows lose their trailing zeros, which are padding."""
     tensor = to_host(tensor)
     memory = memory_of(tensor)
-    if not tensor.dim() or not len(memory) or len(tensor) > MAX_ROWS:
+    if not tensor.dim() or not len(memory) or len(tensor) > _MAX_ROWS:
         return [xxh3_64_intdigest(memory)]
     step = len(memory) // len(tensor)
     rows = (memory[start : start + step] for start in range(0, len(memory), step))

@@ -11,7 +11,7 @@ import torch
 
 from ...trace.format import PROJECTIONS
 from ..devices import matmul_precision
-from .digests import MAX_ROWS
+from .digests import count_rows
 
 WIDTH = 4096
 
@@ -49,7 +49,7 @@ def row_measures(tensor: torch.Tensor) -> list[list[float]]:
 
     Values are compressed by asinh first, so that a mask of -1e9 or -inf does not drown the others.
     """
-    count = len(tensor) if tensor.dim() and 0 < len(tensor) <= MAX_ROWS else 1
+    count = count_rows(tensor)
     rows, found = tensor.view(count, tensor.numel() // count), []
     width = min(WIDTH, rows.shape[1])
     projections = projections_for(width, tensor.device)

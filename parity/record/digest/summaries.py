@@ -9,9 +9,9 @@ import torch
 from ...trace.format import Summary, hexed
 from . import folding, hashing
 from .digests import (
-    MAX_ROWS,
     PROBE_ELEMENTS,
     Unreadable,
+    count_rows,
     digests,
     has_sparse_rows,
     is_plain,
@@ -68,12 +68,8 @@ def probe(tensors: Sequence[torch.Tensor]) -> Later[str | None]:
 
 def stays(tensor: torch.Tensor) -> bool:
     """Whether a plain output is too wide to bring to the host, as a language model's logits are."""
-    return SCHEME.folds and tensor.is_floating_point() and tensor.numel() >= PROBE_ELEMENTS * _count_rows(tensor)
-
-
-def _count_rows(tensor: torch.Tensor) -> int:
-    return len(tensor) if tensor.dim() and 0 < len(tensor) <= MAX_ROWS else 1
+    return SCHEME.folds and tensor.is_floating_point() and tensor.numel() >= PROBE_ELEMENTS * count_rows(tensor)
 
 
 def output_rows(tensor: torch.Tensor) -> list[int]:
-    return digests_later(tensor.view(_count_rows(tensor), -1).unbind())() if stays(tensor) else row_digests(tensor)
+    return digests_later(tensor.view(count_rows(tensor), -1).unbind())() if stays(tensor) else row_digests(tensor)

@@ -9,7 +9,10 @@ from ..digest.shards import local
 from ..observe.entries import Entry
 
 _SHARE = 2e-6
-"""Sixteen last places of a float32. One is too few to push across a ReLU's kink all that other kernels may."""
+"""Sixteen last places of a float32. One is too few to push across a ReLU's kink all that other kernels may.
+
+It is applied whenever starting values are noted: when a model is met, and again at its first training call.
+"""
 
 
 class Nudging(Companion):

@@ -132,7 +132,7 @@ class Call:
         self._note_layer(module, None, output)
         given = list(leaves(output))
         found = readable(given, widen=True)
-        self.outputs = [Field(name, tensor, self.evaluates, True) for name, tensor in found]
+        self.outputs = [Field(name, tensor, self.evaluates, output=True) for name, tensor in found]
         self.python_outputs = [Field(*item, measure=True) for item in values(output)] if self.evaluates else []
         self.sketches = [
             sketch for _, sketch in summarise([t for _, t in found if t.dim()] or [t for _, t in found], False)
@@ -142,7 +142,7 @@ class Call:
         if last:
             same = next((name for name, tensor in given if tensor is last[1]), None)
             known = [field for field in self.outputs if field.name == same]
-            unknown = (Field("last", tensor, self.evaluates, True) for _, tensor in readable([last], widen=True))
+            unknown = (Field("last", tensor, self.evaluates, output=True) for _, tensor in readable([last], widen=True))
             self.last = known[0] if known else next(unknown, None)
         reached = self.reached
 
