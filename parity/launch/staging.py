@@ -15,6 +15,14 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 def _lay_out(folder: Path, files: dict[str, bytes]) -> None:
+    """One command at a time: each would take the folders that the other makes and removes for damage."""
+    from filelock import FileLock
+
+    with FileLock(cache_folder("") / "staging.lock"):
+        _mend(folder, files)
+
+
+def _mend(folder: Path, files: dict[str, bytes]) -> None:
     """File by file, so that a damaged copy is mended, and another run can be using the rest meanwhile."""
     for name, content in files.items():
         path = folder / name

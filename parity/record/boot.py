@@ -17,6 +17,7 @@ def _import_xxhash(settings: dict[str, Any]) -> None:
     import sysconfig
 
     folder = os.path.join(settings["libraries"], str(sysconfig.get_config_var("EXT_SUFFIX")).strip("."))
+    was_there = os.path.isdir(folder)
     try:
         _import_from(folder)
     except Exception:  # There is none yet, or it is damaged.
@@ -24,7 +25,8 @@ def _import_xxhash(settings: dict[str, Any]) -> None:
         import shutil
         import subprocess
 
-        shutil.rmtree(folder, ignore_errors=True)
+        if was_there:  # One that has come since is another rank's, and in use.
+            shutil.rmtree(folder, ignore_errors=True)
         scratch = f"{folder}.{os.getpid()}"
         command = [*settings["installer"], "--quiet", "--python", sys.executable, "--target", scratch, "xxhash"]
         subprocess.run(command, check=True, env={**os.environ, "PARITY_RECORD": ""}, stdout=subprocess.DEVNULL)
