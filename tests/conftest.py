@@ -30,6 +30,7 @@ def pytest_configure(config):
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests have more ranks than a machine may have GPUs.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # As users have it, and each process starts sooner.
 
 
 def pytest_collection_modifyitems(items):
