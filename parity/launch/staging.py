@@ -15,7 +15,7 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 def _lay_out(folder: Path, files: dict[str, bytes]) -> None:
-    """One command at a time: each would take the folders that the other makes and removes for damage."""
+    """One command at a time: a folder that another has just made or removed would look like damage."""
     from filelock import FileLock
 
     with FileLock(cache_folder("") / "staging.lock"):
