@@ -53,8 +53,7 @@ def _rank(words, env, work, settings):
     try:
         if words[0].endswith(".py"):
             sys.path.insert(0, os.path.dirname(words[0]))
-            # Kept until exit, as a real script's are: freeing DDP while gloo is still busy can deadlock.
-            _GLOBALS.append(runpy.run_path(words[0], run_name="__main__"))
+            _GLOBALS.append(runpy.run_path(words[0], run_name="__main__"))  # Until exit, as a real script's.
         else:
             runpy.run_module(words[0], run_name="__main__")
     except Exception as error:
@@ -98,8 +97,8 @@ def record(words, folder, ranks=None, label=None, env=None, **settings):
     trace, work = folder / "trace", folder / "work"
     trace.mkdir(parents=True)
     settings = {"trace": str(trace), "pulse": str(work), **settings}
-    clean = finish(start(words, work, ranks, settings, {"PARITY_METRICS": work / "reported", **(env or {})}))
-    assert clean, (work / "log").read_text()[-1500:]
+    processes = start(words, work, ranks, settings, {"PARITY_METRICS": work / "reported", **(env or {})})
+    assert finish(processes), f"{processes}\n{(work / 'log').read_text()[-1500:]}"
     reported = take_metrics(work / "reported", trace)[0]
     label = label or Path(words[0]).name
     manifest = Manifest(label, list(map(str, words)), "finished", list(range(ranks or 1)), reported)

@@ -9,10 +9,14 @@ import os
 import sys
 import time
 import traceback
-from typing import Protocol
+import weakref
+from typing import Any, Protocol
+
+from torch.nn.parallel import DistributedDataParallel
 
 from ...trace.format import Record
 from .. import context
+from ..guard import Hook
 from ..session import Session
 from ..torch_guard import TorchGuard
 
@@ -34,10 +38,23 @@ class Watcher(Protocol):
     def end(self, ending: str) -> None: ...
 
 
+def _free_its_group_last(ddp: Any, /, *args: Any, **kwargs: Any) -> Hook:
+    """Or a script that frees DDP after destroy_process_group can hang there, with its training done.
+
+    A group's last owner waits for gloo's threads, which may need the GIL. DDP's reducer and logger keep the GIL as they
+    go, while the group's Python object lets go of it. The group lives no longer for this, as they own it anyway.
+    """
+    yield
+    for owner in filter(None, map(vars(ddp).get, ("reducer", "logger"))):
+        weakref.finalize(owner, lambda group: None, ddp.process_group).atexit = False
+
+
 class Lifetime:
     def __init__(self, recorder: Watcher) -> None:
         self.recorder, self.guard = recorder, TorchGuard(self.failed)
         self.guard.stop = self.stop_if_due
+        for builds in ("__init__", "__setstate__"):
+            self.guard.wrap(DistributedDataParallel, builds, _free_its_group_last)
         os.register_at_fork(after_in_child=self.forked)
         atexit.register(self.exiting)
         # multiprocessing's forked children skip atexit, and run its own finalizers instead.
