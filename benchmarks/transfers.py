@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from parity.record import hooks
+from parity.record.config import RecordConfig
 from parity.record.digest import digests, transfers
 
 copies: list[int] = []
@@ -22,7 +23,7 @@ def counted(tensor: torch.Tensor) -> torch.Tensor:
 if __name__ == "__main__":
     transfers.to_host = digests.to_host = counted
     with tempfile.TemporaryDirectory() as folder:
-        hooks.install({"trace": folder, "pulse": folder, "scheme": "folded"})
+        hooks.install(RecordConfig(trace=folder, pulse=folder, scheme="folded"))
         model = transformers.BertForSequenceClassification(transformers.BertConfig())
         optimizer, size = torch.optim.AdamW(model.parameters()), sum(each.nbytes for each in model.parameters())
         for _ in range(3):

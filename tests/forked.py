@@ -13,6 +13,7 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from parity.record.config import RecordConfig
 from parity.trace.manifest import take_metrics, write_manifest
 from parity.trace.reader import Trace
 from parity.trace.schema import Manifest
@@ -34,7 +35,7 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
-def _rank(words, env, work, settings):
+def _rank(words, env, work, config):
     os.environ.update(env)
     os.chdir(work)
     multiprocessing.set_start_method("fork", force=True)
@@ -45,10 +46,10 @@ def _rank(words, env, work, settings):
 
     torch.set_num_threads(1)
     torch.default_generator.seed()  # As in a new process.
-    if settings:
+    if config:
         from parity.record import hooks
 
-        hooks.install(settings)
+        hooks.install(config)
     sys.argv = words
     try:
         if words[0].endswith(".py"):
@@ -63,7 +64,7 @@ def _rank(words, env, work, settings):
         atexit._run_exitfuncs()
 
 
-def start(words, work, ranks=None, settings=None, env=None):
+def start(words, work, ranks=None, config=None, env=None):
     """Start a script or module: by itself, or as `ranks` processes with the environment that torchrun gives."""
     work.mkdir(parents=True, exist_ok=True)
     with socket.socket() as probe:
@@ -75,7 +76,7 @@ def start(words, work, ranks=None, settings=None, env=None):
     for rank in range(ranks or 1):
         own = (group | {"RANK": rank, "LOCAL_RANK": rank} if ranks else {}) | (env or {})
         own = {name: str(value) for name, value in own.items()}
-        processes.append(_CONTEXT.Process(target=_rank, args=(list(map(str, words)), own, work, settings)))
+        processes.append(_CONTEXT.Process(target=_rank, args=(list(map(str, words)), own, work, config)))
         processes[-1].start()
     return processes
 
@@ -93,16 +94,16 @@ def finish(processes, patience=240):
     return all(process.exitcode == 0 for process in processes)
 
 
-def record(words, folder, ranks=None, label=None, env=None, **settings):
+def record(words, folder, ranks=None, label=None, env=None, config=None, **changes):
     trace, work = folder / "trace", folder / "work"
     trace.mkdir(parents=True)
-    settings = {"trace": str(trace), "pulse": str(work), **settings}
-    processes = start(words, work, ranks, settings, {"PARITY_METRICS": work / "reported", **(env or {})})
+    config = replace(config or RecordConfig(), trace=str(trace), pulse=str(work), **changes)
+    processes = start(words, work, ranks, config, {"PARITY_METRICS": work / "reported", **(env or {})})
     assert finish(processes), f"{processes}\n{(work / 'log').read_text()[-1500:]}"
     reported = take_metrics(work / "reported", trace)[0]
     label = label or Path(words[0]).name
     manifest = Manifest(label, list(map(str, words)), "finished", list(range(ranks or 1)), reported)
-    manifest.max_steps, manifest.finish = settings.get("max_steps"), bool(settings.get("finish"))
+    manifest.max_steps, manifest.finish = config.max_steps, config.finish
     write_manifest(trace, manifest)
     return Trace.open(trace)
 
@@ -118,18 +119,20 @@ class Runner:
 
     def __init__(self, out, rules, ranks=None):
         self.out, self.rules, self.ranks, self.runs = out, rules, ranks, 0
+        self.config = RecordConfig(max_steps=rules.max_steps, layers_at=1)
         self.peers = type("Alone", (), {"count": 1})
 
     def let_read(self, side, earlier):
         """Every start may read any file here."""
 
-    def record(self, name, side, against=None, purpose="", **settings):
+    def record(self, name, side, config=None, against=None, purpose="", undone=False):
         from parity.verify.runner import Recorded
 
         self.runs += 1
-        settings = {"max_steps": self.rules.max_steps, "layers_at": 1, **settings}
         ranks = self.ranks[side.label] if isinstance(self.ranks, dict) else self.ranks
-        return Recorded(name, record(side.words, self.out / name, ranks, side.label, **settings), side)
+        return Recorded(
+            name, record(side.words, self.out / name, ranks, side.label, config=config or self.config), side
+        )
 
 
 def diff(a, b, out, rules, ranks=None, resumed=False):

@@ -17,6 +17,7 @@ from parity.errors import RunFailed
 from parity.launch.files.footprint import Care
 from parity.launch.sides import Side
 from parity.launch.watched import Places, Watched
+from parity.record.config import RecordConfig, TimingConfig, Turns
 from parity.storage import remove
 
 _WARM_UP = 5
@@ -78,17 +79,15 @@ class Timer:
         """A side that is named in `traces` is recorded too, so that the recorder's cost can be measured."""
         work, launched = self.out / "timed", {}
 
-        def start(name: str, turns: dict[str, str] | None) -> Watched:
+        def start(name: str, turns: Turns | None) -> Watched:
             folder, trace = work / name / "timings", (traces or {}).get(name)
             for made in filter(None, (folder, trace)):
                 made.mkdir(parents=True)
-            settings = {"module": "stopwatch", "timings": str(folder), "trace": trace and str(trace), "turns": turns}
-            users = {"stop_after": self.stop_after, "rerun": True} if self.care else {}
+            timing = TimingConfig(str(folder), turns, self.stop_after if self.care else None)
+            config = RecordConfig(timing=timing, trace=str(trace or ""), rerun=self.care is not None)
             log = self.out / "logs" / (f"{name}.log" if self.care else f"{name}-{self.ranks}.log")
             launched[name] = time.time()
-            return Watched(
-                sides[name], Places.beside(work / name / "out", log), settings | users, self.care, (work, log)
-            )
+            return Watched(sides[name], Places.beside(work / name / "out", log), config, self.care, (work, log))
 
         work.mkdir()
         if self.take_turns:

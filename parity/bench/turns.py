@@ -13,8 +13,9 @@ from pathlib import Path
 from parity.errors import RunFailed
 from parity.launch.process import supervise
 from parity.launch.watched import Watched
+from parity.record.config import Turns
 
-Start = Callable[[dict[str, str] | None], Watched]
+Start = Callable[[Turns | None], Watched]
 """Launches a side, given its place in the relay."""
 
 
@@ -56,7 +57,7 @@ def relay(starts: list[Start], ranks: int, folder: Path, timeout: float) -> None
                 while not select.select([pipe], [], [], 0.1)[0]:
                     watch()
                 os.read(pipe, 1)
-            sides.append(start({"wait": names[place], "wake": names[(place + 1) % len(names)]}))
+            sides.append(start(Turns(wait=names[place], wake=names[(place + 1) % len(names)])))
             stack.callback(sides[-1].close)
         for side, following in zip(sides, [*pipes[1:], []], strict=True):
             finish(side, timeout, watch)

@@ -3,36 +3,7 @@
 from dataclasses import dataclass, field
 
 from parity.compare.evidence import Found
-from parity.trace.schema import Spans, Value
-
-Share = tuple[int, str, int, int, int]
-"""Taped examples: the rank, the name of its batch, where they start and stop in that, and how many it has."""
-
-
-@dataclass
-class Script:
-    """What one rank is told: which taped tensors and batches stand for which of its own."""
-
-    tensors: dict[int, int] = field(default_factory=dict)
-    batches: dict[str, str] = field(default_factory=dict)
-    keeps: list[int] = field(default_factory=list)
-    """Tensors that keep their own starting values: what they hold when they first show is a result."""
-    window_lengths: list[int] = field(default_factory=list)
-    other_mode: list[int] = field(default_factory=list)
-    raw_gradients: bool = True
-    """Whether the first run's ranks agree on their gradients as soon as backward ends."""
-    sources: list[int] = field(default_factory=list)
-    """The taped ranks that it takes tensors from. The first gives it buffers and random states."""
-    random_state: bool = True
-    loose: dict[str, list[Share]] = field(default_factory=dict)
-    """By update and micro-batch: what is swapped where it enters the model."""
-    deals: dict[str, list[Share]] = field(default_factory=dict)
-    """For --equivalent, in place of `batches`."""
-    given: dict[int, list[tuple[Spans, dict[str, Value]]]] = field(default_factory=dict)
-    """By update: tensors, and the first run's rate or settings for them, where the user has allowed others."""
-    by_index: bool = True
-    copies: bool = False
-    """Whether it follows a tape of its own, and takes every field as it was."""
+from parity.trace.plan import RankPlan
 
 
 @dataclass(frozen=True)
@@ -44,7 +15,7 @@ class Neutralised:
 
 @dataclass
 class Alignment:
-    scripts: dict[int, Script] = field(default_factory=dict)
+    scripts: dict[int, RankPlan] = field(default_factory=dict)
     findings: list[Found] = field(default_factory=list)
     """Faults that show when each run is left to itself, and that replay would hide."""
     neutralised: dict[str, Neutralised] = field(default_factory=dict)

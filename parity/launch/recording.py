@@ -4,13 +4,13 @@ import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from parity.console import some
 from parity.launch.files.footprint import STRAY, Care
 from parity.launch.git import state_of
 from parity.launch.sides import Side
 from parity.launch.watched import Places, Watched
+from parity.record.config import RecordConfig
 from parity.record.files.journal import FETCHED
 from parity.record.files.origins import OWN
 from parity.storage import remove
@@ -35,15 +35,15 @@ class Recording(Watched):
         side: Side,
         trace: Path,
         places: Places,
-        settings: dict[str, Any],
+        config: RecordConfig,
         care: Care | None = None,
         leads: bool = True,
     ) -> None:
         self.trace, self._leads = trace, leads
         self.manifest = manifest = Manifest(side.label, side.words, "running", ranks=[], metrics=0)
-        manifest.max_steps = settings.get("max_steps")
-        manifest.finish, manifest.inference = bool(settings.get("finish")), bool(settings.get("inference"))
-        manifest.deterministic = bool(settings.get("deterministic"))
+        manifest.max_steps = config.max_steps
+        manifest.finish, manifest.inference = config.finish, config.inference
+        manifest.deterministic = config.deterministic
         if side.checkout and side.checkout.commit:
             manifest.commit = side.checkout.commit
         elif side.users:
@@ -51,10 +51,10 @@ class Recording(Watched):
         trace.mkdir(parents=True, exist_ok=True)
         if leads:
             write_manifest(trace, manifest)
-        folders = (settings.get("tape"), settings.get("measures"), (settings.get("operations") or {}).get("folder"))
+        folders = (config.measures, *(part.folder for part in (config.tape, config.operations) if part))
         ours = (trace, *map(Path, filter(None, (places.log, *folders))))
         try:
-            super().__init__(side, places, {"module": "hooks", "trace": str(trace), **settings}, care, ours)
+            super().__init__(side, places, replace(config, trace=str(trace)), care, ours)
         except BaseException:
             remove(places.scratch)
             raise

@@ -44,7 +44,7 @@ def stage_recorder() -> Path:
     """A folder for PYTHONPATH. Our own site-packages would shadow the versions under test."""
     sources = [
         *sorted(_PACKAGE.glob("record/**/*.py")),
-        *(_PACKAGE / f"trace/{name}.py" for name in ("__init__", "format", "writer")),
+        *(_PACKAGE / f"trace/{name}.py" for name in ("__init__", "format", "plan", "writer")),
     ]
     files = {f"_parity/{source.relative_to(_PACKAGE)}": source.read_bytes() for source in sources}
     files["_parity/__init__.py"] = b""

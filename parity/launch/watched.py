@@ -17,6 +17,7 @@ from parity.launch.files.footprint import Care, FileWatch, Footprint
 from parity.launch.process import Job
 from parity.launch.sides import Side
 from parity.launch.staging import search_path, stage_libraries, stage_recorder
+from parity.record.config import CheckoutConfig, RecordConfig
 from parity.storage import atomically, remove
 
 _SECONDS_FOR_A_PARENT, _SECONDS_TO_UNWIND = 10, 120
@@ -52,7 +53,7 @@ class Watched:
         self,
         side: Side,
         places: Places,
-        settings: dict[str, Any],
+        config: RecordConfig,
         care: Care | None = None,
         ours: tuple[Path, ...] = (),
     ) -> None:
@@ -62,30 +63,30 @@ class Watched:
         (self.scratch / "pulse").mkdir(parents=True, exist_ok=True)
         places.work.mkdir(parents=True, exist_ok=True)
         command = side.command(places.work)
-        self.cwd, rerun = command.cwd or Path.cwd(), bool(settings.get("rerun"))
+        self.cwd, rerun = command.cwd or Path.cwd(), config.rerun
         self.files = (
             FileWatch(side.words, command, self.scratch, places.work, list(ours), care, side.checkout) if care else None
         )
-        settings = {
-            "pulse": str(self.scratch / "pulse"),
-            "libraries": str(stage_libraries()),
-            "installer": [find_uv_bin(), "pip", "install"],
-            "hold": rerun and command.wrapped,
-            **settings,
-        }
+        config = replace(
+            config,
+            pulse=str(self.scratch / "pulse"),
+            libraries=str(stage_libraries()),
+            installer=[find_uv_bin(), "pip", "install"],
+            hold=rerun and command.wrapped,
+        )
         if self.files:
-            checkout = side.checkout and {"root": str(side.checkout.root), "copy": str(side.checkout.tree)}
-            settings["files"] = self.files.settings | {"checkout": checkout}
-        with atomically(self.scratch / "settings.json") as file:
-            file.write_text(json.dumps(settings))
+            checkout = CheckoutConfig(str(side.checkout.root), str(side.checkout.tree)) if side.checkout else None
+            config = replace(config, files=replace(self.files.config, checkout=checkout))
+        with atomically(self.scratch / "config.json") as file:
+            file.write_text(config.to_json())
         env = {
             "PYTHONPATH": search_path(path, then=(os.environ | command.env).get("PYTHONPATH")),
-            "PARITY_RECORD": str(self.scratch / "settings.json"),
+            "PARITY_RECORD": str(self.scratch / "config.json"),
             "PARITY_METRICS": str(self.scratch / "metrics.jsonl"),
             "PARITY_OUT": str(places.work),
             "PARITY_OUTER_RANK": os.environ.get("RANK", ""),
         }
-        if settings.get("deterministic") and _CUBLAS not in os.environ | command.env:
+        if config.deterministic and _CUBLAS not in os.environ | command.env:
             env[_CUBLAS] = ":4096:8"
         if rerun:  # Whatever it saves as it ends is undone, so there is no need to wait for that.
             command = replace(command, env=command.env | {"PARITY_RERUN": "1"}, grace=min(command.grace, 2))

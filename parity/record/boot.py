@@ -7,16 +7,19 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .config import RecordConfig
 
 
-def _import_xxhash(settings: dict[str, Any]) -> None:
+def _import_xxhash(config: RecordConfig) -> None:
     """The environment's own if it has one, else a build for this interpreter, kept in Parity's cache."""
     if importlib.util.find_spec("xxhash"):
         return
     import sysconfig
 
-    folder = os.path.join(settings["libraries"], str(sysconfig.get_config_var("EXT_SUFFIX")).strip("."))
+    folder = os.path.join(config.libraries, str(sysconfig.get_config_var("EXT_SUFFIX")).strip("."))
     was_there = os.path.isdir(folder)
     try:
         _import_from(folder)
@@ -28,7 +31,7 @@ def _import_xxhash(settings: dict[str, Any]) -> None:
         if was_there:  # One that has come since is another rank's, and in use.
             shutil.rmtree(folder, ignore_errors=True)
         scratch = f"{folder}.{os.getpid()}"
-        command = [*settings["installer"], "--quiet", "--python", sys.executable, "--target", scratch, "xxhash"]
+        command = [*config.installer, "--quiet", "--python", sys.executable, "--target", scratch, "xxhash"]
         subprocess.run(command, check=True, env={**os.environ, "PARITY_RECORD": ""}, stdout=subprocess.DEVNULL)
         with contextlib.suppress(OSError):  # Another rank got there first.
             os.rename(scratch, folder)
@@ -44,28 +47,26 @@ def _import_from(folder: str) -> None:
         sys.path.remove(folder)
 
 
-def _install(settings: dict[str, Any]) -> None:
+def _install(config: RecordConfig) -> None:
     try:
-        _import_xxhash(settings)
-        importlib.import_module(f"_parity.record.{settings['module']}").install(settings)
+        _import_xxhash(config)
+        importlib.import_module("_parity.record.stopwatch" if config.timing else "_parity.record.hooks").install(config)
     except Exception as error:
         message = f"error: Parity's recorder cannot start in {sys.executable}: {error!r}"
-        if not settings.get("transparent"):  # Training on unrecorded would only waste the user's time.
+        if not config.transparent:  # Training on unrecorded would only waste the user's time.
             raise SystemExit(message) from error
         print(message, file=sys.stderr)
 
 
 def _begin() -> None:
-    import json
-
     try:
         with open(os.environ["PARITY_RECORD"]) as file:
-            settings = json.load(file)
+            config = importlib.import_module("_parity.record.config").RecordConfig.from_json(file.read())
     except FileNotFoundError:  # A process that has outlived the recording.
         return
-    if settings.get("files"):
-        importlib.import_module("_parity.record.files").install(settings["files"])
-    importlib.import_module("_parity.record.imports").when_imported("torch", lambda torch: _install(settings))
+    if config.files:
+        importlib.import_module("_parity.record.files").install(config.files)
+    importlib.import_module("_parity.record.imports").when_imported("torch", lambda torch: _install(config))
 
 
 def _run_the_shadowed_sitecustomize() -> None:

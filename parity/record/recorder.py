@@ -11,6 +11,7 @@ import torch
 from ..trace.format import Record, Summary
 from . import context
 from .companion import Companion
+from .config import RecordConfig
 from .devices import PLACEMENT
 from .digest.shards import splits_layers
 from .digest.summaries import SCHEME, probe
@@ -37,18 +38,19 @@ from .session import Session
 
 
 class Recorder:
-    def __init__(self, settings: Record) -> None:
-        self.settings, self.session = settings, Session(settings)
-        self.like_format_1 = settings.get("like_format") == 1
+    def __init__(self, config: RecordConfig) -> None:
+        self.config, self.session = config, Session(config)
+        self.like_format_1 = config.like_format == 1
         """For a format 1 baseline: count updates and evaluations as its recorder did."""
-        self.only_predicts = bool(settings.get("inference"))
+        self.only_predicts = config.inference
+        self.max_steps = config.max_steps
         self.blind: set[str] = set()
         self.census, self.loaders, self.optimizers = Census(self.blind), Loaders(), Optimizers(not self.like_format_1)
         self.window = Window()
-        self.passes = Passes(bool(settings.get("for_replay")), self.only_predicts, self.like_format_1)
+        self.passes = Passes(config.for_replay, self.only_predicts, self.like_format_1)
         self.threads, self.companion = Threads(all_train=self.like_format_1), Companion(self)
         self.finish, self.loads, self.copies = Finish(), Loads(), Copies()
-        self.events, self.operations = Events(), Operations(settings.get("operations"))
+        self.events, self.operations = Events(), Operations(config.operations)
         self.updates = self.functional_calls = 0
         self.compiled: list[str] = []
         self.inductor: str | None = None
@@ -63,7 +65,7 @@ class Recorder:
 
     def fetched(self, source: Pass, iterator: Any, value: Any) -> Any:
         value, indices, replay = self.companion.fetched(source, iterator, value, source.next_indices())
-        source.waiting.append(Batch(source, value, indices, replay, bool(self.settings.get("for_replay"))))
+        source.waiting.append(Batch(source, value, indices, replay, self.config.for_replay))
         source.position += 1
         self.operations.digesting = True
         self.between_batches()
@@ -104,7 +106,7 @@ class Recorder:
     def _choose_scheme(self) -> None:
         """By where the model is, until the trace is begun."""
         own = "xxh3" if PLACEMENT.kind in (None, "cpu") else "folded"
-        asked = self.settings.get("scheme") or os.environ.get("PARITY_DIGESTS")
+        asked = self.config.scheme or os.environ.get("PARITY_DIGESTS")
         name = asked if asked in ("xxh3", "folded") else own
         if name != SCHEME.name and not self.session.writer:
             SCHEME.name = name
@@ -161,8 +163,8 @@ class Recorder:
         self.operations.begin(self.updates + 1)
         self.last_weights = entries, probe([entry.tensor for entry in entries])
         self.between_batches()
-        last = self.updates == self.settings.get("max_steps")
-        if last and self.settings.get("finish") and not record.get("unusual"):
+        last = self.updates == self.max_steps
+        if last and self.config.finish and not record.get("unusual"):
             self.end_training()
         else:
             self.due_to_stop = last or self.companion.stops()
@@ -228,7 +230,7 @@ class Recorder:
             "detail": {
                 "missed_loads": self.loads.missed,
                 "evaluated": self.passes.loaders.describe(),
-                "first_draws": first_draws(self.settings, self.passes.loaders.training),
+                "first_draws": first_draws(self.config, self.passes.loaders.training),
             },
             "ending": ending,
             "cut": self.finish.begun,

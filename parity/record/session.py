@@ -10,17 +10,18 @@ import time
 from ..trace.format import Record
 from ..trace.writer import RankWriter
 from . import context
+from .config import RecordConfig
 from .digest.summaries import SCHEME
 
 _SECONDS_BETWEEN_PULSES = 0.25
 
 
 class Session:
-    def __init__(self, settings: Record) -> None:
-        self.settings = settings
+    def __init__(self, config: RecordConfig) -> None:
+        self.config = config
         self.writer: RankWriter | None = None
         self.start: Record = {}
-        self._pulse = os.path.join(settings["pulse"], os.urandom(6).hex())
+        self._pulse = os.path.join(config.pulse, os.urandom(6).hex())
         self._state: Record = {"updates": 0, "ending": None, "called": 0.0, "time": 0.0, "pid": os.getpid()}
 
     def open(self, trains: bool, extra: Record) -> RankWriter:
@@ -28,7 +29,7 @@ class Session:
         if self.writer is None:
             self.start = context.describe() | ({"digests": SCHEME.name} if SCHEME.folds else {})
             self.start["setup"].update(extra)
-            self.writer = RankWriter(self.settings["trace"], self.start["rank"], trains)
+            self.writer = RankWriter(self.config.trace, self.start["rank"], trains)
             self.writer.write("start", self.start | {"versions": context.versions()})
         return self.writer
 

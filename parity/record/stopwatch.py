@@ -15,8 +15,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..trace.format import Record, hexed
+from ..trace.format import hexed
 from . import context, hooks
+from .config import RecordConfig, Turns
 from .digest.digests import combine, digests
 from .digest.fields import leaves
 from .guard import Guard, Hook
@@ -32,8 +33,9 @@ def _rows(value: Any) -> int:
 
 
 class Stopwatch:
-    def __init__(self, settings: Record) -> None:
-        self.settings, self.session = settings, Session(settings)
+    def __init__(self, config: RecordConfig) -> None:
+        assert config.timing
+        self.config, self.timing, self.session = config, config.timing, Session(config)
         self.blind: set[str] = set()
         self.updates, self.due_to_stop, self.ended = 0, False, False
         self.steps: list[list[float]] = []
@@ -106,16 +108,16 @@ class Stopwatch:
             self.session.start = context.describe()
             self.rank = self.session.start["rank"]
         self.session.pulse(self.updates)
-        self.due_to_stop = self.updates == self.settings.get("stop_after")
-        if self.settings["turns"] and (self.updates - 1) % _UPDATES_IN_A_TURN == 0:
-            self.give_way(**self.settings["turns"])
+        self.due_to_stop = self.updates == self.timing.stop_after
+        if self.timing.turns and (self.updates - 1) % _UPDATES_IN_A_TURN == 0:
+            self.give_way(self.timing.turns)
 
-    def give_way(self, wake: str, wait: str) -> None:
+    def give_way(self, turns: Turns) -> None:
         """Wake the next side of the relay, and sleep with the clock stopped until this one's next turn."""
         start = time.time()
-        with open(f"{wake}-{self.rank}", "wb", buffering=0) as pipe:
+        with open(f"{turns.wake}-{self.rank}", "wb", buffering=0) as pipe:
             pipe.write(b".")
-        with open(f"{wait}-{self.rank}", "rb", buffering=0) as pipe:
+        with open(f"{turns.wait}-{self.rank}", "rb", buffering=0) as pipe:
             pipe.read(1)
         self.paused += time.time() - start
 
@@ -140,10 +142,10 @@ class Stopwatch:
             "last_evaluation": self.evaluated(),
             "memory": peak,
             "gpu_memory": torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None,
-            "weights": "" if self.settings.get("stop_after") else hexed(combine(*digests(self.parameters))),
+            "weights": "" if self.timing.stop_after else hexed(combine(*digests(self.parameters))),
             "failed": sorted(self.blind),
         }
-        with open(os.path.join(self.settings["timings"], f"{self.rank}.json"), "w") as file:
+        with open(os.path.join(self.timing.folder, f"{self.rank}.json"), "w") as file:
             json.dump(timing, file)
         self.session.pulse(self.updates, ending)
 
@@ -165,10 +167,10 @@ def _watch_outermost_calls(guard: Guard, watch: Stopwatch) -> None:
     torch.nn.Module.__call__ = call  # type: ignore[method-assign]
 
 
-def install(settings: Record) -> None:
-    watch = Stopwatch(settings)
-    if settings.get("trace"):  # To measure what recording costs.
-        recording: Any = hooks.install(settings)
+def install(config: RecordConfig) -> None:
+    watch = Stopwatch(config)
+    if config.trace:  # To measure what recording costs.
+        recording: Any = hooks.install(config)
         recording.run = functools.partial(watch.recorder_acts, recording.run)
     guard = Lifetime(watch).guard
 

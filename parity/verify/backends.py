@@ -1,7 +1,6 @@
 """A workload on both backends."""
 
-from typing import Any
-
+from parity.record.config import RecordConfig
 from parity.report.result import Result
 from parity.seam import BACKENDS, Training
 from parity.verify.duel import judge
@@ -9,19 +8,19 @@ from parity.verify.runner import Recorded, Runner
 
 
 def record_backends(
-    runner: Runner, training: Training, halt: bool, suffix: str = "", **settings: Any
+    runner: Runner, training: Training, halt: bool, config: RecordConfig, suffix: str = "", purpose: str = ""
 ) -> list[Recorded]:
     """With `halt`, end the sides once they have diverged from each other."""
     sides = {name + suffix: training.side(name, runner.peers) for name in BACKENDS}
     if training.two_fit_together():
-        return runner.record_together(sides, halt=halt, **settings)
+        return runner.record_together(sides, config, halt=halt, purpose=purpose)
     names = list(sides)
-    first = runner.record(names[0], sides[names[0]], **settings)
-    return [first, runner.record(names[1], sides[names[1]], against=first if halt else None, **settings)]
+    first = runner.record(names[0], sides[names[0]], config, purpose=purpose)
+    return [first, runner.record(names[1], sides[names[1]], config, first if halt else None, purpose)]
 
 
 def compare_backends(runner: Runner, training: Training) -> Result:
-    first, second = record_backends(runner, training, halt=True)
+    first, second = record_backends(runner, training, halt=True, config=runner.rules.config)
     result = judge(runner, first, second).result(BACKENDS)
     result.about.workload = training.facts
     return result

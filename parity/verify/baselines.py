@@ -4,7 +4,6 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from parity.compare.closeness import Envelope
 from parity.compare.comparison import Comparison
@@ -86,17 +85,23 @@ def _as_it_was_made(stored: Trace, target: Target, rules: Rules) -> Rules:
 def _record(runner: Runner, target: Target, like: Trace | None = None) -> list[Recorded]:
     version, scheme = (like.manifest.version, like.scheme) if like else (VERSION, None)
     if target.command:
-        return [runner.record("current", command_side(target.command), like_format=version, scheme=scheme)]
+        return [
+            runner.record(
+                "current", command_side(target.command), replace(runner.config, like_format=version, scheme=scheme)
+            )
+        ]
     assert target.training
-    return record_backends(runner, target.training, halt=False, scheme=scheme)
+    return record_backends(runner, target.training, halt=False, config=replace(runner.rules.config, scheme=scheme))
 
 
 def _record_nudged(runner: Runner, target: Target, nudge: int) -> list[Recorded]:
-    settings: dict[str, Any] = {"nudge": nudge, "purpose": f" on slightly moved weights, {nudge + 1} of {NUDGES}"}
+    purpose = f" on slightly moved weights, {nudge + 1} of {NUDGES}"
     if target.command:
-        return [runner.record(f"nudged-{nudge + 1}", command_side(target.command), rerun=True, **settings)]
+        config = replace(runner.config, perturb_start=nudge, rerun=True)
+        return [runner.record(f"nudged-{nudge + 1}", command_side(target.command), config, purpose=purpose)]
     assert target.training
-    return record_backends(runner, target.training, halt=False, suffix=f"-nudged-{nudge + 1}", **settings)
+    config = replace(runner.rules.config, perturb_start=nudge)
+    return record_backends(runner, target.training, False, config, f"-nudged-{nudge + 1}", purpose)
 
 
 def _with_envelopes(runner: Runner, target: Target, firsts: list[Recorded]) -> tuple[list[Trace], list[str]]:

@@ -1,6 +1,6 @@
 """Noise or bug? Runs the sides again up to their first difference, to see if they repeat, and where."""
 
-from typing import Any
+from dataclasses import replace
 
 from parity.compare.comparison import Comparison
 from parity.compare.engine import compare
@@ -8,6 +8,7 @@ from parity.compare.evidence import Found, Who
 from parity.compare.layers import first_layer, first_other_call
 from parity.compare.noise import noise
 from parity.console import plural, some
+from parity.record.config import OperationsConfig
 from parity.storage import remove
 from parity.trace.reader import Trace
 from parity.verify.answer import LUCK
@@ -46,12 +47,17 @@ def _why_not(first: Recorded, runner: Runner) -> str | None:
     return None
 
 
-def _again(first: Recorded, found: Found, runner: Runner, **settings: Any) -> Recorded:
+def _again(
+    first: Recorded, found: Found, runner: Runner, layers_at: int | None, operations: OperationsConfig | None = None
+) -> Recorded:
     assert first.side
     name, steps = f"{first.name}-again-{runner.runs}", _steps(found, runner)
     purpose = f" again, up to update {found.update}" if found.update else " again"
     finish = runner.rules.starts.finish and steps == runner.rules.max_steps
-    again = runner.record(name, first.side, purpose=purpose, rerun=True, max_steps=steps, finish=finish, **settings)
+    config = replace(
+        runner.config, rerun=True, max_steps=steps, finish=finish, layers_at=layers_at, operations=operations
+    )
+    again = runner.record(name, first.side, config, purpose=purpose)
     remove(runner.out / "work" / name)
     return again
 
@@ -77,12 +83,12 @@ def _repeat(comparison: Comparison, firsts: dict[int, Recorded], runner: Runner,
         if reason := _why_not(first, runner):
             comparison.remarks.append(f"{label} was not run again, to see whether it repeats itself: {reason}.")
             return
-        again = _again(first, found, runner, layers_at=layers_at, **where.settings(side))
+        again = _again(first, found, runner, layers_at, where.config(side))
         reason, unsteady = _control(first, again, found, runner)
         if where.findings and (reason or unsteady):  # Watching each operation switches some fast paths off.
             where.findings = []
             comparison.remarks += again.remarks
-            again = _again(first, found, runner, layers_at=layers_at)
+            again = _again(first, found, runner, layers_at)
             reason, unsteady = _control(first, again, found, runner)
         comparison.remarks += again.remarks
         if reason:
@@ -107,7 +113,7 @@ def _only_locate(comparison: Comparison, a: Recorded, b: Recorded, runner: Runne
     """The scripts need not repeat themselves for this, as long as the same finding shows."""
     if not where.findings or _why_not(a, runner) or _why_not(b, runner):
         return
-    reruns = [_again(first, where.findings[0], runner, **where.settings(side)) for side, first in enumerate((a, b))]
+    reruns = [_again(first, where.findings[0], runner, 1, where.config(side)) for side, first in enumerate((a, b))]
     comparison.remarks += [remark for again in reruns for remark in again.remarks]
     again = compare(reruns[0].trace, reruns[1].trace, runner.rules.tolerance, allowances=comparison.context.allowances)
     where.read(again, shows_again(again))

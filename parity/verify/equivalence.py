@@ -1,6 +1,7 @@
 """Equivalence: deal the first run's weights and examples to the second, and then to both again, slightly moved."""
 
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from parity.compare.pairing.ranks import GlobalBatch
 from parity.compare.warnings import inspect
 from parity.console import plural
 from parity.launch.sides import Side
+from parity.record.config import Perturbation, RecordConfig
 from parity.report.sharpness import sharpness
 from parity.verify.answer import Answer
 from parity.verify.runner import Recorded
@@ -32,10 +34,10 @@ class Equivalence(Taped):
         self._moved: dict[tuple[int, bool], Recorded] = {}
         """The first run again, by the seed and size of the move. Bisection uses each many times."""
 
-    def settings(self, name: str) -> dict[str, Any]:
+    def config(self, name: str) -> RecordConfig:
         """With dropout off, no run is the user's own, so all are undone."""
         self._measures(name).mkdir(0o700, exist_ok=True)
-        return super().settings(name) | {"measures": str(self._measures(name)), "rerun": True, "layers_at": None}
+        return replace(super().config(name), measures=str(self._measures(name)), rerun=True, layers_at=None)
 
     def _measures(self, name: str) -> Path:
         return self.tape / f"measures-{name}"
@@ -55,15 +57,13 @@ class Equivalence(Taped):
     def _follow(self, name: str, side: Side | None, alignment: Alignment, seed: int, coarse: bool) -> Recorded:
         assert side
         after = self.after if side is self.first.side else 0
-        move = {"seed": seed, "size": _MOVE[coarse]} if seed else None
+        move = Perturbation(seed, _MOVE[coarse]) if seed else None
         purpose = (
             " on slightly moved weights"
             if seed
             else f" on the weights and examples of {self.first.trace.manifest.label}"
         )
-        return self.runner.record(
-            name, side, purpose=purpose, move=move, begin_after=after, **self.playback(name, alignment)
-        )
+        return self.runner.record(name, side, self.playback(name, alignment, move, after), purpose=purpose)
 
     def _first_again(self, seed: int, coarse: bool) -> Recorded:
         if (seed, coarse) not in self._moved:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from parity.compare.comparison import Comparison
 from parity.compare.evidence import Found
 from parity.compare.operations import locate, update_in_question
 from parity.compare.pairing.pair import Pair
+from parity.record.config import OperationsConfig
 from parity.trace.operations import Noted
 
 
@@ -17,12 +17,12 @@ class Locator:
     def __init__(self, findings: list[Found], folder: Path) -> None:
         self.findings, self._folder = list(filter(can_be_located, findings)), folder
 
-    def settings(self, side: int) -> dict[str, Any]:
+    def config(self, side: int) -> OperationsConfig | None:
         """For a rerun of the first side or the second."""
         if not self.findings:
-            return {}
+            return None
         (folder := self._folder / str(side)).mkdir(exist_ok=True)
-        return {"operations": {"folder": str(folder), "updates": list(map(update_in_question, self.findings))}}
+        return OperationsConfig(str(folder), list(map(update_in_question, self.findings)))
 
     def read(self, again: Comparison, holds: Callable[[Found], bool] = lambda found: True) -> None:
         """`again` compares the two reruns."""

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def _places(trace: Path, log: bool) -> Places:
 def record(side: Side, trace: Path, rules: Rules) -> tuple[Trace, Path | None]:
     """The trace, and the log."""
     say(f"Running {side.label}")
-    recording = Recording(side, trace, _places(trace, log=True), rules.settings, Care([], rules.starts.shared))
+    recording = Recording(side, trace, _places(trace, log=True), rules.config, Care([], rules.starts.shared))
     with Bars() as bars, contextlib.closing(recording):
 
         def tick() -> None:
@@ -77,7 +78,7 @@ def record_transparently(side: Side, trace: Path, rules: Rules) -> tuple[Trace |
     """The trace, unless it could not be completed, and the command's status: negative for a signal."""
     jobs: list[Job] = []
     with _forwarding(jobs) as early:
-        recording = Recording(side, trace, _places(trace, log=False), rules.settings | {"transparent": True})
+        recording = Recording(side, trace, _places(trace, log=False), replace(rules.config, transparent=True))
         jobs.append(recording.job)
         for number in early:
             recording.job.forward(number, to_all=False)

@@ -1,6 +1,6 @@
 """Replay: tape the first run, watch the second on its own, then run the second again on the first one's state."""
 
-from typing import Any
+from dataclasses import replace
 
 from parity.compare.alignment import Alignment
 from parity.compare.comparison import Comparison
@@ -13,6 +13,7 @@ from parity.compare.operations import update_in_question
 from parity.compare.pairing.ranks import RankWithRank
 from parity.compare.replay.aligner import Aligner
 from parity.compare.replay.allowing import count_luck
+from parity.record.config import RecordConfig
 from parity.report.result import About, Replayed
 from parity.verify.answer import Answer
 from parity.verify.locating import locator
@@ -44,9 +45,9 @@ class Replay(Taped):
         alignment = aligner.alignment
         if alignment.obstacle:
             return self._finish(plain, alignment, replayed=False)
-        settings = self.playback(name, alignment)
+        config = self.playback(name, alignment)
         purpose = f" on {plain.context.sides[0]}'s weights, batches and random state"
-        replayed = runner.record(name, side, purpose=purpose, **settings)
+        replayed = runner.record(name, side, config, purpose=purpose)
         comparison = compare(
             first.trace,
             replayed.trace,
@@ -57,20 +58,20 @@ class Replay(Taped):
         )
         comparison.remarks += replayed.remarks
         comparison.warnings = plain.warnings  # These are about each script as it runs by itself.
-        self._look_closer(comparison, replayed, settings)
-        self._locate(comparison, replayed, settings)
+        self._look_closer(comparison, replayed, config)
+        self._locate(comparison, replayed, config)
         if not runner.rules.replay.replay:
             count_luck(comparison.context, alignment)
         return self._finish(comparison, alignment, replayed=True)
 
-    def _look_closer(self, comparison: Comparison, replayed: Recorded, settings: dict[str, Any]) -> None:
+    def _look_closer(self, comparison: Comparison, replayed: Recorded, config: RecordConfig) -> None:
         """Where only numbers differ, replay once more: from the same state, a script must repeat itself."""
         findings = comparison.findings
         found = next((f for f in findings if f.evidence.distance is not None and f.cause != "evaluation"), None)
         if found is None or comparison.verdict != "diverged" or replayed.side is None:
             return
-        settings = settings | {"max_steps": found.update, "layers_at": found.update}
-        again = self.runner.record(f"{replayed.name}-again", replayed.side, purpose=" on the tape again", **settings)
+        config = replace(config, max_steps=found.update, layers_at=found.update)
+        again = self.runner.record(f"{replayed.name}-again", replayed.side, config, purpose=" on the tape again")
         control = compare(replayed.trace, again.trace, self.runner.rules.tolerance)
         if control.problems or control.context.runs[1].updates < found.update:
             return
@@ -80,7 +81,7 @@ class Replay(Taped):
         elif found.cause in ("forward", "gradient") and found.update == 1:
             found.layer = first_layer(found, self.first.trace, again.trace)
 
-    def _locate(self, comparison: Comparison, replayed: Recorded, settings: dict[str, Any]) -> None:
+    def _locate(self, comparison: Comparison, replayed: Recorded, config: RecordConfig) -> None:
         """The first run need not be seeded, so it follows its own tape for this."""
         runner, first = self.runner, self.first
         with locator(comparison.findings if comparison.verdict == "diverged" else [], runner.out) as where:
@@ -88,18 +89,18 @@ class Replay(Taped):
                 return
             itself = Aligner(swaps=True)
             compare(first.trace, first.trace, watchers=[itself])
-            steps: dict[str, Any] = {"max_steps": min(self.steps, max(map(update_in_question, where.findings)))}
-            sides = (first.side, self.playback(f"{replayed.name}-first", itself.alignment)), (replayed.side, settings)
+            steps = min(self.steps, max(map(update_in_question, where.findings)))
+            sides = (first.side, self.playback(f"{replayed.name}-first", itself.alignment)), (replayed.side, config)
             a, b = (
                 runner.record(
                     f"{replayed.name}-operations-{n + 1}",
                     side,
+                    replace(own, max_steps=steps, operations=where.config(n)),
                     purpose=" for its operations",
-                    **own | steps | where.settings(n),
                 )
                 for n, (side, own) in enumerate(sides)
             )
-            if not compare(first.trace, a.trace, pairing=RankWithRank(limit=steps["max_steps"])).findings:
+            if not compare(first.trace, a.trace, pairing=RankWithRank(limit=steps)).findings:
                 where.read(compare(a.trace, b.trace))
 
     def _finish(self, comparison: Comparison, alignment: Alignment, replayed: bool) -> Answer:

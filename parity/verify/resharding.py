@@ -76,7 +76,9 @@ def _count_what_was_lost(comparison: Comparison, whole: Recorded, resumed: Recor
 def diff_resharded(whole: Side, resumed: Side, runner: Runner) -> Result:
     first = runner.record("whole", whole)
     runner.let_read(resumed, first)
-    second = runner.record("resumed", resumed, purpose=", to see where it starts", rerun=True, max_steps=1)
+    second = runner.record(
+        "resumed", resumed, replace(runner.config, rerun=True, max_steps=1), purpose=", to see where it starts"
+    )
     join = find_join(first.trace, second.trace)
     if join.obstacle or not join.exact or first.trace.manifest.failure:
         return Answer(_not_joined(first, second, join)).result()

@@ -1,5 +1,7 @@
 """A run that resumes from a checkpoint, against the whole run that wrote it."""
 
+from dataclasses import replace
+
 from parity.compare.allowances import Allowance
 from parity.compare.closeness import Tolerance
 from parity.compare.comparison import Comparison
@@ -46,7 +48,9 @@ def _tell_noise(comparison: Comparison, resumed: Recorded, runner: Runner) -> No
     if resumed.strays or found.cause not in ("forward", "loss", "gradient", "optimizer"):
         return
     steps = found.update - comparison.context.joined
-    again = runner.record("b-again", resumed.side, purpose=" again", rerun=True, max_steps=steps)
+    again = runner.record(
+        "b-again", resumed.side, replace(runner.config, rerun=True, max_steps=steps), purpose=" again"
+    )
     comparison.remarks += again.remarks
     control = compare(resumed.trace, again.trace, runner.rules.tolerance, labels=("first run", "second run"))
     if unsteady := next((each for each in control.findings if each.evidence.distance is not None), None):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import tyro
 
@@ -10,6 +10,7 @@ from parity.compare.allowances import Allowance
 from parity.compare.closeness import Tolerance
 from parity.errors import UsageError
 from parity.options import OutputOptions
+from parity.record.config import RecordConfig
 
 
 @dataclass(frozen=True)
@@ -99,10 +100,11 @@ class Rules:
     starts: StartOptions = field(default_factory=StartOptions)
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """For the recorder."""
-        chosen = {name: getattr(self.starts, name) for name in ("finish", "inference", "deterministic")}
-        return {"max_steps": self.max_steps, **chosen}
+    def config(self) -> RecordConfig:
+        starts = self.starts
+        return RecordConfig(
+            self.max_steps, finish=starts.finish, inference=starts.inference, deterministic=starts.deterministic
+        )
 
     def __post_init__(self) -> None:
         if self.max_steps is not None and self.max_steps < 1:

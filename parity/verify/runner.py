@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from parity.console import say, short, some
 from parity.launch.bars import Bars
@@ -15,6 +14,7 @@ from parity.launch.process import supervise
 from parity.launch.recording import Recording
 from parity.launch.sides import Side
 from parity.launch.watched import Places
+from parity.record.config import RecordConfig
 from parity.trace.reader import Trace
 from parity.verify.rules import Rules
 
@@ -36,6 +36,8 @@ class Runner:
 
     def __init__(self, out: Path, rules: Rules, peers: Peers | None = None, total: int | None = None) -> None:
         self.out, self.rules, self.peers, self.total = out, rules, peers or Peers(), total or rules.max_steps
+        self.config = replace(rules.config, layers_at=1)
+        """For a user's command. Its first update's layers are described, as it may not repeat them in a rerun."""
         self.runs = 0
         self.commands: list[list[str]] = []
         """Those whose files must not feed a start."""
@@ -47,17 +49,26 @@ class Runner:
         files = (path for each in self._footprints for path in (*each.written, *each.by_other_programs, *each.strays))
         self._fed[id(side)] = self.out / "work" / earlier.name, tuple(map(Path, files))
 
-    def record(self, name: str, side: Side, against: Recorded | None = None, **settings: Any) -> Recorded:
-        return self.record_together({name: side}, against, **settings)[0]
+    def record(
+        self,
+        name: str,
+        side: Side,
+        config: RecordConfig | None = None,
+        against: Recorded | None = None,
+        purpose: str = "",
+        undone: bool = False,
+    ) -> Recorded:
+        config = config or (self.config if side.users else self.rules.config)
+        return self.record_together({name: side}, config, against, purpose=purpose, undone=undone)[0]
 
     def record_together(
         self,
         sides: dict[str, Side],
+        config: RecordConfig,
         against: Recorded | None = None,
         halt: bool = True,
         purpose: str = "",
         undone: bool = False,
-        **settings: Any,
     ) -> list[Recorded]:
         """Run the sides at the same time. With `halt`, end them once they diverge from each other or from `against`.
 
@@ -73,7 +84,7 @@ class Runner:
 
             def tick() -> None:
                 for recording in recordings:
-                    bars.show(recording.side.label, recording.updates, settings.get("max_steps") or self.total)
+                    bars.show(recording.side.label, recording.updates, config.max_steps or self.total)
                     recording.end_if_stopped()
                 crashed = any(recording.job.seconds and recording.failure() for recording in recordings)
                 if crashed or (divergence and divergence.settled(min(recording.updates for recording in recordings))):
@@ -83,22 +94,21 @@ class Runner:
 
             with ExitStack() as stack:
                 for name, side in sides.items():
-                    recordings.append(self._start(name, side, undone, settings))
+                    recordings.append(self._start(name, side, undone, config))
                     stack.callback(recordings[-1].close)
                 supervise([recording.job for recording in recordings], rules.timeout, tick)
         return [self._finish(name, recording) for name, recording in zip(sides, recordings, strict=True)]
 
-    def _start(self, name: str, side: Side, undone: bool, settings: dict[str, Any]) -> Recording:
+    def _start(self, name: str, side: Side, undone: bool, config: RecordConfig) -> Recording:
         log = self.out / "logs" / (f"{name}.log" if self.peers.leads else f"{name}-node{self.peers.rank}.log")
         care, (work, files) = None, self._fed.get(id(side)) or (self.out / "work" / name, ())
         if side.users:
             self.commands.append(side.words)
-            undone = undone or bool(settings.get("rerun"))
+            undone = undone or config.rerun
             care = Care(self.commands, self.rules.starts.shared + files, undone, tuple(self._footprints))
-            settings = {"layers_at": 1, **settings}
         self.runs += 1
         places = Places.beside(work, log)
-        return Recording(side, self.out / name, places, self.rules.settings | settings, care, self.peers.leads)
+        return Recording(side, self.out / name, places, config, care, self.peers.leads)
 
     def _finish(self, name: str, recording: Recording) -> Recorded:
         failures: Sequence[str] = self.peers.gather(f"the end of {name}", recording.failure() or "")

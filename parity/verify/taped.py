@@ -1,16 +1,16 @@
 """A first run, with the tape that replay and equivalence give to others."""
 
-import json
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from parity.compare.alignment import Alignment
 from parity.compare.comparison import Comparison
 from parity.compare.warnings import inspect
 from parity.console import plural, short
 from parity.launch.sides import Side
+from parity.record.config import Perturbation, RecordConfig, TapeConfig
 from parity.report.result import About, Replayed
+from parity.trace.plan import plans_to_json
 from parity.verify.answer import Answer
 from parity.verify.runner import Recorded, Runner
 
@@ -24,39 +24,34 @@ class Taped:
         self.after, steps = after, runner.rules.max_steps and runner.rules.max_steps - after
         self.limit = min(filter(None, (options.replay_updates, steps)), default=DEFAULT_UPDATES)
         size = int((options.replay_size or DEFAULT_GIGABYTES) * 1e9)
-        # Layers too, at the first update: this run need not be seeded, so it cannot be run again for them.
-        settings: dict[str, Any] = {
-            "max_steps": self.limit,
-            "tape": str(tape),
-            "tape_bytes": size,
-            "layers_at": 1,
-            "begin_after": after,
-        } | self.settings(name)
-        self.first = runner.record(name, side, purpose=", onto the tape", undone=undone, **settings)
+        config = replace(self.config(name), max_steps=self.limit, tape=TapeConfig(str(tape), size, begin_after=after))
+        self.first = runner.record(name, side, config, purpose=", onto the tape", undone=undone)
         run = inspect(self.first.trace).run
         self.stopped = run.stopped
         # One update more than a finished first run made, to see whether the second would go on.
         self.steps = run.updates if run.stopped else run.updates + 1
 
-    def settings(self, name: str) -> dict[str, Any]:
-        """For the recorder, in every run."""
-        return {"for_replay": True}
+    def config(self, name: str) -> RecordConfig:
+        """What every run starts from."""
+        return replace(self.runner.config, for_replay=True)
 
     def watch(self, name: str, side: Side, undone: bool) -> Recorded:
         """What the second run would have used, had it been left alone."""
-        settings: dict[str, Any] = {"max_steps": self.steps} | self.settings(f"{name}-alone")
-        return self.runner.record(f"{name}-alone", side, purpose=" on its own", undone=undone, **settings)
+        config = replace(self.config(f"{name}-alone"), max_steps=self.steps)
+        return self.runner.record(f"{name}-alone", side, config, purpose=" on its own", undone=undone)
 
     def against(self, name: str, alone: Recorded) -> Answer:
         raise NotImplementedError
 
-    def playback(self, name: str, alignment: Alignment) -> dict[str, Any]:
-        """The settings of a run that follows the tape."""
-        script = self.tape / f"{name}.json"
-        script.touch(0o600)
-        script.write_text(json.dumps({rank: asdict(each) for rank, each in alignment.scripts.items()}))
-        settings = {"max_steps": self.steps, "tape": str(self.tape), "script": str(script), "rerun": True}
-        return settings | self.settings(name)
+    def playback(
+        self, name: str, alignment: Alignment, perturbation: Perturbation | None = None, after: int = 0
+    ) -> RecordConfig:
+        """For a run that follows the tape."""
+        plan = self.tape / f"{name}.json"
+        plan.touch(0o600)
+        plan.write_text(plans_to_json(alignment.scripts))
+        tape = TapeConfig(str(self.tape), plan=str(plan), perturbation=perturbation, begin_after=after)
+        return replace(self.config(name), max_steps=self.steps, tape=tape, rerun=True)
 
     def answer(self, comparison: Comparison, alignment: Alignment, replayed: bool) -> Answer:
         unchecked, updates = list(alignment.unchecked), self.steps

@@ -59,12 +59,13 @@ class StoredRuns:
 
     def __init__(self, out, rules, case):
         self.out, self.rules, self.case, self.peers, self.runs = out, rules, case, Peers(), 0
+        self.config = rules.config
 
-    def record(self, name, side, *_, **settings):
+    def record(self, name, side, config=None, **_):
         self.runs += 1
-        if "script" in settings:
+        if config and config.tape and config.tape.plan:
             assert (
-                known_part(json.loads(Path(settings["script"]).read_text()), self.case["script"]) == self.case["script"]
+                known_part(json.loads(Path(config.tape.plan).read_text()), self.case["script"]) == self.case["script"]
             )
         return Recorded(name, Trace.open(Path("traces", self.case["traces"][name])), side)
 

@@ -4,9 +4,9 @@ import struct
 from dataclasses import dataclass
 from itertools import groupby
 
-from parity.compare.alignment import Share
 from parity.compare.runs import Rank, Run
 from parity.trace.balance import leading, shape
+from parity.trace.plan import Share
 from parity.trace.schema import Batch, BatchDetail, Micro
 
 

@@ -103,7 +103,7 @@ class Dealer(Aligner):
                 return  # It has the same examples by itself, with whatever else goes with them.
             for rank, deals in a.dealt_to(b).items():
                 script = self._script(pairs[rank])
-                (script.loose if slot is None else script.deals).update(deals)
+                (script.inline if slot is None else script.resharded).update(deals)
 
     def _note_epochs(self, context: Context, a: Global, b: Global) -> list[Epoch]:
         if a.of and b.of and a.of != b.of:  # Each rank may hold a share of the data set, under indices of its own.

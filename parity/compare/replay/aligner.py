@@ -1,6 +1,6 @@
 """From two runs that were each left to themselves, works out what the second must be given to follow the first."""
 
-from parity.compare.alignment import Alignment, Script
+from parity.compare.alignment import Alignment
 from parity.compare.context import Context
 from parity.compare.evidence import Evidence, Found, Who
 from parity.compare.pairing.micro import agree
@@ -14,6 +14,7 @@ from parity.compare.stages.gradients import averaging
 from parity.compare.stages.initial import unpaired
 from parity.compare.stages.randomness import WorkersRepeat, noise_of
 from parity.console import some
+from parity.trace.plan import RankPlan
 from parity.trace.schema import Batch, Tensor
 
 
@@ -109,8 +110,8 @@ class Aligner:
         evidence.given = evidence.cause == "initial-weights"
         self.alignment.findings.append(Found(evidence, context.sides, evidence.update or 1))
 
-    def _script(self, pair: Pair) -> Script:
-        return self.alignment.scripts.setdefault(pair.b.number, Script(sources=[pair.a.number]))
+    def _script(self, pair: Pair) -> RankPlan:
+        return self.alignment.scripts.setdefault(pair.b.number, RankPlan(sources=[pair.a.number]))
 
     def watch(self, context: Context, pairs: Pairs) -> None:
         self._evaluation(context, pairs)
@@ -164,7 +165,7 @@ class Aligner:
             if not (mine.calls and theirs.calls):
                 continue
             if self._swaps and not (mine.batches and theirs.batches):
-                script.loose[f"{a.updates}-{place}"] = [(a.number, f"{a.updates}-{place}", 0, 1, 1)]
+                script.inline[f"{a.updates}-{place}"] = [(a.number, f"{a.updates}-{place}", 0, 1, 1)]
             if bool(mine.modes.eval) != bool(theirs.modes.eval):
                 script.other_mode.append(a.updates)
             if mine.rng and theirs.rng and mine.rng != theirs.rng:

@@ -109,7 +109,7 @@ def dealing(context: Context) -> Evidence | None:
     for swapped in filter(None, (micro.swapped for micro in dealt)):
         preparation.note_swap(swapped, alignment, context.update)
     for rank in context.runs[1].active:
-        deals = alignment.scripts[rank.number].deals
+        deals = alignment.scripts[rank.number].resharded
         own = [batch for micro in rank.update.micro for batch in micro.batches]
         if "applied" in update.stages and deals and any(not (each.detail and each.detail.replayed) for each in own):
             alignment.obstruct(f"{rank.who} does not fetch its batches as it did when it ran by itself")

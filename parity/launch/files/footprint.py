@@ -19,6 +19,7 @@ from parity.launch.files.mentions import Mentions
 from parity.launch.files.survey import Stamp, open_for_writing, stamp, survey
 from parity.launch.files.undo import ORIGINALS, changed, undo
 from parity.launch.process import Command
+from parity.record.config import FilesConfig
 from parity.record.files import originals
 from parity.record.files.origins import DOWNLOAD, LOG, OWN
 from parity.storage import cache_folder
@@ -101,16 +102,16 @@ class FileWatch:
         }
 
     @property
-    def settings(self) -> dict[str, Any]:
-        return {
-            "journal": str(self._journal),
-            "scratch": str(self.scratch),
-            "originals": str(self._originals) if self.care.undone else None,
-            "own": self.own,
-            "ignored": self.ignored,
-            "shared": self.shared,
-            "earlier": {path: now[0] for path in self.earlier if (now := stamp(path))},
-        }
+    def config(self) -> FilesConfig:
+        return FilesConfig(
+            journal=str(self._journal),
+            scratch=str(self.scratch),
+            originals=str(self._originals) if self.care.undone else None,
+            own=self.own,
+            ignored=self.ignored,
+            shared=self.shared,
+            earlier={path: now[0] for path in self.earlier if (now := stamp(path))},
+        )
 
     def _keep_earlier_files(self) -> None:
         """Python's writes are caught as they come. This is for those of a shell, or of a library's own C code."""

@@ -8,27 +8,27 @@ from __future__ import annotations
 import os
 import sys
 import traceback
-from typing import Any
 
+from ..config import FilesConfig
 from ..guard import Guard
 from . import caches, checkout, trackers
 from .journal import Journal
 
 
-def install(settings: dict[str, Any]) -> None:
+def install(config: FilesConfig) -> None:
     def failed(error: Exception) -> None:
         traceback.print_exception(type(error), error, error.__traceback__)
         try:
             journal.log(failed=getattr(error, "strerror", None) or type(error).__name__)
         finally:
-            if settings.get("originals"):  # This start is ours, and its next write could not be undone.
+            if config.originals:  # This start is ours, and its next write could not be undone.
                 os._exit(1)
 
-    guard, journal = Guard(failed), Journal(settings)
+    guard, journal = Guard(failed), Journal(config)
     journal.attach(guard)
-    caches.attach(guard, settings)
-    if settings.get("originals"):
-        trackers.attach(guard, settings["scratch"])
-    if settings.get("checkout"):
-        checkout.attach(guard, journal, settings["checkout"])
+    caches.attach(guard, config)
+    if config.originals:
+        trackers.attach(guard, config.scratch)
+    if config.checkout:
+        checkout.attach(guard, journal, config.checkout)
     sys.addaudithook(journal.audit_hook(guard))

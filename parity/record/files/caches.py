@@ -7,12 +7,13 @@ import hashlib
 import os
 from typing import Any
 
+from ..config import FilesConfig
 from ..guard import Arguments, Guard, Hook
 from ..imports import when_imported
 
 
-def attach(guard: Guard, settings: dict[str, Any]) -> None:
-    folder, shared = os.path.join(settings["scratch"], "datasets"), tuple(settings["shared"])
+def attach(guard: Guard, config: FilesConfig) -> None:
+    folder, shared = os.path.join(config.scratch, "datasets"), tuple(config.shared)
 
     def is_shared(path: Any) -> bool:
         return any(f"{os.path.realpath(path)}{os.sep}".startswith(f"{each}{os.sep}") for each in shared)

@@ -9,6 +9,7 @@ import os
 import sys
 from typing import Any
 
+from ..config import CheckoutConfig
 from ..guard import Guard
 from .journal import Journal
 
@@ -49,9 +50,9 @@ class _Redirect:
         return found
 
 
-def attach(guard: Guard, journal: Journal, settings: dict[str, Any]) -> None:
+def attach(guard: Guard, journal: Journal, config: CheckoutConfig) -> None:
     """At exit it lists where modules came from, for the launcher to check."""
-    root, copy = settings["root"], settings["copy"]
+    root, copy = config.root, config.copy
     if copy != root:
         redirect = _Redirect(guard, root, copy)
         redirect.move_search_path()

@@ -10,6 +10,7 @@ import threading
 import time
 from typing import Any, Callable
 
+from ..config import FilesConfig
 from ..guard import Guard, Hook
 from ..imports import when_imported
 from . import originals, origins
@@ -36,14 +37,14 @@ def _place(path: Any, descriptor: int | None = None) -> str:
 
 
 class Journal:
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self.folder, self.originals = settings["journal"], settings.get("originals")
-        self.ignored = tuple(f"{folder}{os.sep}" for folder in ("/dev", "/proc", "/sys", *settings["ignored"]))
-        self.own = os.path.join(settings["own"], "")
+    def __init__(self, config: FilesConfig) -> None:
+        self.folder, self.originals = config.journal, config.originals
+        self.ignored = tuple(f"{folder}{os.sep}" for folder in ("/dev", "/proc", "/sys", *config.ignored))
+        self.own = os.path.join(config.own, "")
         """The folder of this start alone."""
-        self.earlier: dict[str, int] = settings["earlier"]
+        self.earlier: dict[str, int] = config.earlier
         """Each with the time of its last change."""
-        self.checkout, self._from_the_tree = settings.get("checkout"), set[str]()
+        self.checkout, self._from_the_tree = config.checkout, set[str]()
         self.earlier_names = set(map(os.path.basename, self.earlier))
         self.written: dict[str, str] = {}
         self._latest = self._copying = ""
@@ -72,7 +73,7 @@ class Journal:
             self.log(wrote=path, kind=kind)
 
     def _reading(self, path: Any) -> None:
-        if self.checkout and self.checkout["copy"] != self.checkout["root"] and "-packages" not in path:
+        if self.checkout and self.checkout.copy != self.checkout.root and "-packages" not in path:
             self._reading_the_tree(os.path.realpath(path))
         if not self.earlier:
             return
@@ -87,7 +88,7 @@ class Journal:
     def _reading_the_tree(self, path: str) -> None:
         """A copy of another commit can still reach the user's checkout, and what git does not track serves both."""
         assert self.checkout
-        inside = path.startswith(tuple(os.path.join(tree, "") for tree in self.checkout.values()))
+        inside = path.startswith(tuple(os.path.join(tree, "") for tree in (self.checkout.root, self.checkout.copy)))
         if (
             inside
             and "-packages" not in path

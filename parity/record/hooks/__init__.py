@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...trace.format import Record
+from ..config import RecordConfig
 from ..guard import Guard
 from ..intervene.nudging import Nudging
 from ..recorder import Recorder
@@ -10,17 +10,17 @@ from . import backward, events, forward, loading, operations, restoring, saving,
 from .lifetime import Lifetime
 
 
-def install(settings: Record) -> Guard:
-    recorder = Recorder(settings)
+def install(config: RecordConfig) -> Guard:
+    recorder = Recorder(config)
     guard = Lifetime(recorder).guard
     for part in (forward, backward, steps, events, loading, saving, restoring, setup, zero):
         part.attach(guard, recorder)
-    if "tape" in settings or "measures" in settings:
+    if config.tape or config.measures:
         from . import taped
 
         taped.attach(guard, recorder)
-    if "nudge" in settings:
+    if config.perturb_start is not None:
         recorder.companion = Nudging(recorder)
-    if settings.get("operations"):
+    if config.operations:
         operations.attach(recorder)
     return guard

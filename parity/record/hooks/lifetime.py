@@ -14,8 +14,8 @@ from typing import Any, Protocol
 
 from torch.nn.parallel import DistributedDataParallel
 
-from ...trace.format import Record
 from .. import context
+from ..config import RecordConfig
 from ..guard import Hook
 from ..session import Session
 from ..torch_guard import TorchGuard
@@ -26,7 +26,7 @@ _SECONDS_TO_HOLD = 60
 class Watcher(Protocol):
     """The recorder, or the stopwatch."""
 
-    settings: Record
+    config: RecordConfig
     session: Session
     blind: set[str]
     updates: int
@@ -52,6 +52,7 @@ def _free_its_group_last(ddp: Any, /, *args: Any, **kwargs: Any) -> Hook:
 class Lifetime:
     def __init__(self, recorder: Watcher) -> None:
         self.recorder, self.guard = recorder, TorchGuard(self.failed)
+        self.hold = recorder.config.hold
         self.guard.stop = self.stop_if_due
         for builds in ("__init__", "__setstate__"):
             self.guard.wrap(DistributedDataParallel, builds, _free_its_group_last)
@@ -83,9 +84,9 @@ class Lifetime:
         in_a_loader = any(name.startswith("torch.utils.data") for name in context.running_modules())
         if in_a_loader or self.recorder.session.start:
             self.guard.on, self.recorder.ended, self.recorder.due_to_stop = False, True, False
-            self.recorder.settings["hold"] = False
+            self.hold = False
         else:
-            self.recorder.session = Session(self.recorder.settings)
+            self.recorder.session = Session(self.recorder.config)
 
     def exiting(self) -> None:
         error = getattr(sys, "last_value", None)
@@ -97,7 +98,7 @@ class Lifetime:
                 time.sleep(0.1)
         self.guard.run(self.recorder.end, type(error).__name__ if error else "finished")
         self.guard.on = False
-        if self.recorder.settings.get("hold") and self.recorder.updates and not error:
+        if self.hold and self.recorder.updates and not error:
             # The launcher kills the job now, before a wrapper can go on to copy or publish what this rerun has saved.
             self.recorder.session.hold()
             time.sleep(_SECONDS_TO_HOLD)

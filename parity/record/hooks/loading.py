@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ...trace.format import Record
+from ..config import RecordConfig
 from ..guard import Guard, Hook
 from ..imports import when_imported
 from ..observe import noise
@@ -21,7 +21,7 @@ from ..recorder import Recorder
 _MOST_PASSES = 8
 
 
-def _watch_draws(settings: Record) -> None:
+def _watch_draws(config: RecordConfig) -> None:
     """Under a guard of its own, since the recorder's is off in a worker."""
     passes: Counter[int] = Counter()
 
@@ -30,7 +30,7 @@ def _watch_draws(settings: Record) -> None:
             passes[os.getpid()], fetcher._parity_seen = passes[os.getpid()] + 1, True
             before = noise.generators(fetcher)
             yield
-            noise.note_draws(settings, fetcher, indices, before, get_worker_info() is not None)
+            noise.note_draws(config, fetcher, indices, before, get_worker_info() is not None)
 
     Guard(lambda error: None).wrap(_MapDatasetFetcher, "fetch", fetch)
 
@@ -73,7 +73,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
         yield
 
     when_imported("accelerate.accelerator", lambda module: guard.run(watch_gathering, module))
-    _watch_draws(recorder.settings)
+    _watch_draws(recorder.config)
     guard.wrap(_BaseDataLoaderIter, "__init__", begin_pass)
     guard.wrap(_BaseDataLoaderIter, "_reset", begin_pass)
     guard.wrap(_BaseDataLoaderIter, "_next_index", next_index)

@@ -95,12 +95,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     def compiled(*args: Any, **kwargs: Any) -> Hook:
         if kwargs.get("backend", "inductor") == "inductor" and not kwargs.get("disable"):
             recorder.inductor = context.where() or ""
-        if (
-            args
-            and callable(args[0])
-            and not isinstance(args[0], torch.nn.Module)
-            and "measures" not in recorder.settings
-        ):
+        if args and callable(args[0]) and not isinstance(args[0], torch.nn.Module) and not recorder.config.measures:
             recorder.compiled.append(getattr(args[0], "__name__", "?"))
         yield
 
@@ -109,7 +104,7 @@ def attach(guard: Guard, recorder: Recorder) -> None:
             recorder.blind.add("a step that is replayed from a CUDA graph")
 
     register_optimizer_step_pre_hook(stepping)
-    if recorder.settings.get("deterministic"):
+    if recorder.config.deterministic:
         torch.use_deterministic_algorithms(True)
     guard.wrap(torch, "manual_seed", seeded, torch.random)
     guard.wrap(torch.nn.Module, "load_state_dict", state_loaded)
@@ -118,5 +113,5 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     when_imported("torch.utils.checkpoint", lambda module: guard.run(attach_checkpoint, module))
     for name in ("_flat_param", "flat_param"):
         when_imported(f"torch.distributed.fsdp.{name}", lambda module: guard.run(attach_flat, module))
-    if recorder.settings.get("for_replay"):
+    if recorder.config.for_replay:
         _watch_draws(guard, recorder)

@@ -113,14 +113,14 @@ def _compile_only_models(guard: Guard, recorder: Recorder, measuring: Measuring)
 
 
 def attach(guard: Guard, recorder: Recorder) -> None:
-    settings = recorder.settings
-    if "measures" in settings:
-        kind = MeasuredDealing if "script" in settings else MeasuredTaping if "tape" in settings else Measuring
+    tape = recorder.config.tape
+    if recorder.config.measures:
+        kind = MeasuredDealing if tape and tape.plan else MeasuredTaping if tape else Measuring
         recorder.companion = measuring = kind(recorder)
-        if settings.get("begin_after"):
-            recorder.companion = Waiting(recorder, measuring)
+        if tape and tape.begin_after:
+            recorder.companion = Waiting(recorder, measuring, tape.begin_after)
         dropout.switch_off(compiling)
         _compile_only_models(guard, recorder, measuring)
     else:
-        recorder.companion = (Replaying if "script" in settings else ReplayTaping)(recorder)
+        recorder.companion = (Replaying if tape and tape.plan else ReplayTaping)(recorder)
     _watch_losses(guard, recorder)

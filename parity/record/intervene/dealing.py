@@ -32,7 +32,7 @@ def _moved(size: float, salt: int, whole: torch.Tensor) -> torch.Tensor:
 class Dealing(Playback):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self.move: Record | None = recorder.settings.get("move")
+        self.move = recorder.config.tape.perturbation if recorder.config.tape else None
         self._dealer: Dealer | None = None
 
     def change(self, entry: Entry, number: int, stage: str) -> Callable[[torch.Tensor], torch.Tensor] | None:
@@ -40,14 +40,14 @@ class Dealing(Playback):
         if not (self.move and entry.kind == "parameter" and entry.tensor.is_floating_point()):
             return None
         update = 0 if stage == "initial" else self.recorder.updates
-        return functools.partial(_moved, self.move["size"], of_text((self.move["seed"], update, stage, number)))
+        return functools.partial(_moved, self.move.size, of_text((self.move.seed, update, stage, number)))
 
     def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
-        if not (shares := self.script["deals"].get(source.key)):
+        if not (shares := self.plan.resharded.get(source.key)):
             return value, indices, {}
-        taped = [(self.tape.get(f"batch{key}", rank), *rows) for rank, key, *rows in shares]
+        taped = [(self.tape.get(f"batch{key}", rank), start, stop, size) for rank, key, start, stop, size in shares]
         if any(batch is None for batch, *_ in taped):
             return value, indices, {"off_tape": True}
-        self._dealer = self._dealer or Dealer(self.script["by_index"], self.script["copies"])
+        self._dealer = self._dealer or Dealer(self.plan.by_index, self.plan.copies)
         random = self.random_fields(source, iterator, indices)
         return self._dealer.deal(iterator, value, taped, random, not source.position)

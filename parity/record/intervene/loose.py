@@ -35,7 +35,7 @@ class Swapper:
         self.tape, self._likeness = tape, Likeness()
         self.begin([])
 
-    def begin(self, sources: list[list[Any]]) -> None:
+    def begin(self, sources: list[Any]) -> None:
         """Each source is a rank, the name of its micro-batch, and which of how many examples to take."""
         self._taped = [(self.tape.get(f"loose{name}", rank), *rows) for rank, name, *rows in sources]
         self._counts = {"calls": 0, "targets": 0}

@@ -101,7 +101,7 @@ class Measuring(Companion):
         """A compiled function that had to run as it is written."""
 
     def starting_values(self, entries: list[Entry]) -> None:
-        if "script" not in self.recorder.settings:
+        if not isinstance(self, Dealing):
             self._starts.update({each[0]: each for each in _sketches(values_of(entries))})
         super().starting_values(entries)
 
@@ -159,7 +159,7 @@ class Measuring(Companion):
         super().stepping(entries)
 
     def stepped(self, entries: list[Entry]) -> Record:
-        self._writer = self._writer or RankWriter(self.recorder.settings["measures"], context.rank(), trains=True)
+        self._writer = self._writer or RankWriter(str(self.recorder.config.measures), context.rank(), trains=True)
         facts = {"starts": list(self._starts.values()), "batch_norm": self._batch_norm, "coarse": self._coarse}
         facts["uncompiled"] = self.uncompiled
         self._writer.write("measures", {**self._record, "after": _sketches(values_of(entries)), **facts})

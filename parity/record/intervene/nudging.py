@@ -19,7 +19,7 @@ class Nudging(Companion):
     """Runs 2k and 2k + 1 move opposite ways, so that one of them crosses any kink that is near."""
 
     def starting_values(self, entries: list[Entry]) -> None:
-        pair, back = divmod(self.recorder.settings["nudge"], 2)
+        pair, back = divmod(self.recorder.config.perturb_start or 0, 2)
         for entry in entries:
             values = local(entry.tensor).data
             if entry.kind == "parameter" and values.is_floating_point() and not self.recorder.updates:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import gc
-import json
 from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
 
 from ...trace.format import Record, hexed
+from ...trace.plan import RankPlan, plans_from_json
 from .. import context
 from ..companion import Companion
 from ..digest.digests import is_transformed
@@ -61,9 +61,10 @@ class Playback(Companion):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self.tape = Tape(recorder.settings["tape"])
-        with open(recorder.settings["script"]) as file:
-            self.scripts = json.load(file)
+        assert recorder.config.tape and recorder.config.tape.plan
+        self.tape = Tape(recorder.config.tape.folder)
+        with open(recorder.config.tape.plan) as file:
+            self.plans = plans_from_json(file.read())
         self.unlike: dict[int, list[Any]] = {}
         self.random: dict[int, list[str]] = {}
         self.swapper, self._swapping = Swapper(self.tape), ""
@@ -75,17 +76,16 @@ class Playback(Companion):
         self._loaded: tuple[Any, list[Record]] = (None, [])
 
     @property
-    def script(self) -> Record:
+    def plan(self) -> RankPlan:
         """Which of the tape's tensors and batches stand for which of this rank's."""
-        script: Record = self.scripts[str(context.rank())]
-        return script
+        return self.plans[context.rank()]
 
     @property
     def updates(self) -> list[Record]:
         """The current update, on each taped rank that this one draws on."""
         key = (context.rank(), self.recorder.updates + 1)
         if self._loaded[0] != key:
-            found = [self.tape.get(f"update{key[1]}", rank) for rank in self.script["sources"]]
+            found = [self.tape.get(f"update{key[1]}", rank) for rank in self.plan.sources]
             self._loaded = key, [update or {"micro": []} for update in found]
         return self._loaded[1]
 
@@ -99,7 +99,7 @@ class Playback(Companion):
 
     def _theirs(self, entries: list[Entry], stored: Stored, stage: str) -> Iterator[tuple[Entry, torch.Tensor]]:
         for entry in entries:
-            number = self.script["tensors"].get(str(entry.number))
+            number = self.plan.tensors.get(entry.number)
             if number is not None and not torch.nn.parameter.is_lazy(entry.tensor):
                 gradient = entry.grad if stage in ("raw", "applied") else None
                 tensor = stored.get(number, entry.piece(gradient is not None), self.change(entry, number, stage))
@@ -111,11 +111,11 @@ class Playback(Companion):
         return self._theirs(entries, Stored(self.tape, names), stage)
 
     def starting_values(self, entries: list[Entry]) -> None:
-        taped = [self.tape.get("initial", rank) or {} for rank in self.script["sources"]]
+        taped = [self.tape.get("initial", rank) or {} for rank in self.plan.sources]
         files: dict[tuple[str | None, ...], list[Entry]] = {}
         for entry in entries:
-            number = self.script["tensors"].get(str(entry.number))
-            if entry.number not in self.script["keeps"]:
+            number = self.plan.tensors.get(entry.number)
+            if entry.number not in self.plan.keeps:
                 files.setdefault(tuple(names.get(number) for names in taped), []).append(entry)
         for names, group in files.items():
             stored, redrawn = Stored(self.tape, list(names)), []
@@ -129,8 +129,8 @@ class Playback(Companion):
                 for tensor in (_own(entry), *copies.get(entry, ())):
                     tensor.data.copy_(theirs)
             for entry in group:
-                if (working := entry.working_copy) is not None:
-                    number = self.script["tensors"].get(str(entry.number))
+                if entry.number in self.plan.tensors and (working := entry.working_copy) is not None:
+                    number = self.plan.tensors[entry.number]
                     if (whole := stored.get(number, None, self.change(entry, number, "initial"))) is not None:
                         working.data.copy_(whole)
 
@@ -144,18 +144,18 @@ class Playback(Companion):
         waiting = [
             batch for source in list(self.recorder.loaders.recent)[-1:] if source.advanced for batch in source.waiting
         ]
-        key = self.script["batches"].get(waiting[0].key) if waiting else None
+        key = self.plan.batches.get(waiting[0].key) if waiting else None
         self.evaluation = self.tape.get(f"random{key}") if key else None
         # For noise that is drawn before the forward pass, and for an evaluation that uses no loader.
         states, self.after_step = self.after_step or (self.evaluation or self.micro).get("since"), None
-        if states and self.script["random_state"]:
+        if states and self.plan.random_state:
             randomness.restore(states)
 
     def _swapper(self) -> Swapper:
         name = f"{self.recorder.updates + 1}-{len(self.recorder.window.micros) + 1}"
         if name != self._swapping:
             self._swapping = name
-            self.swapper.begin(self.script["loose"].get(name, []))
+            self.swapper.begin(self.plan.inline.get(name, []))
         return self.swapper
 
     def calling(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -163,7 +163,7 @@ class Playback(Companion):
         if self.evaluation:
             randomness.restore(self.evaluation["before"])
             self.evaluation = None
-        elif grad and not self.calls_this_turn and "before" in self.micro and self.script["random_state"]:
+        elif grad and not self.calls_this_turn and "before" in self.micro and self.plan.random_state:
             randomness.restore(self.micro["before"])
         return self._swapper().arguments(args, kwargs) if grad else None
 
@@ -185,7 +185,7 @@ class Playback(Companion):
         return self._swapper().finish()
 
     def ends_window(self, micros: int) -> bool:
-        return bool([micros] == self.script["window_lengths"][self.recorder.updates :][:1])
+        return bool([micros] == self.plan.window_lengths[self.recorder.updates :][:1])
 
     def stepping(self, entries: list[Entry]) -> None:
         # LBFGS comes here after each call of its closure, and the tape has only the last one's gradients.
@@ -193,7 +193,7 @@ class Playback(Companion):
             self.set_gradients(entries, "applied")
 
     def settings(self, optimizer: Any) -> None:
-        if given := self.script["given"].get(str(self.recorder.updates + 1)):
+        if given := self.plan.given.get(self.recorder.updates + 1):
             self._restore = give(optimizer, given, self.recorder.census)
 
     def stepped(self, entries: list[Entry]) -> Record:
@@ -211,7 +211,7 @@ class Replaying(Playback):
     """On the same layout: also the other run's very batches, its outputs, and its gradients before clipping."""
 
     def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
-        key = self.script["batches"].get(source.key)
+        key = self.plan.batches.get(source.key)
         taped = self.tape.get(f"batch{key}") if key else None
         if taped is None:
             return value, indices, {"off_tape": True} if key else {}
@@ -225,7 +225,7 @@ class Replaying(Playback):
         if not taped or [t.shape for t in taped["outputs"]] != [local(t).shape for t in outputs]:
             return
         # An evaluation that forgot no_grad looks much like a training pass, and must keep its own outputs.
-        same_mode = call.training == taped["training"] or self.recorder.updates + 1 in self.script["other_mode"]
+        same_mode = call.training == taped["training"] or self.recorder.updates + 1 in self.plan.other_mode
         if same_mode and set(taped["inputs"]) == {hexed(field.digest) for field in call.inputs}:
             for mine, theirs in zip(outputs, taped["outputs"]):
                 if mine.grad_fn is not None and mine.is_contiguous():
@@ -233,7 +233,7 @@ class Replaying(Playback):
             call.kept = True
 
     def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
-        last = self.ends_window(len(self.recorder.window.micros) + 1) and self.script["raw_gradients"]
+        last = self.ends_window(len(self.recorder.window.micros) + 1) and self.plan.raw_gradients
         if last:
             self.set_gradients(entries, "raw")
         restored = bool(calls) and all(call.kept for call in calls if call.grad)

@@ -41,8 +41,9 @@ class Taping(Companion):
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
-        self.tape = Tape(recorder.settings["tape"])
-        self.budget = recorder.settings["tape_bytes"]
+        assert recorder.config.tape
+        self.tape = Tape(recorder.config.tape.folder)
+        self.budget = recorder.config.tape.max_bytes
         self.initial: dict[int, str] = {}
         self.update: Record = {"micro": []}
         self.random: dict[int, list[str]] = {}

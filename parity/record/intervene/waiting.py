@@ -15,10 +15,10 @@ _FETCHED_AHEAD = 2
 
 
 class Waiting(Companion):
-    def __init__(self, recorder: Recorder, then: Companion) -> None:
+    def __init__(self, recorder: Recorder, then: Companion, updates: int) -> None:
         super().__init__(recorder)
-        self._then, self._updates = then, recorder.settings["begin_after"]
-        self._limit, recorder.settings["max_steps"] = recorder.settings["max_steps"], None
+        self._then, self._updates = then, updates
+        self._limit, recorder.max_steps = recorder.max_steps, None
         DROPPED.off = False
 
     def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
@@ -28,7 +28,7 @@ class Waiting(Companion):
     def stops(self) -> bool:
         recorder = self.recorder
         if recorder.updates == self._updates:
-            recorder.companion, recorder.settings["max_steps"], DROPPED.off = self._then, self._limit, True
+            recorder.companion, recorder.max_steps, DROPPED.off = self._then, self._limit, True
             DROPPED.take()
             recorder.begin_afresh()
         return False

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ...trace.format import Record, hexed
+from ..config import RecordConfig
 from ..digest.digests import of_text
 from .randomness import Streams
 
@@ -51,11 +52,11 @@ def generators(fetcher: Any) -> dict[str, int]:
     return found
 
 
-def _path(settings: Record, process: int | None) -> str:
-    return os.path.join(os.path.dirname(settings["pulse"]), f".noise-{process}")
+def _path(config: RecordConfig, process: int | None) -> str:
+    return os.path.join(os.path.dirname(config.pulse), f".noise-{process}")
 
 
-def note_draws(settings: Record, fetcher: Any, indices: Any, before: dict[str, int], worker: bool) -> None:
+def note_draws(config: RecordConfig, fetcher: Any, indices: Any, before: dict[str, int], worker: bool) -> None:
     after, owner = (
         generators(fetcher),
         multiprocessing.parent_process() if worker else multiprocessing.current_process(),
@@ -65,14 +66,14 @@ def note_draws(settings: Record, fetcher: Any, indices: Any, before: dict[str, i
     }
     if drawn and owner:
         told = {"of": len(fetcher.dataset), "examples": hexed(of_text(indices)), "worker": worker, "drawn": drawn}
-        with open(_path(settings, owner.pid), "a") as file:
+        with open(_path(config, owner.pid), "a") as file:
             file.write(json.dumps(told) + "\n")
 
 
-def first_draws(settings: Record, training: dict[int | None, str | None]) -> list[Record]:
+def first_draws(config: RecordConfig, training: dict[int | None, str | None]) -> list[Record]:
     """Those of the data sets that are trained on."""
     found: list[Record] = []
-    with contextlib.suppress(OSError, ValueError), open(_path(settings, os.getpid())) as file:
+    with contextlib.suppress(OSError, ValueError), open(_path(config, os.getpid())) as file:
         for told in map(json.loads, file.readlines(_MOST_BYTES)):
             size, drawn = told.pop("of"), told.pop("drawn")
             for name, numbers in drawn.items() if size in training else ():

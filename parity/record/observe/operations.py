@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...trace.format import Record, hexed
 from .. import context
+from ..config import OperationsConfig
 from ..digest.digests import content_digest
 from ..digest.fields import leaves, readable
 from ..digest.shards import local
@@ -66,9 +67,9 @@ class _Operation:
 
 
 class Operations:
-    def __init__(self, asked: Record | None) -> None:
-        self._folder: str = asked["folder"] if asked else ""
-        self._updates: list[int] = asked["updates"] if asked else []
+    def __init__(self, asked: OperationsConfig | None) -> None:
+        self._folder: str = asked.folder if asked else ""
+        self._updates: list[int] = asked.updates if asked else []
         self._order, self._written = itertools.count(), 0
         self._hooks: list[Record] = []
         self.seed: int | None = None

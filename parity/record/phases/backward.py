@@ -83,9 +83,9 @@ class Backward:
             micro = describe_forward(calls, recorder.loose, recorder.census.module_names, streams) | micro
         elif recorder.compiled and not recorder.updates:
             recorder.miss_compiled_step()
-        if recorder.settings.get("for_replay"):
+        if recorder.config.for_replay:
             entries = list({entry: None for watched in live for entry in watched.entries(recorder.census)})
-            if "measures" not in recorder.settings:
+            if not recorder.config.measures:
                 census = recorder.census
                 micro["raw"] = {w.number: census.stage(census.read(w.entries(census), True), False) for w in live}
             micro.update(recorder.companion.backward_done(calls, entries))

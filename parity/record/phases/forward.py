@@ -26,7 +26,7 @@ class Forward:
                 recorder.loose.note(module)
             return None
         recorder.settle()
-        if recorder.settings.get("deterministic"):  # Scripts often switch this on for speed.
+        if recorder.config.deterministic:  # Scripts often switch this on for speed.
             torch.backends.cudnn.benchmark = False
         recorder.operations.digesting = True
         if torch.is_grad_enabled():
@@ -48,11 +48,11 @@ class Forward:
 
     def _describes_layers(self, call: Call) -> bool:
         recorder = self.recorder
-        at = recorder.settings.get("layers_at")
+        at = recorder.config.layers_at
         if recorder.only_predicts:
             return at == self._predictions + 1
         # A first start does not slow a whole evaluation for the sake of a teacher's layers.
-        wanted = call.grad or recorder.settings.get("rerun") or recorder.settings.get("for_replay")
+        wanted = call.grad or recorder.config.rerun or recorder.config.for_replay
         return at == recorder.updates + 1 and bool(wanted) and self._layers < MAX_LAYERS
 
     def calling_aside(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Call | None:
@@ -84,4 +84,4 @@ class Forward:
         if recorder.only_predicts:
             recorder.session.open(True, recorder.setup)
             self._predictions += 1
-            recorder.due_to_stop = self._predictions == recorder.settings.get("max_steps")
+            recorder.due_to_stop = self._predictions == recorder.config.max_steps

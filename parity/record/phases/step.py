@@ -38,7 +38,7 @@ class Step:
     def _gradients(self, watched: Watched, entries: list[Entry], scale: Any) -> Later[Record]:
         recorder = self.recorder
         census, window = recorder.census, recorder.window
-        if scale is None or recorder.like_format_1 or recorder.settings.get("for_replay"):
+        if scale is None or recorder.like_format_1 or recorder.config.for_replay:
             reads = [census.read_later(entries, gradients=True)]
         else:  # A fused optimizer takes the loss scale out inside its step.
             scale = float(scale)

@@ -1,0 +1,163 @@
+"""What the launcher tells the recorder. It is read in every Python process of a command, before torch is imported."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class CheckoutConfig:
+    """A command that runs at some commit of the user's repository."""
+
+    root: str
+    """The user's own checkout."""
+    copy: str
+    """The tree that the command runs in. It is `root` for the working tree."""
+
+
+@dataclass(frozen=True)
+class FilesConfig:
+    """How a start's use of files is watched."""
+
+    journal: str
+    """The folder in which each process lists what it wrote and read."""
+    scratch: str
+    """A folder that goes when the start ends."""
+    originals: str | None
+    """Where a start that is undone keeps what it overwrites."""
+    own: str
+    """The {out} of this start alone."""
+    ignored: list[str]
+    """Folders that are Parity's."""
+    shared: list[str]
+    """What one start may leave for the next."""
+    earlier: dict[str, int]
+    """Files that earlier starts wrote, each with the time of its last change."""
+    checkout: CheckoutConfig | None = None
+    """Set under --rev and bisection."""
+
+
+@dataclass(frozen=True)
+class Perturbation:
+    """A slight change of all that is taken from a tape, which shows what rounding alone does."""
+
+    seed: int
+    """Runs with one seed are changed alike, on any layout."""
+    size: float
+    """The largest relative change of a value."""
+
+
+@dataclass(frozen=True)
+class TapeConfig:
+    """A run that writes a tape, or follows one."""
+
+    folder: str
+    """Holds real weights and batches."""
+    max_bytes: int = 0
+    """For the run that writes it: it stops when the tape is this large."""
+    plan: str | None = None
+    """For a run that follows it: the file of each rank's `RankPlan`."""
+    perturbation: Perturbation | None = None
+    """For a run that follows it under --equivalent."""
+    begin_after: int = 0
+    """Updates that are made untouched first, and left out of the tape and the trace."""
+
+
+@dataclass(frozen=True)
+class OperationsConfig:
+    """Asks for single operations, to find the line at which two runs part."""
+
+    folder: str
+    """Where they are written."""
+    updates: list[int]
+    """The updates in question."""
+
+
+@dataclass(frozen=True)
+class Turns:
+    """A timed side's place in a relay. Each is a named pipe, less its rank."""
+
+    wait: str
+    """Where it waits for its turn."""
+    wake: str
+    """Where it wakes the next side."""
+
+
+@dataclass(frozen=True)
+class TimingConfig:
+    """Loads the stopwatch. The recorder is loaded too only if there is a `trace`."""
+
+    folder: str
+    """Where each rank's timings are written."""
+    turns: Turns | None = None
+    """None to run straight through."""
+    stop_after: int | None = None
+    """End the script from outside after this many updates."""
+
+
+@dataclass(frozen=True)
+class RecordConfig:
+    max_steps: int | None = None
+    """End the script from outside after this many updates."""
+    finish: bool = False
+    """At `max_steps`, end only the training, and let the script go on."""
+    inference: bool = False
+    """The script only predicts, and `max_steps` counts calls of a model."""
+    deterministic: bool = False
+    """Turn on torch's deterministic algorithms."""
+    transparent: bool = False
+    """The script must run even if it cannot be recorded."""
+    rerun: bool = False
+    """This start is Parity's own, made for evidence."""
+    layers_at: int | None = None
+    """The update at which each layer's output is described."""
+    like_format: int | None = None
+    """The format of the baseline that the trace will be held against."""
+    scheme: str | None = None
+    """How digests are taken. By default that depends on where the model is."""
+    perturb_start: int | None = None
+    """For a portable baseline: which of several slight changes is made to the starting weights."""
+    for_replay: bool = False
+    """Also record what a replay plan is made from."""
+    measures: str | None = None
+    """For --equivalent: the folder for what is measured of each tensor."""
+    tape: TapeConfig | None = None
+    """For --replay, --allow and --equivalent."""
+    operations: OperationsConfig | None = None
+    """For a rerun that locates a finding."""
+    timing: TimingConfig | None = None
+    """For `parity bench`."""
+
+    # The launcher fills in the rest.
+
+    trace: str = ""
+    """The trace's folder."""
+    pulse: str = ""
+    """The folder in which each process tells how far it has got."""
+    hold: bool = False
+    """Wait at exit to be killed, so that a wrapper cannot go on to publish what a rerun has saved."""
+    files: FilesConfig | None = None
+    """None if files are not watched."""
+    libraries: str = ""
+    """The folder of xxhash's builds, for an environment that has none."""
+    installer: list[str] = field(default_factory=list)
+    """The command that adds a build to it."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @staticmethod
+    def from_json(text: str) -> RecordConfig:
+        config: RecordConfig = _build(RecordConfig, json.loads(text))
+        return config
+
+
+def _build(kind: Any, values: dict[str, Any]) -> Any:
+    """By the annotations' text, since Python 3.9 cannot evaluate `X | None`."""
+    for name, value in values.items():
+        inner = globals().get(kind.__annotations__[name].partition(" |")[0])
+        if inner and value is not None:
+            values[name] = _build(inner, value)
+    return kind(**values)
