@@ -7,27 +7,16 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import AutocastKwargs, DistributedDataParallelKwargs, InitProcessGroupKwargs
 
-from accelerate_impl.checkpoints import PortableAccelerator
-from accelerate_impl.data import EpochOrder, make_loader
-from accelerate_impl.kgt5 import Kgt5Task
-from accelerate_impl.mrpc import MrpcTask
-from accelerate_impl.polarity import PolarityTask
-from accelerate_impl.task import GeneralTask, Task
-from accelerate_impl.tracking import CsvTracker
+from accelerate_impl.extensions import CsvTracker, EpochOrder, PortableAccelerator, make_loader
+from accelerate_impl.tasks import BUILT_IN, Task
 from parity.errors import RunFailed
-from parity.training.checkpoint.state import Start
-from parity.training.journal import Journal
 from parity.training.plan import DDP_SETTINGS, Plan
-from parity.workloads.examples import load_examples
-from parity.workloads.kgt5 import Kgt5
-from parity.workloads.models import build_model, build_schedule, export_model, stepped_by
-from parity.workloads.mrpc import Mrpc
-from parity.workloads.polarity import Polarity
-
-WRITTEN_OUT: dict[type, type[Task]] = {Mrpc: MrpcTask, Polarity: PolarityTask, Kgt5: Kgt5Task}
+from parity.training.progress import Progress
+from parity.training.state import StartState
+from parity.workloads.run_contract import build_model, build_schedule, export_model, load_examples, stepped_by
 
 
-def make_accelerator(plan: Plan, start: Start, log_folder: Path) -> PortableAccelerator:
+def make_accelerator(plan: Plan, start: StartState, log_folder: Path) -> PortableAccelerator:
     recipe = plan.recipe
     # Left to itself on a CPU, Accelerate takes MPI where torch has it, and each rank trains alone.
     group = InitProcessGroupKwargs(backend="gloo" if recipe.accelerator == "cpu" else "nccl")
@@ -38,6 +27,7 @@ def make_accelerator(plan: Plan, start: Start, log_folder: Path) -> PortableAcce
         mixed_precision="no" if recipe.precision == "fp32" else recipe.precision,
         gradient_accumulation_steps=recipe.accumulate,
         step_scheduler_with_optimizer=False,  # Or the schedule would advance once for each rank.
+        # Autocast's cache of weights is off in Lightning, and with it on, gradients differ.
         kwargs_handlers=[DistributedDataParallelKwargs(**DDP_SETTINGS), AutocastKwargs(cache_enabled=False), group],
         log_with=[CsvTracker(log_folder), *(["tensorboard"] if plan.tensorboard else [])],
         project_dir=plan.out,
@@ -56,26 +46,26 @@ def require_ddp(accelerator: Accelerator, model: Any, ranks: int) -> None:
 
 
 @torch.no_grad()
-def evaluate(accelerator: Accelerator, task: Task, network: Any, loader: Any, journal: Journal) -> None:
+def evaluate(accelerator: Accelerator, task: Task, network: Any, loader: Any, progress: Progress) -> None:
     network.eval()
     gathered = []
     for batch in loader:
         with accelerator.autocast():  # `prepare` wraps only `forward`, and decoding calls the encoder directly.
             scores = task.scores(network, batch)
         gathered.append(accelerator.gather_for_metrics(scores))  # Drops the examples that only fill the last batches.
-        journal.alive()
+        progress.alive()
     network.train()
     scores = {name: torch.cat([part[name] for part in gathered]).cpu() for name in gathered[0]}
     metrics = task.metrics(scores) | {"examples": len(next(iter(scores.values())))}
     predictions = scores["prediction"].tolist() if "prediction" in scores else None
-    accelerator.log(journal.evaluated(metrics, predictions), step=journal.position.update)
+    accelerator.log(progress.evaluated(metrics, predictions), step=progress.position.update)
 
 
 def train(plan: Plan) -> None:
-    workload, recipe, start = plan.workload, plan.recipe, Start.load(plan)
-    task = WRITTEN_OUT.get(type(workload), GeneralTask)(workload)
-    position, journal = start.position, Journal(plan, start.position)
-    accelerator = make_accelerator(plan, start, journal.log_folder)
+    workload, recipe, start = plan.workload, plan.recipe, StartState.load(plan)
+    task = BUILT_IN.get(type(workload), Task)(workload)
+    position, progress = start.position, Progress(plan, start.position)
+    accelerator = make_accelerator(plan, start, progress.log_folder)
 
     if accelerator.is_local_main_process:
         workload.prepare()
@@ -98,16 +88,16 @@ def train(plan: Plan) -> None:
 
     def reduce_loss() -> None:
         if losses:
-            journal.add_loss(float(accelerator.gather(torch.stack(losses)).double().sum()))
+            progress.add_loss(float(accelerator.gather(torch.stack(losses)).double().sum()))
             losses.clear()
 
-    journal.started()
-    if journal.finished:
-        evaluate(accelerator, task, network, validation, journal)
-    while not journal.finished:
+    progress.started()
+    if progress.finished:
+        evaluate(accelerator, task, network, validation, progress)
+    while not progress.finished:
         order.set_epoch(position.epoch)  # Older releases of Accelerate do not pass the epoch down to the sampler.
         batches = accelerator.skip_first_batches(loader, position.batch) if position.batch else loader
-        batches.set_epoch(position.epoch)
+        batches.set_epoch(position.epoch)  # Accelerate counts from 0, and not at all through a loader that skips.
         for batch in batches:
             with accelerator.accumulate(model):
                 loss = task.loss(model, batch)
@@ -115,29 +105,29 @@ def train(plan: Plan) -> None:
                 if accelerator.sync_gradients and recipe.clip:
                     accelerator.clip_grad_norm_(stepped_by(optimizer), recipe.clip)
                 optimizer.step()
-                optimizer.zero_grad()
+                optimizer.zero_grad()  # Before backward, this would discard the accumulation window.
             losses.append(loss.detach())
-            journal.batch_done()
+            progress.batch_done()
             if not accelerator.sync_gradients:
                 continue
             if schedule:
                 schedule.step()
-            journal.update_done()
-            if journal.loss_due:
+            progress.update_done()
+            if progress.loss_due:
                 reduce_loss()
-                accelerator.log(journal.recent_loss(), step=position.update)
-            if journal.finished:
+                accelerator.log(progress.recent_loss(), step=position.update)
+            if progress.finished:
                 break
-            if journal.save_due and not journal.epoch_done:
+            if progress.save_due and not progress.epoch_done:
                 reduce_loss()
                 accelerator.save_state()
         reduce_loss()
-        evaluate(accelerator, task, network, validation, journal)
-        if journal.save_due:
+        evaluate(accelerator, task, network, validation, progress)
+        if progress.save_due:
             accelerator.save_state()
 
     if plan.export and accelerator.is_main_process:
         export_model(workload, network, Path(plan.out, "model"))
     for tracker in accelerator.trackers:  # Not end_training(), which would also destroy the process group.
         tracker.finish()
-    journal.close()
+    progress.close()

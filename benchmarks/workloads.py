@@ -21,7 +21,7 @@ from parity.bench.figures import ratio, step_medians
 from parity.bench.rounds import rotated, three_sides
 from parity.bench.timing import Timer, Timing
 from parity.launch.sides import Side
-from parity.seam import RecipeOptions, Training
+from parity.workload_command import RecipeOptions, Training
 
 Part = Literal["steps", "whole", "base", "equivalent"]
 _TIMEOUT = 900

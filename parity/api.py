@@ -12,12 +12,12 @@ from parity.launch.sides import is_program, split_command, split_words
 from parity.report import terminal
 from parity.report.files import write_reports
 from parity.report.result import Result
-from parity.seam import Named, RecipeOptions, is_reference, parse_with_workload
 from parity.verify.baselines import check_target
 from parity.verify.rules import AllowOptions, ReplayOptions, Rules, StartOptions
 from parity.verify.scripts import diff_commands
 from parity.verify.stored import compare_stored
 from parity.verify.targets import Target
+from parity.workload_command import Named, RecipeOptions, is_reference, parse_with_workload
 
 StrPath: TypeAlias = str | os.PathLike[str]
 CommandLine: TypeAlias = str | Sequence[StrPath]

@@ -1,22 +1,41 @@
-"""What every command line shares: parsing, JSON output and exit statuses."""
+"""What every command line shares: parsing, the output options, JSON output and exit statuses."""
 
+import math
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import tyro
 
-from parity.as_json import to_json
 from parity.console import say
 from parity.errors import RunFailed, UsageError
+from parity.storage import to_json
 
 T = TypeVar("T")
 Positional = Annotated[T, tyro.conf.Positional]
 Flat = Annotated[T, tyro.conf.arg(name="")]
 """A group of options whose flags carry no prefix."""
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """Where results go."""
+
+    out: Path | None = None
+    """The run folder. It must be new or empty. Default: the next free one under runs/."""
+    json: bool = False
+    """Print one JSON object on standard output, and nothing else."""
+    timeout: float = 900
+    """End a run that makes no progress for this many seconds."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.timeout < math.inf:
+            raise UsageError(f"--timeout must be a number of seconds above 0, not {self.timeout}.")
 
 
 def parse(kind: type[T], words: list[str], program: str) -> T:

@@ -1,5 +1,7 @@
 """Where Parity keeps things on disk, and how it writes them so that a crash leaves nothing half-made."""
 
+import json
+import math
 import os
 import shutil
 import uuid
@@ -7,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -109,3 +112,16 @@ def new_run_folder(out: Path | None, verb: str) -> Path:
             raise UsageError(f"cannot write in {folder}: {error.strerror}. Name another with --out.") from None
         return folder.absolute()
     raise UsageError(f"--out {out} is in use by another run. Name another.")
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON, which has no NaN or infinity: those become strings."""
+    return json.dumps(_finite(value), indent=2, allow_nan=False)

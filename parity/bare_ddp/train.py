@@ -10,13 +10,22 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from parity.errors import UsageError
-from parity.training.journal import Journal, Position
 from parity.training.plan import DDP_SETTINGS, Plan
-from parity.workloads.examples import Examples, epoch_order, load_examples, on_device
-from parity.workloads.models import Objective, build_model, build_schedule, export_model, seed_everything, stepped_by
-from parity.workloads.recipe import Recipe
-
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from parity.training.progress import Progress, RunPosition
+from parity.workloads.interface import Recipe
+from parity.workloads.run_contract import (
+    AUTOCAST_DTYPES,
+    Examples,
+    Objective,
+    build_model,
+    build_schedule,
+    epoch_order,
+    export_model,
+    load_examples,
+    on_device,
+    seed_everything,
+    stepped_by,
+)
 
 
 def _loader(recipe: Recipe, examples: Examples, order: list[int], rank: int) -> DataLoader:
@@ -25,6 +34,7 @@ def _loader(recipe: Recipe, examples: Examples, order: list[int], rank: int) -> 
         missing = -len(order) % (recipe.batch_size * recipe.ranks)
         indices = indices.repeat(missing // len(order) + 2)[: len(order) + missing]
     mine = [batch.tolist() for batch in indices.split(recipe.batch_size)[rank :: recipe.ranks]]
+    # With no generator of its own, each iter() would draw from the stream that dropout uses.
     workers, private = recipe.num_workers, torch.Generator()
     return DataLoader(examples, batch_sampler=mine, collate_fn=examples.collate, num_workers=workers, generator=private)
 
@@ -53,13 +63,13 @@ def train(plan: Plan) -> None:
     optimizer = workload.build_optimizer(network)
     schedule = build_schedule(workload, optimizer, plan.schedule_length, 0)
     scaler = torch.amp.GradScaler(device.type, enabled=recipe.precision == "fp16")
-    dtype = _DTYPES.get(recipe.precision)
+    dtype = AUTOCAST_DTYPES.get(recipe.precision)
     autocast = torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
-    journal = Journal(plan, Position())
+    progress = Progress(plan, RunPosition())
     seed_everything(recipe.seed + rank)
 
-    while not journal.finished:
-        training.epoch = journal.position.epoch
+    while not progress.finished:
+        training.epoch = progress.position.epoch
         loader = _loader(recipe, training, epoch_order(recipe, training), rank)
         losses = []
         for number, batch in enumerate(loader, 1):
@@ -69,7 +79,7 @@ def train(plan: Plan) -> None:
                     loss = model(on_device(batch, device))
                 scaler.scale(loss / recipe.accumulate).backward()
             losses.append(loss.detach())
-            journal.batch_done()
+            progress.batch_done()
             if closes:
                 if recipe.clip:
                     scaler.unscale_(optimizer)
@@ -79,10 +89,10 @@ def train(plan: Plan) -> None:
                 optimizer.zero_grad()
                 if schedule:
                     schedule.step()
-                journal.update_done()
-                if journal.finished:
+                progress.update_done()
+                if progress.finished:
                     break
-        journal.add_loss(sum(_from_all_ranks(float(torch.stack(losses).double().sum()))))
+        progress.add_loss(sum(_from_all_ranks(float(torch.stack(losses).double().sum()))))
 
         network.eval()
         mine = []
@@ -90,13 +100,13 @@ def train(plan: Plan) -> None:
             for batch in _loader(recipe, validation, list(range(len(validation))), rank):
                 scores = workload.scores(network, on_device(batch, device))
                 mine.append({name: values.cpu() for name, values in scores.items()})
-                journal.alive()
+                progress.alive()
         network.train()
-        dealt = [scores for turn in zip(*_from_all_ranks(mine), strict=True) for scores in turn]
-        scores = {name: torch.cat([part[name] for part in dealt])[: len(validation)] for name in dealt[0]}
+        in_order = [scores for turn in zip(*_from_all_ranks(mine), strict=True) for scores in turn]
+        scores = {name: torch.cat([part[name] for part in in_order])[: len(validation)] for name in in_order[0]}
         metrics = workload.metrics(scores) | {"examples": len(next(iter(scores.values())))}
-        journal.evaluated(metrics, scores["prediction"].tolist() if "prediction" in scores else None)
+        progress.evaluated(metrics, scores["prediction"].tolist() if "prediction" in scores else None)
 
     if plan.export and rank == 0:
         export_model(workload, network, Path(plan.out, "model"))
-    journal.close()
+    progress.close()

@@ -8,7 +8,7 @@ from parity.bench import figures
 from parity.bench.timing import Timer, Timing
 from parity.console import plural, say
 from parity.launch.sides import Side
-from parity.seam import BACKENDS, Training
+from parity.workload_command import BACKENDS, Training
 
 
 def three_sides(training: Training) -> dict[str, Side]:

@@ -4,22 +4,20 @@ from typing import Annotated, Any
 
 import tyro
 
-from parity.as_json import to_json
 from parity.bench.commands import bench_commands
 from parity.bench.rounds import bench
 from parity.bench.timing import default_warm_up
-from parity.cli import Flat, Positional, parse, print_json
+from parity.cli import Flat, OutputOptions, Positional, parse, print_json
 from parity.compare.closeness import Tolerance
 from parity.console import say
 from parity.errors import UsageError
 from parity.launch.sides import is_program, split_command
-from parity.options import OutputOptions
 from parity.report.bench import render_html, render_text
 from parity.report.result import EXIT_STATUS, Result
-from parity.seam import Named, RecipeOptions, Training, find_workload, parse_with_workload
-from parity.storage import new_run_folder, refuse_used
+from parity.storage import new_run_folder, refuse_used, to_json
 from parity.verify.rules import ReplayOptions, Rules, StartOptions
 from parity.verify.runner import Runner
+from parity.workload_command import Named, RecipeOptions, Training, find_workload, parse_with_workload
 
 _DEFAULT_STEPS = 60
 

@@ -9,14 +9,14 @@ from parity.commands.target import TargetOptions, parse_target
 from parity.errors import UsageError
 from parity.launch.sides import OUT, split_command
 from parity.packages.environments import build_environment
-from parity.packages.releases import published
-from parity.seam import BUILT_IN, standalone_words
+from parity.packages.indexes import published
 from parity.storage import new_run_folder, refuse_used
 from parity.verify.bisection import Commits, History, Releases, Search
 from parity.verify.revisions import Repository
 from parity.verify.rules import ReplayOptions, Rules
 from parity.verify.runner import Runner
 from parity.verify.targets import Target
+from parity.workload_command import BUILT_IN, standalone_words
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from parity.cli import print_json
+from parity.cli import OutputOptions, print_json
 from parity.errors import UsageError
-from parity.options import OutputOptions
 from parity.report import terminal, words
 from parity.report.files import write_reports
 from parity.report.junit import write_junit

@@ -6,10 +6,10 @@ from parity.compare.closeness import Tolerance
 from parity.console import say
 from parity.errors import UsageError
 from parity.launch.nodes import NodeOptions, Peers
-from parity.seam import Named, RecipeOptions, SavingOptions, Training, parse_with_workload
 from parity.verify.backends import compare_backends
 from parity.verify.rules import Rules, StartOptions
 from parity.verify.runner import Runner
+from parity.workload_command import Named, RecipeOptions, SavingOptions, Training, parse_with_workload
 
 
 @dataclass(frozen=True)

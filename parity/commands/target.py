@@ -8,9 +8,9 @@ from parity.commands.output import ReportOptions
 from parity.compare.closeness import Tolerance
 from parity.errors import UsageError
 from parity.launch.sides import split_command
-from parity.seam import Named, RecipeOptions, parse_with_workload
 from parity.verify.rules import StartOptions
 from parity.verify.targets import Target
+from parity.workload_command import Named, RecipeOptions, parse_with_workload
 
 
 @dataclass(frozen=True, kw_only=True)

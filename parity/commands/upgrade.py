@@ -5,11 +5,11 @@ from parity.commands.output import deliver
 from parity.commands.target import TargetOptions, parse_target
 from parity.errors import UsageError
 from parity.packages.environments import build_environment
-from parity.seam import is_reference
 from parity.storage import new_run_folder, refuse_used
 from parity.verify.rules import ReplayOptions, Rules
 from parity.verify.runner import Runner
 from parity.verify.upgrades import upgrade
+from parity.workload_command import is_reference
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from parity.as_json import to_json
 from parity.report import html
 from parity.report.result import Result
-from parity.storage import atomically
+from parity.storage import atomically, to_json
 
 
 def _written(path: Path, render: Callable[[], str], result: Result) -> bool:

@@ -6,10 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from parity.console import plural
+from parity.errors import UsageError
 from parity.storage import atomically
-from parity.workloads.interface import Workload
-from parity.workloads.recipe import Prepared, Recipe
-from parity.workloads.settling import instantiate
+from parity.workloads.interface import Prepared, Recipe, Workload
+from parity.workloads.options import flag, instantiate
 
 DDP_SETTINGS: dict[str, Any] = {
     # This also stops DDP from rebuilding its buckets after the first step, which on three or more ranks changes the
@@ -17,10 +18,41 @@ DDP_SETTINGS: dict[str, Any] = {
     "find_unused_parameters": True,
     "bucket_cap_mb": 25,
     "gradient_as_bucket_view": False,
-    "broadcast_buffers": False,
+    "broadcast_buffers": False,  # Or batch statistics would depend on which forward passes go through DDP.
 }
 SAVING = ("save_steps", "max_checkpoints", "loss_steps", "tensorboard")
 """The settings that a resumed run keeps unless it is told otherwise."""
+
+
+@dataclass(frozen=True)
+class SavingOptions:
+    """Checkpoints and logs."""
+
+    save_steps: int | None = None
+    """Save a checkpoint every N updates. Default: only at the end, and for kgt5 every 5000."""
+    max_checkpoints: int | None = None
+    """Keep the newest K checkpoints. Default: 5."""
+    save_prefix: str | None = None
+    """Keep checkpoints under models/PREFIX instead of the run folder."""
+    resume: Path | None = None
+    """Continue this run folder from its newest whole checkpoint, bit for bit."""
+    load_checkpoint: Path | None = None
+    """Take weights, optimizer and step count from a checkpoint or a KGT5 .pt file, on any number of ranks."""
+    loss_steps: int | None = None
+    """Print and log the mean loss every N updates. Default: 500 for kgt5, else 50."""
+    tensorboard: bool = False
+    """Log to TensorBoard as well as to CSV."""
+
+    def check(self) -> None:
+        problems = [
+            f"{flag(name)} must be at least 1, not {value}"
+            for name in ("save_steps", "max_checkpoints", "loss_steps")
+            if (value := getattr(self, name)) is not None and value < 1
+        ]
+        if self.resume and self.load_checkpoint:
+            problems.append("--resume and --load-checkpoint both say where to start; give one")
+        if problems:
+            raise UsageError("; ".join(problems) + ".")
 
 
 @dataclass(frozen=True)
@@ -63,6 +95,15 @@ class Plan:
     @property
     def schedule_length(self) -> int:
         return self.epoch_updates * self.recipe.epochs
+
+    @property
+    def headline(self) -> str:
+        recipe, prepared = self.recipe, self.prepared
+        ranks = plural(recipe.ranks, f"{recipe.accelerator.upper()} rank")
+        return (
+            f"{recipe.workload}, {recipe.preset} preset, on {ranks}\n  model: {prepared.model}\n"
+            f"  data:  {prepared.source} ({prepared.train:,} to train, {prepared.validation:,} to evaluate)"
+        )
 
     def describe(self) -> dict[str, Any]:
         """What was trained on what, for results."""

@@ -1,19 +1,25 @@
-"""From options to a plan. Whatever can be refused is refused here, before any rank starts."""
+"""From options to a plan that every machine has agreed to. Whatever can be refused is refused here, before launch."""
 
 import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from parity.console import plural, say
+from parity.console import say
 from parity.errors import Unavailable, UsageError
 from parity.launch.devices import choose_accelerator
-from parity.training.checkpoint import resume
-from parity.training.options import SavingOptions
-from parity.training.plan import Plan
-from parity.training.trial import survey
-from parity.workloads.options import RecipeOptions
+from parity.launch.nodes import Peers
+from parity.storage import CLAIM
+from parity.training import checkpoints
+from parity.training.plan import Plan, SavingOptions
+from parity.workloads.interface import Prepared, Recipe
+from parity.workloads.options import RecipeOptions, flag, instantiate, make_recipe
 from parity.workloads.registry import anchored, load
-from parity.workloads.settling import make_recipe
 
 
 def make_plan(
@@ -25,22 +31,22 @@ def make_plan(
     saving.check()
     if saving.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs the tensorboard package: pip install tensorboard")
-    resumed, notices = resume.newest(saving.resume) if saving.resume else (None, [])
+    resumed, notices = checkpoints.newest(saving.resume) if saving.resume else (None, [])
     if resumed:
-        options = resume.inherit(reference, options, resumed.recipe)
+        options = checkpoints.inherit(reference, options, resumed.recipe)
         saving = replace(saving, **{name: getattr(saving, name) or value for name, value in resumed.saving.items()})
     accelerator = choose_accelerator(options.accelerator, options.devices or 1)
     recipe, fallback = make_recipe(reference, options, accelerator, nodes), None
     if resumed:
-        resume.check_recipe(kind, recipe, resumed)
+        checkpoints.check_recipe(kind, recipe, resumed)
     try:
-        prepared = survey(reference, recipe, list(named))
+        prepared = _prepare(reference, recipe, list(named))
     except Unavailable as error:
         if not fall_back or options.preset or saving.load_checkpoint or not (preset := kind._fallback(named)):
             raise _with_advice(error) from None
         recipe, fallback = make_recipe(reference, replace(options, preset=preset), accelerator, nodes), str(error)
         try:
-            prepared = survey(reference, recipe, list(named))
+            prepared = _prepare(reference, recipe, list(named))
         except Unavailable as again:
             raise _with_advice(again) from None
         say(f"Using the {preset} preset: {fallback}.")
@@ -57,12 +63,12 @@ def make_plan(
         words=[reference, *replace(options, preset=recipe.preset).words()],
     )
     if resumed and resumed.folder:
-        plan.notices.extend(resume.check_data(prepared, resumed))
+        plan.notices.extend(checkpoints.check_data(prepared, resumed))
         plan = replace(plan, start=str(resumed.folder), exact=True)
     if saving.load_checkpoint or (resumed and plan.start and resumed.code != prepared.code):
-        from parity.training.checkpoint.loose import check_fit
+        from parity.training.state import check_fit
 
-        path = resume.locate(saving.load_checkpoint, "--load-checkpoint") if saving.load_checkpoint else plan.start
+        path = checkpoints.locate(saving.load_checkpoint, "--load-checkpoint") if saving.load_checkpoint else plan.start
         plan = replace(plan, start=str(check_fit(Path(path or ""), plan)))
     for notice in plan.notices:
         say(notice)
@@ -74,10 +80,45 @@ def _with_advice(error: Unavailable) -> UsageError:
     return UsageError(f"{error}. Check the name and the network, give {local}, or use --preset offline.")
 
 
-def headline(plan: Plan) -> str:
-    recipe, facts = plan.recipe, plan.describe()
-    ranks = plural(recipe.ranks, f"{recipe.accelerator.upper()} rank")
-    return (
-        f"{recipe.workload}, {recipe.preset} preset, on {ranks}\n  model: {facts['model']}\n"
-        f"  data:  {facts['data']} ({plan.prepared.train:,} to train, {plan.prepared.validation:,} to evaluate)"
-    )
+def _prepare(reference: str, recipe: Recipe, named: list[str]) -> Prepared:
+    """Finds out what a plan must know of a workload. A user's is tried in a process of its own.
+
+    `named` has the options that the user gave, which the workload must not ignore.
+    """
+    if known := instantiate(reference, recipe)._survey():
+        return known
+    # If this launcher is itself being recorded, the trial must not pass for training.
+    env = {name: value for name, value in os.environ.items() if name not in ("PARITY_RECORD", "RANK", "WORLD_SIZE")}
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "trial.json")
+        file.write_text(json.dumps({"reference": anchored(reference), "recipe": recipe.values(), "named": named}))
+        words = [sys.executable, "-Pm", "parity.training.trial", str(file)]
+        status = subprocess.run(words, env=env, stdin=subprocess.DEVNULL, stdout=2).returncode
+        answer = json.loads(file.read_text())
+    if "prepared" not in answer:
+        raise UsageError(
+            answer.get("error") or f"{reference} ended its process on a trial batch, with status {status}."
+        )
+    return Prepared(**answer["prepared"])
+
+
+def same_plan(peers: Peers, settle: Callable[[], Plan], workload: str, options: RecipeOptions) -> Plan:
+    """The leader settles the plan. The others check that they were asked for the same, and can carry it out."""
+    plan = Plan.loads(peers.together(lambda: settle().dumps() if peers.leads else "")[0])
+    peers.together(lambda: "" if peers.leads else _check_on_this_machine(plan, workload, options))
+    return plan
+
+
+def _check_on_this_machine(plan: Plan, workload: str, options: RecipeOptions) -> str:
+    recipe = plan.recipe
+    mine = make_recipe(workload, replace(options, preset=options.preset or recipe.preset), recipe.accelerator).values()
+    asked = ["workload", *(name for name, value in options.named().items() if not isinstance(value, Path))]
+    if other := [flag(name) for name in asked if recipe.values().get(name) != mine[name]]:
+        raise UsageError(f"{', '.join(other)} must be the same on every machine.")
+    if not Path(plan.out, CLAIM).exists():
+        raise UsageError(f"the run folder {plan.out} is not visible. Put --out on storage that all machines share.")
+    choose_accelerator(plan.recipe.accelerator, plan.recipe.devices)
+    here = _prepare(plan.reference, recipe, [])
+    if replace(here, source=plan.prepared.source) != plan.prepared:
+        raise UsageError("the data, the model or the caches differ from machine 0's, in content or in path.")
+    return ""

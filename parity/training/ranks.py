@@ -1,25 +1,24 @@
-"""Starts a plan's ranks, once every machine has agreed to it."""
+"""How a plan's ranks start and end, the same on every backend."""
 
+import ctypes
+import gc
+import importlib
+import os
+import platform
 import sys
-from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 
-from parity.errors import UsageError
-from parity.launch.devices import choose_accelerator
+from parity.console import say
+from parity.errors import RunFailed, UsageError
 from parity.launch.nodes import Peers
 from parity.launch.process import Command
 from parity.launch.torchrun import torchrun
-from parity.storage import CLAIM
 from parity.training import forking
 from parity.training.plan import Plan
-from parity.training.trial import survey
-from parity.workloads.options import RecipeOptions, flag
 from parity.workloads.registry import BUILT_IN
-from parity.workloads.settling import make_recipe
 
 _FOR_BUILT_IN = ("transformers.modeling_utils", "transformers.models.auto.modeling_auto")
 """A user's workload is imported only in its ranks, since it may start threads."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def ranks_command(package: str, plan: Plan, peers: Peers | None = None) -> Command:
@@ -32,23 +31,38 @@ def ranks_command(package: str, plan: Plan, peers: Peers | None = None) -> Comma
     return torchrun(words, recipe.devices, recipe.threads, peers or Peers(), recipe.accelerator, launcher)
 
 
-def same_plan(peers: Peers, settle: Callable[[], Plan], workload: str, options: RecipeOptions) -> Plan:
-    """The leader settles the plan. The others check that they were asked for the same, and can carry it out."""
-    plan = Plan.loads(peers.together(lambda: settle().dumps() if peers.leads else "")[0])
-    peers.together(lambda: "" if peers.leads else _check(plan, workload, options))
-    return plan
+def _keep_freed_memory() -> None:
+    """glibc gives freed tensors back to the kernel, and faulting them in again is a fifth of a small model's step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it allows.
 
 
-def _check(plan: Plan, workload: str, options: RecipeOptions) -> str:
-    recipe = plan.recipe
-    mine = make_recipe(workload, replace(options, preset=options.preset or recipe.preset), recipe.accelerator).values()
-    asked = ["workload", *(name for name, value in options.named().items() if not isinstance(value, Path))]
-    if other := [flag(name) for name in asked if recipe.values().get(name) != mine[name]]:
-        raise UsageError(f"{', '.join(other)} must be the same on every machine.")
-    if not Path(plan.out, CLAIM).exists():
-        raise UsageError(f"the run folder {plan.out} is not visible. Put --out on storage that all machines share.")
-    choose_accelerator(plan.recipe.accelerator, plan.recipe.devices)
-    here = survey(plan.reference, recipe, [])
-    if replace(here, source=plan.prepared.source) != plan.prepared:
-        raise UsageError("the data, the model or the caches differ from machine 0's, in content or in path.")
-    return ""
+def run_rank(plan: Plan, module: str) -> None:
+    """Call `train(plan)` from `module`."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # Or deterministic algorithms refuse cuBLAS.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Or each forked loader worker prints a warning.
+    _keep_freed_memory()
+    # The frameworks' imports make a million objects that live for ever, and collecting among them is wasted time.
+    gc.disable()
+    import torch
+
+    train = importlib.import_module(module).train
+    gc.freeze()
+    gc.enable()
+    torch.set_num_threads(plan.recipe.threads)
+    if plan.recipe.accelerator == "cuda":
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cudnn.benchmark = False
+    try:
+        train(plan)
+    except (RunFailed, UsageError) as error:
+        say(f"[rank{os.environ.get('RANK', 0)}]: {type(error).__name__}: {error}")
+        sys.exit(3)
+    if torch.distributed.is_initialized():
+        # In this order, or gloo's threads can race the interpreter's exit and abort the process.
+        torch.distributed.barrier()
+        gc.collect()
+        torch.distributed.destroy_process_group()
+    gc.freeze()

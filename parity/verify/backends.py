@@ -2,9 +2,9 @@
 
 from parity.record.config import RecordConfig
 from parity.report.result import Result
-from parity.seam import BACKENDS, Training
 from parity.verify.duel import judge
 from parity.verify.runner import Recorded, Runner
+from parity.workload_command import BACKENDS, Training
 
 
 def record_backends(

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import tyro
 
+from parity.cli import OutputOptions
 from parity.compare.allowances import Allowance
 from parity.compare.closeness import Tolerance
 from parity.errors import UsageError
-from parity.options import OutputOptions
 from parity.record.config import RecordConfig
 
 

@@ -9,12 +9,12 @@ from parity.console import short
 from parity.errors import UsageError
 from parity.report.conclusion import conclude
 from parity.report.result import Result
-from parity.seam import BACKENDS
 from parity.trace.reader import MANIFEST, Trace, open_baseline
 from parity.verify.answer import worst_of
 from parity.verify.resuming import compare_resumed
 from parity.verify.rounding import passing_tolerance
 from parity.verify.rules import AllowOptions
+from parity.workload_command import BACKENDS
 
 
 def _traces(path: Path) -> list[Trace]:

@@ -11,7 +11,7 @@ from parity.launch.sides import Side, command_side
 from parity.launch.staging import search_path
 from parity.packages.environments import Environment, interpreter_of
 from parity.report.result import WorkloadFacts
-from parity.seam import BACKENDS, CHOICES, RecipeOptions, Training, flag, standalone_side
+from parity.workload_command import BACKENDS, CHOICES, RecipeOptions, Training, flag, standalone_side
 
 
 @dataclass

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from parity.errors import UsageError
-from parity.workloads.files.text import Reading
-from parity.workloads.recipe import Prepared
-from parity.workloads.text import generated, graphs
+from parity.workloads.interface import Prepared
+from parity.workloads.text import graphs
 from parity.workloads.text.base import TextWorkload
-from parity.workloads.text.corpus import ANSWER_LIMIT, INPUT_LIMIT, Corpus, Files
+from parity.workloads.text.corpus import ANSWER_LIMIT, INPUT_LIMIT, Corpus, Files, generated_graph
+from parity.workloads.text.files import Reading
 from parity.workloads.text.sources import fetch_codex, fetch_model
 
 if TYPE_CHECKING:
@@ -60,11 +60,9 @@ class Kgt5(TextWorkload):
         chosen = self.dataset and self.dataset != self.presets[self.recipe.preset].get("dataset")
         if self.data and self.dataset and chosen and Path(prepared.source).name.lower() != self.dataset.lower():
             prepared.notices.append(f"--data holds a graph itself, so --dataset {self.dataset} chose nothing.")
-        return (
-            replace(prepared, model=f"T5-{self.model_size}, random weights", small=False)
-            if self.model_size
-            else prepared
-        )
+        if self.model_size:
+            return replace(prepared, model=f"T5-{self.model_size}, random weights", small=False)
+        return prepared
 
     def fetch(self) -> tuple[Path, str] | None:
         if self.dataset is None:
@@ -80,7 +78,7 @@ class Kgt5(TextWorkload):
         return graphs.read(files, reading)
 
     def generate(self) -> Corpus:
-        return generated.graph(self.recipe.seed)
+        return generated_graph(self.recipe.seed)
 
     def tokenizer_folder(self) -> Path | None:
         if not self.model and (self.model_size or self.recipe.preset != "offline"):
@@ -88,7 +86,7 @@ class Kgt5(TextWorkload):
         return super().tokenizer_folder()
 
     def architecture(self, folder: Path | None, corpus: Corpus) -> tuple[Any, Any]:
-        from parity.workloads.text.architectures import seq2seq
+        from parity.workloads.text.tokenise import seq2seq
 
         return seq2seq(self.model, self.model_size, folder, corpus)
 

@@ -4,13 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from parity.errors import UsageError
-from parity.workloads.files.splits import find_file, find_splits, is_saved_dataset, nearby
-from parity.workloads.files.tables import Row, read_table
-from parity.workloads.files.text import Reading
-from parity.workloads.text.classifier import SMALL_BERT, Classifier
-from parity.workloads.text.corpus import Corpus, Example, Files, hold_out
-from parity.workloads.text.generated import labelled
+from parity.workloads.text.base import SMALL_BERT, Classifier
+from parity.workloads.text.corpus import Corpus, Example, Files, generated_texts, hold_out
+from parity.workloads.text.files import Reading
 from parity.workloads.text.sources import fetch_table
+from parity.workloads.text.tables import Row, find_file, find_splits, is_saved_dataset, nearby, read_table
 
 _COLUMNS = {"sentence1": ["#1 String", "text1"], "sentence2": ["#2 String", "text2"], "label": ["Quality", "labels"]}
 _IDS = {"id1": ["#1 ID"], "id2": ["#2 ID"]}
@@ -44,12 +42,12 @@ class Mrpc(Classifier):
         return {"accuracy": common["accuracy"], "f1": float(f1), "loss": common["loss"]}
 
     def fetch(self) -> tuple[Path, str] | None:
-        return (
-            None if self.recipe.preset == "offline" else fetch_table("nyu-mll/glue", "mrpc/", ("train", "validation"))
-        )
+        if self.recipe.preset == "offline":
+            return None
+        return fetch_table("nyu-mll/glue", "mrpc/", ("train", "validation"))
 
     def generate(self) -> Corpus:
-        return labelled(self.recipe.seed, pairs=True)
+        return generated_texts(self.recipe.seed, pairs=True)
 
     def locate(self, path: Path) -> Files:
         if path.is_file() or is_saved_dataset(path):
@@ -63,9 +61,8 @@ class Mrpc(Classifier):
                         "to hold out a tenth of it."
                     )
                 return {"train": splits["train"], "validation": splits["validation"]}
-            if (original := find_file(folder, "msr_paraphrase_train.txt")) and (
-                ids := find_file(folder, "dev_ids.tsv")
-            ):
+            original, ids = find_file(folder, "msr_paraphrase_train.txt"), find_file(folder, "dev_ids.tsv")
+            if original and ids:
                 return {"train": [original], "validation ids": [ids]}
         raise UsageError(
             f"{path} has no MRPC data. Expected train and dev (or validation) as TSV, CSV, JSONL or Parquet."
@@ -79,9 +76,8 @@ class Mrpc(Classifier):
             }
             corpus = Corpus([], [])
             for row in read_table(reading, files["train"][0], _COLUMNS | _IDS):
-                (corpus.validation if (row.text("id1"), row.text("id2")) in held else corpus.train).append(
-                    _example(row, reading)
-                )
+                split = corpus.validation if (row.text("id1"), row.text("id2")) in held else corpus.train
+                split.append(_example(row, reading))
             return corpus
         train, validation = (
             [_example(row, reading) for path in files[split] for row in read_table(reading, path, _COLUMNS)]

@@ -6,13 +6,11 @@ from typing import Any
 
 from parity.console import plural
 from parity.errors import UsageError
-from parity.workloads.files.splits import find_file, find_splits, is_saved_dataset, nearby
-from parity.workloads.files.tables import read_table
-from parity.workloads.files.text import Reading
-from parity.workloads.text.classifier import SMALL_BERT, Classifier
-from parity.workloads.text.corpus import Corpus, Example, Files, hold_out
-from parity.workloads.text.generated import labelled
+from parity.workloads.text.base import SMALL_BERT, Classifier
+from parity.workloads.text.corpus import Corpus, Example, Files, generated_texts, hold_out
+from parity.workloads.text.files import Reading
 from parity.workloads.text.sources import fetch_table
+from parity.workloads.text.tables import find_file, find_splits, is_saved_dataset, nearby, read_table
 
 _COLUMNS = {"text": ["sentence", "review"], "label": ["labels", "sentiment"]}
 _LABELS = {"pos": 1, "positive": 1, "neg": 0, "negative": 0}
@@ -44,7 +42,7 @@ class Polarity(Classifier):
         return fetch_table("cornell-movie-review-data/rotten_tomatoes", "", ("train", "validation", "test"))
 
     def generate(self) -> Corpus:
-        return labelled(self.recipe.seed, pairs=False)
+        return generated_texts(self.recipe.seed, pairs=False)
 
     def locate(self, path: Path) -> Files:
         if path.is_file() and path.suffix.lower() in (".pos", ".neg"):

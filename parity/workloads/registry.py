@@ -17,8 +17,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from parity.console import short
 from parity.errors import UsageError
-from parity.workloads.interface import Workload
-from parity.workloads.recipe import Recipe
+from parity.workloads.interface import Recipe, Workload
 
 _FRAMEWORKS = ("torch", "lightning", "accelerate", "torchmetrics", "transformers")
 BUILT_IN = {
@@ -69,7 +68,7 @@ def _defined_at(kind: type, member: str) -> str:
 
 
 @contextmanager
-def blamed(reference: str, member: str = "", kind: type | None = None) -> Iterator[None]:
+def user_code(reference: str, member: str = "", kind: type | None = None) -> Iterator[None]:
     """Runs a user's code, or checks it. A failure names their innermost line, or else that of this member."""
     if reference in BUILT_IN:
         yield
@@ -145,19 +144,19 @@ def _is_plain(hint: Any) -> bool:
 
 
 def _check(reference: str, kind: type[Workload]) -> None:
-    with blamed(reference, kind=kind):
+    with user_code(reference, kind=kind):
         hints = get_type_hints(kind)
         if missing := sorted(kind.__abstractmethods__):
             raise UsageError(f"{kind.__name__} must define {', '.join(missing)}.")
         declared = [name for name in inspect.get_annotations(kind) if _is_plain(hints[name])]
         if declared and "__dataclass_fields__" not in vars(kind):
             raise UsageError(f"{kind.__name__} needs @dataclass, for {declared[0]} to be an option.")
-    with blamed(reference, "presets", kind):
+    with user_code(reference, "presets", kind):
         presets = kind.presets
         if not (isinstance(presets, dict) and presets and all(isinstance(each, dict) for each in presets.values())):
             raise UsageError('presets must map names to options, as in {"quick": {"epochs": 1}}.')
     for option in fields(kind):
-        with blamed(reference, option.name, kind):
+        with user_code(reference, option.name, kind):
             if hasattr(Workload, option.name) or option.name in get_type_hints(Recipe):
                 raise UsageError(f"the name {option.name} is Parity's own. Rename it, or set it in presets.")
             if option.default is MISSING or not _is_plain(hints[option.name]):
@@ -192,10 +191,3 @@ def load(reference: str) -> type[Workload]:
         raise UsageError(f"{reference}: there is no subclass of parity.Workload called {name}.")
     _check(reference, found[name])
     return found[name]
-
-
-def refuse_taken(reference: str, taken: set[str]) -> None:
-    """`taken` has the names of a command line's other options."""
-    for name in sorted(taken & {each.name for each in fields(load(reference))}):
-        with blamed(reference, name):
-            raise UsageError(f"the name {name} is Parity's own. Rename it.")

@@ -21,7 +21,7 @@ from parity.launch import devices
 from parity.storage import atomically
 from parity.trace.reader import Trace
 from parity.workloads import registry
-from parity.workloads.settling import cores
+from parity.workloads.options import cores
 
 
 @pytest.mark.parametrize(("count", "ranks", "expected"), [(0, 2, "cpu"), (1, 2, "cpu"), (1, 1, "cuda"), (8, 2, "cuda")])

@@ -11,10 +11,10 @@ import pytest
 from conftest import FIXTURES
 
 import parity
-from parity.as_json import to_json
 from parity.compare.table import STAGES
 from parity.launch.nodes import Peers
 from parity.launch.sides import Side
+from parity.storage import to_json
 from parity.trace.reader import Trace
 from parity.verify.answer import suggest
 from parity.verify.duel import reference

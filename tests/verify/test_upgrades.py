@@ -19,7 +19,7 @@ from conftest import cli, script
 
 from parity.errors import UsageError
 from parity.packages.environments import build_environment
-from parity.packages.releases import published
+from parity.packages.indexes import published
 
 TRAIN = """
 import torch, knob

@@ -9,7 +9,7 @@ import transformers
 from conftest import compare, outcome, recipe_options, slow
 
 from parity.report.terminal import render
-from parity.training.options import SavingOptions
+from parity.training.plan import SavingOptions
 from parity.training.planning import make_plan
 
 PACKAGES = ("lightning_impl", "accelerate_impl", "parity.bare_ddp")
@@ -56,6 +56,7 @@ def test_identical_on_any_number_of_ranks(tmp_path, workload, metric, learned, d
         ("kgt5", 3, EVERYTHING),
         ("mrpc", 2, {"fused": True, "precision": "bf16", "clip": 0.5, "padding": "max", "max_steps": 7}),
         ("mrpc", 2, {"group_by_length": True, "batch_size": 16, "epochs": 2}),
+        ("polarity", 1, {"group_by_length": True, "max_steps": 3}),
         ("kgt5", 2, {"optimizer": "adafactor", "mrr": True, "eval_limit": 9, "max_steps": 5}),
         ("polarity", 4, {"batch_size": 128, "eval_limit": 3, "warmup_steps": 1, "epochs": 3}),
     ],

@@ -16,12 +16,11 @@ from parity.commands.run import Run
 from parity.commands.target import parse_target
 from parity.commands.upgrade import Upgrade, _regroup
 from parity.errors import UsageError
-from parity.training.arguments import parse_with_workload
-from parity.training.options import SavingOptions
+from parity.training.plan import SavingOptions
 from parity.training.planning import make_plan
-from parity.workloads.examples import load_examples
+from parity.workloads.options import instantiate, make_recipe, parse_with_workload
 from parity.workloads.registry import is_reference
-from parity.workloads.settling import instantiate, make_recipe
+from parity.workloads.run_contract import load_examples
 
 EXAMPLE, TOWERS = str(ROOT / "examples/workload.py"), str(SCRIPTS / "workloads/towers.py")
 

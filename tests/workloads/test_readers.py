@@ -14,11 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parity.errors import UsageError
-from parity.workloads.files import text
-from parity.workloads.files.delimited import split_rows
-from parity.workloads.files.tables import read_table
+from parity.workloads.options import instantiate, make_recipe
 from parity.workloads.polarity import clean
-from parity.workloads.settling import instantiate, make_recipe
+from parity.workloads.text.files import MAX_FILE_BYTES, Reading, split_rows
+from parity.workloads.text.tables import read_table
 
 HEADER = ["sentence1", "sentence2", "label"]
 ROWS = [
@@ -118,7 +117,7 @@ def test_a_stray_quote_leaves_the_other_cells_alone(line, cells):
 
 def test_one_json_row_is_not_taken_for_a_wrapper():
     Path("a.jsonl").write_text(json.dumps({"text": "a", "spans": [{"text": "x"}]}))
-    assert [row.text("text") for row in read_table(text.Reading(), Path("a.jsonl"), {"text": []})] == ["a"]
+    assert [row.text("text") for row in read_table(Reading(), Path("a.jsonl"), {"text": []})] == ["a"]
 
 
 def test_a_cell_whose_lines_look_like_rows_is_one_cell_with_a_notice():
@@ -138,7 +137,7 @@ def test_whatever_the_csv_module_writes_reads_back(tmp_path_factory, rows, delim
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(as_csv(rows, delimiter=delimiter, quoting=quoting, lineterminator="\r\n").encode())
     tidied = [[re.sub("\r\r\n|\r\n?", "\n", cell).strip() for cell in row] for row in rows]
-    assert [cells for _, cells in split_rows(text.Reading().text(path), 0, delimiter)] == [HEADER, *filter(any, tidied)]
+    assert [cells for _, cells in split_rows(Reading().text(path), 0, delimiter)] == [HEADER, *filter(any, tidied)]
 
 
 @pytest.mark.parametrize(
@@ -245,7 +244,7 @@ def test_a_bad_file_is_refused_with_its_line(name, content, message):
 
 def test_a_file_past_the_limit_is_refused_unread():
     with open("huge.csv", "wb") as file:
-        file.truncate(text.MAX_FILE_BYTES + 1)
+        file.truncate(MAX_FILE_BYTES + 1)
     with pytest.raises(UsageError, match="up to 2 GiB"):
         read("mrpc", "huge.csv")
 

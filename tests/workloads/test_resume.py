@@ -18,11 +18,11 @@ from parity.compare.closeness import Tolerance
 from parity.errors import RunFailed, UsageError
 from parity.report.conclusion import conclude
 from parity.report.terminal import render
-from parity.training.checkpoint import store
-from parity.training.options import SavingOptions
+from parity.training import checkpoints
+from parity.training.plan import SavingOptions
 from parity.training.planning import make_plan
 from parity.verify.resuming import compare_resumed
-from parity.workloads.models import build_model
+from parity.workloads.run_contract import build_model
 
 BACKENDS = ("lightning_impl", "accelerate_impl")
 
@@ -43,7 +43,7 @@ def train(package, plan, out):
 def ending(out):
     result = json.loads((out / "result.json").read_text())
     epochs = [{name: value for name, value in epoch.items() if name != "seconds"} for epoch in result["epochs"]]
-    return store.file_digest(out / "model/model.safetensors"), result["updates"], result["metrics"], epochs
+    return checkpoints.file_digest(out / "model/model.safetensors"), result["updates"], result["metrics"], epochs
 
 
 @pytest.mark.thorough
@@ -89,7 +89,7 @@ def finished(tmp_path_factory):
 
 
 def test_only_the_newest_checkpoints_are_kept(finished):
-    assert list(store.list_checkpoints(finished[0] / "checkpoints")) == [40, 50, 52]
+    assert list(checkpoints.list_checkpoints(finished[0] / "checkpoints")) == [40, 50, 52]
 
 
 def test_an_early_stop_is_a_prefix_of_the_whole_run(tmp_path, finished):
@@ -152,9 +152,9 @@ def test_sigkill_at_any_moment_loses_nothing(tmp_path, kills):
     expected = train("accelerate_impl", plan_for(**options), tmp_path / "whole")
     out, moments, plan = tmp_path / "killed", random.Random(0), plan_for(saving=saving, **options)
     for kill in range(kills):
-        before = max(store.list_checkpoints(out / "checkpoints"), default=0)
+        before = max(checkpoints.list_checkpoints(out / "checkpoints"), default=0)
         processes = begin(BACKENDS[kill % 2], plan, out)
-        while processes[0].is_alive() and max(store.list_checkpoints(out / "checkpoints"), default=0) == before:
+        while processes[0].is_alive() and max(checkpoints.list_checkpoints(out / "checkpoints"), default=0) == before:
             time.sleep(0.002)
         time.sleep(moments.random() / 10)
         while kill % 2 and processes[0].is_alive() and not any((out / "checkpoints").glob("*.partial")):
@@ -171,12 +171,12 @@ def test_a_full_disk_keeps_the_earlier_checkpoints(tmp_path, finished):
     folder = shutil.copytree(finished[0] / "checkpoints", tmp_path / "checkpoints")
 
     def fill_the_disk(scratch):
-        (scratch / store.WEIGHTS).symlink_to("/dev/full")
-        (scratch / store.WEIGHTS).write_bytes(b"weights")
+        (scratch / checkpoints.WEIGHTS).symlink_to("/dev/full")
+        (scratch / checkpoints.WEIGHTS).write_bytes(b"weights")
 
     with pytest.raises(RunFailed, match=r"No space left on device.*earlier checkpoints are kept"):
-        store.write(folder, 60, {}, fill_the_disk, keep=1)
-    assert [store.read_state(path)["position"]["update"] for path in sorted(folder.iterdir())] == [40, 50, 52]
+        checkpoints.write(folder, 60, {}, fill_the_disk, keep=1)
+    assert [checkpoints.read_state(path)["position"]["update"] for path in sorted(folder.iterdir())] == [40, 50, 52]
 
 
 def test_load_checkpoint_goes_on_with_other_ranks(tmp_path, finished):
@@ -213,8 +213,10 @@ def test_the_original_scripts_checkpoints_load(tmp_path, optimizer):
     )
     assert train("lightning_impl", plan, tmp_path / "out")[1] == 5001
     kept = tmp_path / "out/checkpoints/step-00005001"
-    assert torch.allclose(load_file(kept / store.WEIGHTS)["shared.weight"], saved["model"]["module.shared.weight"])
-    assert (store.read_state(kept)["optimizer"] | load_file(kept / store.OPTIMIZER))["0.step"] == 2
+    assert torch.allclose(
+        load_file(kept / checkpoints.WEIGHTS)["shared.weight"], saved["model"]["module.shared.weight"]
+    )
+    assert (checkpoints.read_state(kept)["optimizer"] | load_file(kept / checkpoints.OPTIMIZER))["0.step"] == 2
 
 
 class Trap:

@@ -9,7 +9,7 @@ from conftest import ROOT, compare, outcome, recipe_options
 
 from parity.report.terminal import render
 from parity.training.planning import make_plan
-from parity.workloads.models import build_model, export_model
+from parity.workloads.run_contract import build_model, export_model
 
 TEMPLATES = [ROOT / f"examples/mrpc_{name}.py" for name in ("lightning", "accelerate")]
 

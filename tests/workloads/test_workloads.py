@@ -10,11 +10,11 @@ import pytest
 import torch
 from conftest import cli, recipe_options
 
-from lightning_impl.data import deal
+from lightning_impl.modules import shard_batches
 from parity.errors import UsageError
 from parity.training.planning import make_plan
-from parity.workloads.models import build_model, export_model
-from parity.workloads.settling import make_recipe
+from parity.workloads.options import make_recipe
+from parity.workloads.run_contract import build_model, export_model
 from parity.workloads.text.links import filtered_rank
 from parity.workloads.text.tokens import IGNORED
 
@@ -27,13 +27,13 @@ def test_presets_follow_the_number_of_ranks():
     assert make_recipe("kgt5", two, "cpu").learning_rate is None
 
 
-def test_batches_are_dealt_in_turn_and_the_tail_wraps():
-    assert [deal(list(range(7)), 2, rank, 3) for rank in range(3)] == [
+def test_batches_go_to_the_ranks_in_turn_and_the_tail_wraps():
+    assert [shard_batches(list(range(7)), 2, rank, 3) for rank in range(3)] == [
         [[0, 1], [6, 0]],
         [[2, 3], [1, 2]],
         [[4, 5], [3, 4]],
     ]
-    assert deal(list(range(3)), 2, 0, 1) == [[0, 1], [2]]
+    assert shard_batches(list(range(3)), 2, 0, 1) == [[0, 1], [2]]
 
 
 @pytest.mark.parametrize(

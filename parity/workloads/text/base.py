@@ -1,4 +1,7 @@
-"""A workload whose text is tokenised once, into the cache. With a warm cache, planning it imports no framework."""
+"""A workload whose text is tokenised once, into the cache.
+
+With a warm cache, planning it imports no framework. That is why its methods import what they need.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +18,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from parity.console import say, short
 from parity.errors import UsageError
 from parity.storage import cache_folder, cached, file_digest, text_digest
-from parity.workloads.files.text import Reading, check_size
-from parity.workloads.interface import Workload
-from parity.workloads.recipe import SMALL_MODEL_BYTES, Prepared
-from parity.workloads.text.corpus import Corpus, Files
+from parity.workloads.interface import SMALL_MODEL_BYTES, Prepared, Workload
+from parity.workloads.text.corpus import INPUT_LIMIT, Corpus, Files
+from parity.workloads.text.files import Reading, check_size
 from parity.workloads.text.sources import fetch_model, tokenizer_files, weight_files
 
 if TYPE_CHECKING:
     import torch
 
+    from parity.workloads.text.tokens import Batch
+
 # An upgrade of any of these may change the tokens, and must not be hidden by the cache.
 _PACKAGES = ("transformers", "tokenizers", "datasets", "pyarrow", "torch", "numpy", "beautifulsoup4")
+SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
 
 
 def _contents(paths: list[Path]) -> list[tuple[str, str]]:
@@ -218,3 +223,30 @@ class TextWorkload(Workload):
         shutil.copytree(self.folder / "tokenizer", folder, dirs_exist_ok=True)
         described = folder / "tokenizer_config.json"  # transformers 4 knows this class only by its older name.
         described.write_bytes(described.read_bytes().replace(b'"TokenizersBackend"', b'"PreTrainedTokenizerFast"'))
+
+
+class Classifier(TextWorkload):
+    """Gives each text, or pair of texts, one of two labels."""
+
+    auto_class = "AutoModelForSequenceClassification"
+
+    def architecture(self, folder: Path | None, corpus: Corpus) -> tuple[Any, Any]:
+        from parity.workloads.text.tokenise import classifier
+
+        return classifier(self.model, folder, corpus)
+
+    def collate(self, examples: list[Any]) -> Batch:
+        from parity.workloads.text.tokens import column, inputs
+
+        batch = inputs(examples, self.pad_id, self.width(INPUT_LIMIT))
+        return batch | {"labels": column(examples, "labels", 0, 1)[:, 0]}
+
+    def scores(self, model: Any, batch: Batch) -> Batch:
+        from torch.nn.functional import cross_entropy
+
+        logits = model(**{name: value for name, value in batch.items() if name != "labels"}).logits.float()
+        loss = cross_entropy(logits, batch["labels"], reduction="none")
+        return {"loss": loss, "prediction": logits.argmax(-1), "label": batch["labels"]}
+
+    def metrics(self, scores: Batch) -> dict[str, float]:
+        return super().metrics({"accuracy": scores["prediction"].eq(scores["label"]), "loss": scores["loss"]})

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from parity.errors import UsageError
-from parity.workloads.files.records import parse_json
-from parity.workloads.files.splits import find_file, find_splits, nearby
-from parity.workloads.files.tables import Row, read_table, share_of_names
-from parity.workloads.files.text import Reading, tidy
 from parity.workloads.text.corpus import Corpus, Files
+from parity.workloads.text.files import Reading, tidy
+from parity.workloads.text.tables import Row, find_file, find_splits, nearby, parse_json, read_table, share_of_names
 
 _TRIPLES = {
     "head": ["subject", "source", "src", "from"],

@@ -1,29 +1,87 @@
-"""A workload's examples, each with random streams of its own, and each epoch's order."""
+"""What every loop shares of the run contract in docs/workloads.md: the model, its schedule and the examples."""
 
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import Dataset
 
 from parity.errors import UsageError
-from parity.workloads.interface import Workload
-from parity.workloads.recipe import Recipe
+from parity.storage import atomically
+from parity.workloads.interface import Recipe, Workload
+
+AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def _seed(*keys: object) -> None:
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def build_model(workload: Workload) -> Any:
+    """The model at the start of the run: seeded, and in train mode."""
+    seed_everything(workload.recipe.seed)
+    model = workload.build_model()
+    if not isinstance(model, torch.nn.Module):
+        raise UsageError(f"build_model must return a torch.nn.Module, not {type(model).__name__}.")
+    model.train()  # `from_pretrained` returns eval mode, and Lightning leaves it so.
+    for parameter in model.parameters():
+        # Memory-mapped weights are misaligned, which changes last bits unless a framework happens to copy them.
+        parameter.data = parameter.data.clone()
+    return model
+
+
+class Objective(torch.nn.Module):
+    """A workload's loss as a module. Wrapped in DDP, it lets the loss call the model in any way, and more than once."""
+
+    def __init__(self, workload: Workload, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.workload, self.model = workload, model
+
+    def forward(self, batch: Any) -> torch.Tensor:
+        return self.workload.loss(self.model, batch)
+
+
+def stepped_by(optimizer: torch.optim.Optimizer) -> list[torch.nn.Parameter]:
+    """Only these are clipped. Any other's gradient piles up, until a framework happens to clear it."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def build_schedule(workload: Workload, optimizer: torch.optim.Optimizer, length: int, done: int) -> LambdaLR | None:
+    """A schedule of `length` updates, of which `done` are behind it. Step it once for each update."""
+    warm_up = workload.recipe.warmup_steps
+    if not workload.recipe.decay and not warm_up:
+        return None
+
+    def factor(step: int) -> float:
+        step += done
+        return step / warm_up if step < warm_up else workload.decay(step - warm_up, max(1, length - warm_up))
+
+    return LambdaLR(optimizer, factor)
+
+
+def export_model(workload: Workload, model: Any, folder: Path) -> None:
+    with atomically(folder) as scratch:
+        scratch.mkdir()
+        workload.export(model, scratch)
+
+
+def _seed_from(*keys: object) -> None:
     seed = xxhash.xxh3_64_intdigest(repr(keys).encode())
     random.seed(seed)
     np.random.seed(seed >> 32)
-    torch.default_generator.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would reseed the GPUs too, and so their dropout.
 
 
 @contextmanager
-def _apart() -> Iterator[None]:
+def _streams_restored() -> Iterator[None]:
     """Whatever is drawn inside leaves no mark on the streams that the model uses."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
@@ -59,9 +117,9 @@ class Examples(Dataset[Drawn]):
         if not self.workload._draws:
             return [Drawn(self.source[index], index) for index in indices]
         drawn = []
-        with _apart():
+        with _streams_restored():
             for index in map(int, indices):
-                _seed(self.workload.recipe.seed, self.split, self.epoch, index)
+                _seed_from(self.workload.recipe.seed, self.split, self.epoch, index)
                 drawn.append(Drawn(self.source[index], index))
         return drawn
 
@@ -73,15 +131,15 @@ class Examples(Dataset[Drawn]):
         examples = [each.example for each in drawn]
         if not self.workload._draws:
             return self.workload.collate(examples)
-        with _apart():
-            _seed(self.workload.recipe.seed, self.split, self.epoch, [each.number for each in drawn])
+        with _streams_restored():
+            _seed_from(self.workload.recipe.seed, self.split, self.epoch, [each.number for each in drawn])
             return self.workload.collate(examples)
 
 
 def load_examples(workload: Workload) -> tuple[Examples, Examples]:
     """The same on every rank."""
-    with _apart():
-        _seed(workload.recipe.seed)
+    with _streams_restored():
+        _seed_from(workload.recipe.seed)
         both = workload.examples()
     if not (isinstance(both, tuple | list) and len(both) == 2 and all(hasattr(each, "__len__") for each in both)):
         raise UsageError("examples must return two data sets, for training and validation, each with a length.")
@@ -90,7 +148,7 @@ def load_examples(workload: Workload) -> tuple[Examples, Examples]:
 
 
 def epoch_order(recipe: Recipe, examples: Examples) -> list[int]:
-    """The order of the whole training set in an epoch, before it is dealt to ranks."""
+    """The order of the whole training set in an epoch, before it is sharded."""
     if not recipe.shuffle:
         return examples.arranged(list(range(len(examples))))
     generator = torch.Generator().manual_seed(recipe.seed + examples.epoch)

@@ -11,27 +11,23 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from parity.cli import Flat, guarded, print_json
+from parity.cli import Flat, OutputOptions, guarded, print_json
 from parity.console import printable, say, short, table
 from parity.errors import RunFailed, UsageError
 from parity.launch.nodes import NodeOptions, Peers
 from parity.launch.process import Job, die_with_parent, supervise
-from parity.options import OutputOptions
 from parity.storage import CLAIM, new_run_folder, refuse_used
-from parity.training.arguments import Named, parse_with_workload
-from parity.training.checkpoint import resume, store
-from parity.training.display import Display
-from parity.training.options import SavingOptions
-from parity.training.plan import Plan
-from parity.training.planning import headline, make_plan
-from parity.training.rank import run_rank
-from parity.training.ranks import ranks_command, same_plan
-from parity.workloads.options import RecipeOptions
+from parity.training.checkpoints import list_checkpoints, locate
+from parity.training.plan import Plan, SavingOptions
+from parity.training.planning import make_plan, same_plan
+from parity.training.progress import EVENTS, ProgressDisplay
+from parity.training.ranks import ranks_command, run_rank
+from parity.workloads.options import Named, RecipeOptions, parse_with_workload
 
 
 @dataclass(frozen=True)
-class Train:
-    """Train one workload on this backend alone."""
+class TrainOptions:
+    """TrainOptions one workload on this backend alone."""
 
     workload: Named[str]
     recipe: Flat[RecipeOptions]
@@ -50,20 +46,20 @@ def main(package: str) -> None:
     joins = os.environ.keys() >= {"RANK", "LOCAL_RANK", "MASTER_PORT"}
 
     def start(words: list[str]) -> int:
-        return (_join if joins else _launch)(package, parse_with_workload(Train, words, f"python -m {package}"))
+        return (_join if joins else _launch)(package, parse_with_workload(TrainOptions, words, f"python -m {package}"))
 
     sys.exit(guarded(start, sys.argv[1:], int(os.environ["RANK"]) if joins else None))
 
 
 def _refuse_anothers(kept: Path | str | None, start: str | None) -> None:
-    if kept and store.list_checkpoints(Path(kept)) and not (start and Path(start).parent.samefile(kept)):
+    if kept and list_checkpoints(Path(kept)) and not (start and Path(start).parent.samefile(kept)):
         raise UsageError(f"{short(kept)} holds another run's checkpoints. Continue it with --resume, or name another.")
 
 
-def _settle(package: str, args: Train, nodes: int) -> Plan:
+def _settle(package: str, args: TrainOptions, nodes: int) -> Plan:
     """The plan, with its folders claimed. A resumed run goes on in its own folder, unless --out names another."""
     out, saving = args.output.out, args.saving
-    resumed = resume.locate(saving.resume, "--resume") if saving.resume else None
+    resumed = locate(saving.resume, "--resume") if saving.resume else None
     in_place = resumed if resumed and (not out or out.resolve() == resumed.resolve()) else None
     if not in_place:
         refuse_used(out)
@@ -78,7 +74,7 @@ def _settle(package: str, args: Train, nodes: int) -> Plan:
 
 
 @contextmanager
-def _begun(plan: Plan, leads: bool) -> Iterator[None]:
+def _locked(plan: Plan, leads: bool) -> Iterator[None]:
     """Hold the run folder and the checkpoints, so that no other run can resume beside this one, or prune them."""
     if not leads:
         yield
@@ -98,22 +94,22 @@ def _begun(plan: Plan, leads: bool) -> Iterator[None]:
                 raise UsageError(f"{short(folder)} is in use by a run that is still going.") from None
         if len(locks) > 1:  # Another run may have saved and ended since this one was planned.
             _refuse_anothers(plan.checkpoints, plan.start)
-        for name in ("result.json", "progress.jsonl"):
+        for name in ("result.json", EVENTS):
             Path(plan.out, name).unlink(missing_ok=True)
         plan.save()
-        say(headline(plan))
+        say(plan.headline)
         if plan.start:
             say(f"  start: {short(plan.start)}")
         yield
 
 
-def _launch(package: str, args: Train) -> int:
+def _launch(package: str, args: TrainOptions) -> int:
     with Peers.meet(args.nodes, args.output.timeout) as peers:
         plan = same_plan(peers, lambda: _settle(package, args, peers.count), args.workload, args.recipe)
-        with _begun(plan, peers.leads):
+        with _locked(plan, peers.leads):
             peers.gather("ready", "")
             log = Path(plan.out, "train.log" if peers.leads else f"train-node{peers.rank}.log")
-            with Display(Path(plan.out, "progress.jsonl"), package, quiet=not peers.leads) as display:
+            with ProgressDisplay(plan, package, quiet=not peers.leads) as display:
                 job = Job(ranks_command(package, plan, peers), log, display.update)
                 supervise([job], args.output.timeout)
         failures = [failure for failure in peers.gather("failure", job.failure() or "") if failure]
@@ -123,7 +119,7 @@ def _launch(package: str, args: Train) -> int:
     return 0
 
 
-def _join(package: str, args: Train) -> int:
+def _join(package: str, args: TrainOptions) -> int:
     devices = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
     nodes = int(os.environ["WORLD_SIZE"]) // devices
     if args.recipe.devices not in (None, devices):
@@ -133,7 +129,7 @@ def _join(package: str, args: Train) -> int:
     args = replace(args, recipe=replace(args.recipe, devices=devices))
     with Peers.under_torchrun(args.output.timeout) as peers:
         plan = same_plan(peers, lambda: _settle(package, args, nodes), args.workload, args.recipe)
-        with _begun(plan, peers.leads), _shown(plan, package, peers.leads):
+        with _locked(plan, peers.leads), _shown(plan, package, peers.leads):
             run_rank(plan, f"{package}.train")
     if peers.leads:
         _report(plan, args.output.json)
@@ -146,7 +142,7 @@ def _shown(plan: Plan, label: str, leads: bool) -> Iterator[None]:
     done, stdout = threading.Event(), sys.stdout
 
     def follow() -> None:
-        with Display(Path(plan.out, "progress.jsonl"), label, quiet=not leads) as display:
+        with ProgressDisplay(plan, label, quiet=not leads) as display:
             while not done.is_set():
                 display.update()
                 time.sleep(0.2)

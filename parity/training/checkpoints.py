@@ -1,22 +1,103 @@
-"""Finds the checkpoint to resume, and refuses a run that would not continue it exactly."""
+"""Checkpoint folders: writes one atomically, verifies and finds one, and refuses a run that would not continue it.
+
+The format is safetensors and JSON, with no pickle, and is the same for every backend. Planning uses this file, so it
+needs no torch. The tensors are the job of `state.py`.
+"""
 
 import json
+import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
+import xxhash
+from safetensors import SafetensorError
+
 from parity.console import short
-from parity.errors import UsageError
-from parity.storage import CLAIM
-from parity.training.checkpoint import store
+from parity.errors import RunFailed, UsageError
+from parity.storage import CLAIM, atomically, file_digest, remove
 from parity.training.plan import SAVING
-from parity.workloads.interface import Workload
+from parity.workloads.interface import Prepared, Recipe, Workload
 from parity.workloads.options import RecipeOptions, flag
-from parity.workloads.recipe import Prepared, Recipe
 from parity.workloads.registry import load, name_of
 
-# These change no bit of the weights.
+VERSION = 2
+STATE, WEIGHTS, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
+BUFFERS = "buffers.safetensors"
+_FILES = {1: (WEIGHTS, OPTIMIZER), 2: (WEIGHTS, OPTIMIZER, BUFFERS)}
+_FORMAT = "parity-checkpoint"
+# A resumed run may change these options, which change no bit of the weights.
 _FREE = {"max_steps", "num_workers", "eval_limit", "devices"}
+
+
+class Damaged(UsageError):
+    """A checkpoint is incomplete, or changed since it was written."""
+
+
+def list_checkpoints(folder: Path) -> dict[int, Path]:
+    """By update, oldest first."""
+    found = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and path.is_dir())
+    return dict(sorted((int(path.name[5:]), path) for path in found))
+
+
+def _checksum(state: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(state, sort_keys=True).encode())
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write(folder: Path, update: int, state: dict[str, Any], write_tensors: Callable[[Path], None], keep: int) -> None:
+    """Add a checkpoint to `folder`, and only then delete all but the newest `keep`."""
+    target = folder / f"step-{update:08d}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for abandoned in folder.glob(".step-*.partial"):
+            remove(abandoned)
+        with atomically(target) as scratch:
+            scratch.mkdir()
+            write_tensors(scratch)
+            files = {name: file_digest(scratch / name) for name in _FILES[VERSION]}
+            state = json.loads(json.dumps({"format": _FORMAT, "version": VERSION, **state, "files": files}))
+            (scratch / STATE).write_text(json.dumps(state | {"checksum": _checksum(state)}))
+            for path in (*scratch.iterdir(), scratch):
+                _sync(path)
+        _sync(folder)
+    except (OSError, SafetensorError) as error:
+        raise RunFailed(f"cannot save the checkpoint {target}: {error}. The earlier checkpoints are kept.") from None
+    for old in [path for step, path in list_checkpoints(folder).items() if step <= update][:-keep]:
+        # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
+        remove(old.rename(old.with_name(f".{old.name}.partial")))
+
+
+def read_state(folder: Path, verify: bool = True) -> dict[str, Any]:
+    try:
+        state = json.loads((folder / STATE).read_text())
+        if state["format"] != _FORMAT:
+            raise Damaged(f"{folder} is not a Parity checkpoint")
+        if state["version"] > VERSION:
+            raise UsageError(
+                f"{folder} has checkpoint format {state['version']}, which is newer than {VERSION}. Upgrade Parity."
+            )
+        if state.pop("checksum") != _checksum(state):
+            raise Damaged(f"{folder} is damaged: {STATE} does not match its checksum")
+        for name in _FILES[state["version"]] if verify else ():
+            if file_digest(folder / name) != state["files"][name]:
+                raise Damaged(f"{folder} is damaged: {name} does not match its checksum")
+    except UsageError:
+        raise
+    except OSError as error:
+        raise Damaged(f"{folder} is damaged: {Path(error.filename).name}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError):
+        raise Damaged(f"{folder} is damaged: {STATE} cannot be read") from None
+    return state
 
 
 @dataclass(frozen=True)
@@ -49,12 +130,12 @@ def newest(path: Path, option: str = "--resume") -> tuple[Resumed | None, list[s
     places = [folder, folder / "checkpoints", folder / "work/lightning/checkpoints"]
     if plan.get("checkpoints") and not Path(plan["checkpoints"]).is_relative_to(plan["out"]):
         places.append(Path(plan["checkpoints"]))
-    found = next(filter(None, map(store.list_checkpoints, places)), {})
+    found = next(filter(None, map(list_checkpoints, places)), {})
     damage = []
-    for candidate in [folder] if (folder / store.STATE).exists() else reversed(found.values()):
+    for candidate in [folder] if (folder / STATE).exists() else reversed(found.values()):
         try:
-            state = store.read_state(candidate)
-        except store.Damaged as error:
+            state = read_state(candidate)
+        except Damaged as error:
             damage.append(str(error))
             continue
         notices = [f"{problem}; using {short(candidate)} instead." for problem in damage]

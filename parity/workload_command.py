@@ -1,4 +1,4 @@
-"""Where the tool meets the workloads. It turns a workload and its options into commands, and facts for reports."""
+"""Turns a workload and its options into commands, and facts for reports. The tool meets workloads only here."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -12,15 +12,12 @@ from parity.launch.sides import Side
 from parity.report.result import WorkloadFacts
 from parity.storage import new_run_folder, refuse_used
 from parity.trace.secrets import redacted
-from parity.training.arguments import Named, find_workload, parse_with_workload
-from parity.training.journal import Journal, Position
-from parity.training.options import SavingOptions
-from parity.training.plan import Plan
-from parity.training.planning import headline, make_plan
-from parity.training.ranks import ranks_command, same_plan
-from parity.workloads.options import RecipeOptions, flag
+from parity.training.plan import Plan, SavingOptions
+from parity.training.planning import make_plan, same_plan
+from parity.training.progress import Progress, RunPosition
+from parity.training.ranks import ranks_command
+from parity.workloads.options import Named, RecipeOptions, cores, find_workload, flag, parse_with_workload
 from parity.workloads.registry import BUILT_IN, CHOICES, is_reference, load
-from parity.workloads.settling import cores
 
 __all__ = [
     "BACKENDS",
@@ -74,7 +71,7 @@ class Training:
 
     @property
     def headline(self) -> str:
-        return headline(self._plan)
+        return self._plan.headline
 
     @property
     def devices(self) -> int:
@@ -83,7 +80,7 @@ class Training:
     @property
     def updates(self) -> int | None:
         """Unknown for a run that starts from a checkpoint."""
-        return None if self._plan.start else Journal(self._plan, Position()).last_update
+        return None if self._plan.start else Progress(self._plan, RunPosition()).last_update
 
     @property
     def examples_per_update(self) -> float:

@@ -1,22 +1,72 @@
-"""Any table format to rows of the wanted columns. Every row is either returned or refused, with its file and line."""
+"""Finds a data set's tables, and reads any format as rows of the wanted columns.
 
+Every row is either returned or refused, with its file and line.
+"""
+
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from parity.errors import UsageError
-from parity.workloads.files.delimited import split_line, split_rows
-from parity.workloads.files.records import Classed, Records, arrow_records, json_records
-from parity.workloads.files.text import Reading, split_lines, tidy
+from parity.workloads.text.files import Reading, check_size, split_line, split_lines, split_rows, tidy
 
+_SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test"}
+_SUFFIXES = (".tsv", ".csv", ".jsonl", ".ndjson", ".json", ".parquet", ".txt")
 Columns = Mapping[str, Sequence[str]]
 """Each wanted column, with the other names that it goes by."""
-
 _HEADER_LINES = 50
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DELIMITERS = "\t,;|"
+Records = Iterator[tuple[str, Any]]
+
+
+def is_saved_dataset(path: Path) -> bool:
+    return (path / "state.json").is_file()
+
+
+def find_file(folder: Path, *names: str) -> Path | None:
+    """The first of `names` that is in `folder`, in any case."""
+    present = {path.name.lower(): path for path in folder.iterdir() if path.is_file()} if folder.is_dir() else {}
+    return next((present[name] for name in names if name in present), None)
+
+
+def find_splits(folder: Path) -> dict[str, list[Path]]:
+    """Files such as `train.tsv` or the Hub's `train-00000-of-00001.parquet`, and `save_to_disk` folders."""
+    splits = {}
+    for split, names in _SPLITS.items():
+        pattern = re.compile(rf"(?:{names})(-\d+-of-(\d+)(?:-\w+)?)?")
+        matches = {
+            path: match
+            for path in sorted(folder.iterdir())
+            if (is_saved_dataset(path) if path.is_dir() else path.suffix.lower() in _SUFFIXES)
+            and (match := pattern.fullmatch(path.stem.lower()))
+        }
+        if not matches:
+            continue
+        listed = ", ".join(path.name for path in matches)
+        shards = {int(match[2] or 1) for match in matches.values()}
+        if len(shards) > 1 or len(matches) > max(shards):
+            raise UsageError(f"{folder} has more than one {split} file: {listed}. Keep one there.")
+        if len(matches) < max(shards):
+            raise UsageError(f"{folder} has only {len(matches)} of {max(shards)} {split} shards: {listed}.")
+        splits[split] = list(matches)
+    return splits
+
+
+def nearby(folder: Path, *names: str) -> list[Path]:
+    """`folder`, then those of its subfolders with one of `names`, in any case."""
+    below = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
+    return [folder, *(below[name] for name in names if name in below)]
+
+
+class ClassLabelCell(NamedTuple):
+    """A cell of a `ClassLabel` column."""
+
+    number: int
+    names: list[str]
 
 
 def _meaning(word: str, names: Mapping[str, int]) -> int | None:
@@ -36,7 +86,7 @@ class Row(NamedTuple):
 
     def text(self, column: str) -> str:
         value = self.cells[column]
-        value = value.names[value.number] if isinstance(value, Classed) else value
+        value = value.names[value.number] if isinstance(value, ClassLabelCell) else value
         if isinstance(value, list | dict | bytes):
             raise self.error(f"{column} must be text")
         if value is None or value != value or not str(value).strip():
@@ -49,7 +99,7 @@ class Row(NamedTuple):
         word, cell = self.text("label"), self.cells["label"]
         if (meaning := _meaning(word, names)) is not None:
             return meaning
-        if isinstance(cell, Classed) and len(cell.names) == 2:
+        if isinstance(cell, ClassLabelCell) and len(cell.names) == 2:
             if (other := _meaning(cell.names[1 - cell.number], names)) is not None:
                 return 1 - other
             reading.notice(f"{self.path.name}: {cell.names[0]!r} is taken for label 0, and {cell.names[1]!r} for 1.")
@@ -63,13 +113,11 @@ def read_table(reading: Reading, path: Path, *layouts: Columns, headless: bool =
     With `headless`, a tab-separated file may lack a header, and its width then picks the layout.
     """
     if path.is_dir() or path.suffix.lower() == ".parquet":
-        rows = _from_records(path, arrow_records(path), layouts)
+        rows = _from_records(path, _arrow_records(path), layouts)
     else:
         text = reading.text(path)
         if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-            rows = _from_records(
-                path, json_records(path, text, lambda names: share_of_names(names, *layouts) == 1), layouts
-            )
+            rows = _from_records(path, _json_records(path, text, layouts), layouts)
         else:
             rows = _from_delimited(reading, path, text, layouts, headless)
     if (first := next(rows, None)) is None:
@@ -163,3 +211,78 @@ def _from_records(path: Path, records: Records, layouts: Sequence[Columns]) -> I
             known[header] = _positions(path, place, header, layouts)
             layouts = [layout for layout in layouts if layout.keys() == known[header].keys()]
         yield Row(path, place, {column: record[header[index]] for column, index in known[header].items()})
+
+
+def parse_json(path: Path, text: str, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}).") from None
+    except (RecursionError, ValueError):
+        raise UsageError(
+            f"{path}, line {first_line}: the JSON is nested too deeply, or a number is too long."
+        ) from None
+
+
+def _is_a_record(line: str) -> bool:
+    return line.lstrip().startswith("{") and line.rstrip().endswith("}")
+
+
+def _rows_within(path: Path, whole: dict[str, Any]) -> list[Any]:
+    """Those of an object such as {"data": [...]}."""
+    lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(lists) == 1:
+        return lists[0]
+    if lists or sum(isinstance(value, list | dict) for value in whole.values()) > len(whole) / 2:
+        raise UsageError(
+            f"{path}, line 1: this JSON object has no one list of rows. Save a list of objects, or one on each line "
+            '(in pandas, orient="records").'
+        )
+    return [whole]
+
+
+def _json_records(path: Path, text: str, layouts: Sequence[Columns]) -> Records:
+    lines = ((number, line) for number, line in enumerate(split_lines(text), 1) if line.strip())
+    first = list(islice(lines, 2))
+    if len(first) > 1 and _is_a_record(first[0][1]):
+        return ((f"line {number}", parse_json(path, line.rstrip(), number)) for number, line in chain(first, lines))
+    whole = parse_json(path, text)
+    rows = whole if isinstance(whole, list) else [whole]
+    if isinstance(whole, dict):
+        plain = [key for key, value in whole.items() if not isinstance(value, list | dict)]
+        rows = [whole] if share_of_names(plain, *layouts) == 1 else _rows_within(path, whole)
+    return (("line 1" if record is whole else f"row {number}", record) for number, record in enumerate(rows, 1))
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    classes = {name: each for name, each in features.items() if isinstance(each, dict)}
+    return {name: each["names"] for name, each in classes.items() if each.get("_type") == "ClassLabel"}
+
+
+def _arrow_records(path: Path) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        if path.is_dir():
+            from datasets import load_from_disk
+
+            saved = load_from_disk(str(path))
+            schema, parts = saved.features.arrow_schema, saved.with_format("arrow").iter(10_000)
+        else:
+            check_size(path)
+            file = pyarrow.parquet.ParquetFile(path)
+            schema, parts = file.schema_arrow, file.iter_batches(10_000)
+        classes = _class_names(schema)
+        for number, record in enumerate((record for part in parts for record in part.to_pylist()), 1):
+            named = {
+                name: ClassLabelCell(record[name], names)
+                for name, names in classes.items()
+                if record.get(name) in range(len(names))
+            }
+            yield f"row {number}", record | named
+    except UsageError:
+        raise
+    except (OSError, ValueError, KeyError, IndexError, AttributeError, pyarrow.ArrowException) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None

@@ -1,5 +1,6 @@
-"""A run's bookkeeping: where it stands, what is due, and what it has to report. Only rank 0 writes."""
+"""A run's bookkeeping: where it stands, what is due, and what it reports. Rank 0 writes, and the launcher shows it."""
 
+import csv
 import json
 import os
 import struct
@@ -8,13 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from parity.launch.bars import Bars
 from parity.storage import atomically
-from parity.training.metrics_csv import merge_logs
 from parity.training.plan import Plan
+
+EVENTS = "progress.jsonl"
 
 
 @dataclass
-class Position:
+class RunPosition:
     update: int = 0
     epoch: int = 0
     batch: int = 0
@@ -32,8 +35,8 @@ def _float32(value: float) -> float:
     return value if abs(value) > 3e38 else struct.unpack("f", struct.pack("f", value))[0]
 
 
-class Journal:
-    def __init__(self, plan: Plan, position: Position) -> None:
+class Progress:
+    def __init__(self, plan: Plan, position: RunPosition) -> None:
         self.plan, self.position, self.writes = plan, position, os.environ.get("RANK", "0") == "0"
         self.log_folder = Path(plan.out, "logs", f"from-{position.update}")
         """Where this stretch of the run puts its framework's logs."""
@@ -121,12 +124,60 @@ class Journal:
     def close(self) -> None:
         """Write the result. Call it last, once the loggers are flushed."""
         if self.writes:
-            merge_logs(Path(self.plan.out))
+            _merge_logs(Path(self.plan.out))
             result = {"updates": self.position.update, "metrics": self._metrics, "epochs": self.position.history}
             with atomically(Path(self.plan.out, "result.json")) as scratch:
                 scratch.write_text(json.dumps(result | self.plan.describe()))
 
     def _event(self, **event: Any) -> None:
         if self.writes:
-            with open(Path(self.plan.out, "progress.jsonl"), "a") as file:
+            with open(Path(self.plan.out, EVENTS), "a") as file:
                 print(json.dumps(event), file=file)
+
+
+def _merge_logs(out: Path) -> None:
+    """Joins the CSV logs of a run's stretches, one for each resume, into one `metrics.csv`."""
+    stretches = {int(path.parent.name[5:]): path for path in out.glob("logs/from-[0-9]*/metrics.csv")}
+    rows: list[dict[str, str]] = []
+    for start in sorted(stretches):
+        # What a killed stretch logged after its last checkpoint was done again by the next one.
+        rows = [row for row in rows if int(row["step"]) <= start]
+        with stretches[start].open(newline="") as file:
+            whole = (row for row in csv.DictReader(file) if None not in row.values() and row.get("step"))
+            new = [{name: value for name, value in row.items() if value} for row in whole]
+        rows += [row for row in new if int(row["step"]) > start]
+    if not rows:
+        return
+    names = ["step", "epoch", *sorted({name for row in rows for name in row} - {"step", "epoch"})]
+    with atomically(out / "metrics.csv") as scratch, scratch.open("w", newline="") as file:
+        writer = csv.DictWriter(file, names)
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+class ProgressDisplay(Bars):
+    """Shows a run's progress file in the terminal."""
+
+    def __init__(self, plan: Plan, label: str, quiet: bool) -> None:
+        super().__init__(quiet)
+        self.path, self.label, self.read = Path(plan.out, EVENTS), label, 0
+
+    def update(self) -> int:
+        """Show what is new. Returns a number that grows while the run makes progress."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.read)
+                new = file.read().rpartition(b"\n")[0]
+        except FileNotFoundError:
+            return 0
+        self.read += len(new) + bool(new)
+        for event in map(json.loads, new.splitlines()):
+            if "line" in event:
+                self.line(event["line"])
+            elif "update" in event:
+                self.show(self.label, event["update"], event["of"])
+        return self.read
+
+    def __exit__(self, *exception: object) -> None:
+        self.update()
+        super().__exit__(*exception)

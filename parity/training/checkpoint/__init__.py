@@ -1,1 +1,0 @@
-"""One checkpoint format for every backend: safetensors and JSON, with no pickle."""

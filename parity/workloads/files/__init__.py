@@ -1,1 +1,0 @@
-"""Users' files, read as people really save them."""
