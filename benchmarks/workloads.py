@@ -17,9 +17,8 @@ from typing import Literal
 import psutil
 import tyro
 
-from parity.bench.figures import ratio, step_medians
-from parity.bench.rounds import rotated, three_sides
-from parity.bench.timing import Timer, Timing
+from parity.bench.backends import three_sides
+from parity.bench.timing import Timer, Timing, ratio, rotated, step_medians
 from parity.launch.sides import Side
 from parity.workload_command import RecipeOptions, Training
 

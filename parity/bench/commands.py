@@ -4,9 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from parity.bench import figures
-from parity.bench.rounds import rotated
-from parity.bench.timing import Timer, Timing
+from parity.bench.timing import Timer, Timing, figures_of, measurable, ratio, rotated, step_means
 from parity.console import say
 from parity.errors import RunFailed
 from parity.launch.files.footprint import Care
@@ -46,7 +44,7 @@ def _recommend(
     rows: list[dict[str, Any]], timings: list[list[Timing]], results: list[Result]
 ) -> tuple[str | None, str]:
     """Only a command that does the first one's work can be called faster than it."""
-    labels, means = [row["label"] for row in rows], list(map(figures.step_means, timings))
+    labels, means = [row["label"] for row in rows], list(map(step_means, timings))
     same = [0, *(place for place, result in enumerate(results, 1) if result.passed)]
     said = [
         f"{labels[place]} trains differently from {labels[0]}, so its speed is no gain or loss."
@@ -58,12 +56,12 @@ def _recommend(
     if len(same) == 1:
         return None, " ".join(said) or "Give a second command to compare it with."
     best, second = sorted(same, key=lambda place: rows[place]["step_to_first"]["ratio"])[:2]
-    found = figures.ratio(means[best], means[second])
+    found = ratio(means[best], means[second])
     figure = (
         f"its mean step takes {found['ratio']:.2f} times that of {labels[second]} "
         f"(95% interval {found['low']:.2f} to {found['high']:.2f})"
     )
-    if figures.measurable(found):
+    if measurable(found):
         return labels[best], " ".join([f"{labels[best]} does the same work faster: {figure}.", *said])
     return None, " ".join([f"{labels[best]} does the same work, and is not measurably faster: {figure}.", *said])
 
@@ -82,14 +80,14 @@ def bench_commands(
         for name, timing in timer.time(rotated(sides, number)).items():
             timings[name].append(timing)
     # Not medians: a script that waits for its loader in every fourth step has a short one.
-    first = figures.step_means(next(iter(timings.values())))
+    first = step_means(next(iter(timings.values())))
     rows = [
         {
             "label": sides[name].label,
             "command": sides[name].words,
             "devices": len(runs[0].memory),
-            **figures.figures_of(runs, fmean(run.examples for run in runs)),
-            "step_to_first": figures.ratio(figures.step_means(runs), first),
+            **figures_of(runs, fmean(run.examples for run in runs)),
+            "step_to_first": ratio(step_means(runs), first),
         }
         for name, runs in timings.items()
     ]

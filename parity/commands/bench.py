@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import tyro
 
+from parity.bench.backends import bench_backends
 from parity.bench.commands import bench_commands
-from parity.bench.rounds import bench
 from parity.bench.timing import default_warm_up
 from parity.cli import Flat, OutputOptions, Positional, parse, print_json
 from parity.compare.closeness import Tolerance
@@ -23,7 +23,7 @@ _DEFAULT_STEPS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rounds:
+class BenchOptions:
     output: Flat[OutputOptions]
     rounds: int = 4
     """Timed runs of each side."""
@@ -42,7 +42,7 @@ class Rounds:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchWorkload(Rounds):
+class BenchWorkload(BenchOptions):
     """Time Lightning, Accelerate and bare DDP on one recipe, for 60 updates unless --max-steps or --epochs is given.
 
     --devices takes several counts, as in --devices 1 2 4.
@@ -53,7 +53,7 @@ class BenchWorkload(Rounds):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchCommands(Rounds):
+class BenchCommands(BenchOptions):
     """Time training commands, unmodified, and say whether they do the same work.
 
     To time a workload on each backend instead, see: parity bench mrpc --help
@@ -109,7 +109,7 @@ def _workload(words: list[str]) -> int:
     warm_up = args.warm_up_of(min(training.updates or 0 for training in trainings))
     say(trainings[-1].headline)
     out = new_run_folder(args.output.out, "bench")
-    return _deliver(bench(trainings, out, args.rounds, warm_up, args.output.timeout), [], args.output)
+    return _deliver(bench_backends(trainings, out, args.rounds, warm_up, args.output.timeout), [], args.output)
 
 
 def _deliver(result: dict[str, Any], comparisons: list[Result], output: OutputOptions) -> int:

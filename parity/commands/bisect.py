@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from packaging.version import InvalidVersion, Version
 
 from parity.cli import Flat
-from parity.commands.output import deliver
-from parity.commands.target import TargetOptions, parse_target
+from parity.commands.common import TargetOptions, deliver, parse_target
 from parity.errors import UsageError
 from parity.launch.sides import OUT, split_command
 from parity.packages.environments import build_environment
@@ -20,7 +19,7 @@ from parity.workload_command import BUILT_IN, standalone_words
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bisect(TargetOptions):
+class BisectOptions(TargetOptions):
     """Search your commits, or a package's releases, for the first whose run differs from the good one, or crashes."""
 
     package: str | None = None
@@ -32,7 +31,7 @@ class Bisect(TargetOptions):
     replay: Flat[ReplayOptions]
 
 
-def _releases(args: Bisect, package: str, target: Target) -> tuple[History, list[str]]:
+def _releases(args: BisectOptions, package: str, target: Target) -> tuple[History, list[str]]:
     try:
         good, bad = Version(args.good), Version(args.bad)
     except InvalidVersion as error:
@@ -50,7 +49,7 @@ def _releases(args: Bisect, package: str, target: Target) -> tuple[History, list
     return Releases(target, package), list(map(str, releases))
 
 
-def _commits(args: Bisect, target: Target) -> tuple[History, list[str]]:
+def _commits(args: BisectOptions, target: Target) -> tuple[History, list[str]]:
     if target.workload in BUILT_IN:
         raise UsageError(
             f"{target.workload} has no commits of yours: give --package, or a workload or command of your own."
@@ -64,7 +63,7 @@ def _commits(args: Bisect, target: Target) -> tuple[History, list[str]]:
 
 
 def main(words: list[str]) -> int:
-    args, target = parse_target(Bisect, words, "parity bisect")
+    args, target = parse_target(BisectOptions, words, "parity bisect")
     rules = Rules(args.output.timeout, args.tolerance, target.max_steps, replay=args.replay, starts=args.starts)
     rules.check()
     refuse_used(args.output.out)

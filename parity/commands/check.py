@@ -2,14 +2,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parity.cli import Flat
-from parity.commands.output import deliver
-from parity.commands.target import TargetOptions, parse_target
+from parity.commands.common import TargetOptions, deliver, parse_target
 from parity.verify.baselines import check_target
 from parity.verify.rules import AllowOptions, Rules
 
 
 @dataclass(frozen=True, kw_only=True)
-class Check(TargetOptions):
+class CheckOptions(TargetOptions):
     """Compare a run with its baseline."""
 
     baseline: Path
@@ -22,7 +21,7 @@ class Check(TargetOptions):
 
 
 def main(words: list[str]) -> int:
-    args, target = parse_target(Check, words, "parity check")
+    args, target = parse_target(CheckOptions, words, "parity check")
     rules = Rules(
         args.output.timeout, args.tolerance, target.max_steps, replay=args.allow.untaped(), starts=args.starts
     )

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parity.cli import Flat, Positional, parse
-from parity.commands.output import ReportOptions, deliver
+from parity.commands.common import ReportOptions, deliver
 from parity.compare.closeness import Tolerance
 from parity.storage import new_run_folder, refuse_used
 from parity.verify.rules import AllowOptions
@@ -10,7 +10,7 @@ from parity.verify.stored import compare_stored
 
 
 @dataclass(frozen=True)
-class Compare:
+class CompareOptions:
     """Compare two stored traces or baselines. Nothing is run."""
 
     trace_a: Positional[Path]
@@ -25,7 +25,7 @@ class Compare:
 
 
 def main(words: list[str]) -> int:
-    args = parse(Compare, words, "parity compare")
+    args = parse(CompareOptions, words, "parity compare")
     refuse_used(args.output.out)
     result = compare_stored(args.trace_a, args.trace_b, args.tolerance, args.max_steps, args.allow, args.resumed)
     return deliver(result, new_run_folder(args.output.out, "compare"), args.output)

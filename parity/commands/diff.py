@@ -2,14 +2,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from parity.cli import Flat, Positional, parse
-from parity.commands.output import ReportOptions, deliver
+from parity.commands.common import ReportOptions, deliver
 from parity.compare.closeness import Tolerance
 from parity.verify.rules import ReplayOptions, Rules, StartOptions
 from parity.verify.scripts import diff_commands
 
 
 @dataclass(frozen=True, kw_only=True)
-class Diff:
+class DiffOptions:
     """Run two training commands, unmodified, and name the first update at which they differ, and why."""
 
     command_a: Positional[str]
@@ -35,7 +35,7 @@ class Diff:
 
 
 def main(words: list[str]) -> int:
-    args = parse(Diff, words, "parity diff")
+    args = parse(DiffOptions, words, "parity diff")
     rules = Rules(args.output.timeout, args.tolerance, args.max_steps, args.keep_going, args.replay, args.starts)
     commands, folders = (args.command_a, args.command_b), (args.cwd_a, args.cwd_b)
     return deliver(*diff_commands(commands, folders, args.rev, args.output.out, rules, args.resumed), args.output)

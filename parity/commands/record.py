@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from parity.cli import Flat, parse, print_json, split_at_dashes
-from parity.commands.output import ReportOptions
+from parity.commands.common import ReportOptions
 from parity.compare.warnings import Inspection, inspect
 from parity.console import plural, printable, say, short
 from parity.errors import UsageError
@@ -20,7 +20,7 @@ from parity.verify.rules import Rules, ScriptOptions, StartOptions
 
 
 @dataclass(frozen=True)
-class Record:
+class RecordOptions:
     """Run the command after --, and keep its trace in --out. Its output goes beside that, to TRACE.log."""
 
     script: Flat[ScriptOptions]
@@ -65,7 +65,7 @@ def _transparently(side: Side, out: Path, rules: Rules) -> int:
 
 def main(words: list[str]) -> int:
     words, command = split_at_dashes(words)
-    args = parse(Record, words, "parity record")
+    args = parse(RecordOptions, words, "parity record")
     if not command:
         raise UsageError("give the command after --, as in: parity record --out trace -- python train.py")
     if args.transparent and (args.strict or args.output != ReportOptions(out=args.output.out)):

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from parity.cli import Flat
-from parity.commands.output import ReportOptions, deliver
+from parity.commands.common import ReportOptions, deliver
 from parity.compare.closeness import Tolerance
 from parity.console import say
 from parity.errors import UsageError
@@ -13,7 +13,7 @@ from parity.workload_command import Named, RecipeOptions, SavingOptions, Trainin
 
 
 @dataclass(frozen=True)
-class Run:
+class RunOptions:
     """Train a workload on Lightning and on Accelerate, and compare every update on every rank."""
 
     workload: Named[str]
@@ -29,7 +29,7 @@ class Run:
 
 
 def main(words: list[str]) -> int:
-    args = parse_with_workload(Run, words, "parity run")
+    args = parse_with_workload(RunOptions, words, "parity run")
     if args.saving.save_prefix:
         raise UsageError("--save-prefix is for one backend alone. Here each side keeps its checkpoints under --out.")
 

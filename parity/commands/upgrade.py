@@ -1,8 +1,7 @@
 from dataclasses import dataclass, field
 
 from parity.cli import Flat, split_at_dashes
-from parity.commands.output import deliver
-from parity.commands.target import TargetOptions, parse_target
+from parity.commands.common import TargetOptions, deliver, parse_target
 from parity.errors import UsageError
 from parity.packages.environments import build_environment
 from parity.storage import new_run_folder, refuse_used
@@ -13,7 +12,7 @@ from parity.workload_command import is_reference
 
 
 @dataclass(frozen=True, kw_only=True)
-class Upgrade(TargetOptions):
+class UpgradeOptions(TargetOptions):
     """Run a target under two sets of packages. Your own environment is never changed."""
 
     old: list[str] = field(default_factory=list)
@@ -45,7 +44,7 @@ def _regroup(words: list[str]) -> list[str]:
 
 
 def main(words: list[str]) -> int:
-    args, target = parse_target(Upgrade, _regroup(words), "parity upgrade")
+    args, target = parse_target(UpgradeOptions, _regroup(words), "parity upgrade")
     if not args.old and not args.new:
         raise UsageError("give --old, --new or both, as in: --old lightning==2.5.6")
     # A workload's grid compares each run twice, so none may be ended early.

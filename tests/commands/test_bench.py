@@ -4,8 +4,8 @@ import psutil
 import pytest
 from conftest import cli
 
-from parity.bench.figures import ratio, recommend
-from parity.bench.timing import Timer
+from parity.bench.backends import recommend
+from parity.bench.timing import Timer, ratio
 from parity.errors import RunFailed
 from parity.launch.files.footprint import Care
 from parity.launch.sides import command_side, split_command

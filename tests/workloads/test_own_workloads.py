@@ -12,9 +12,9 @@ from test_backends import train_all
 from test_resume import BACKENDS, train
 
 import parity
-from parity.commands.run import Run
-from parity.commands.target import parse_target
-from parity.commands.upgrade import Upgrade, _regroup
+from parity.commands.common import parse_target
+from parity.commands.run import RunOptions
+from parity.commands.upgrade import UpgradeOptions, _regroup
 from parity.errors import UsageError
 from parity.training.plan import SavingOptions
 from parity.training.planning import make_plan
@@ -139,7 +139,7 @@ def test_no_option_is_ignored():
     with pytest.raises(UsageError, match="--fused has no effect"):
         make_plan(TOWERS, recipe_options(fused=True, learning_rate=0.1))
     with pytest.raises(UsageError, match="the name out is Parity's own"):
-        parse_with_workload(Run, [edited("noise: float = 1.5", "out: str = ''")], "run")
+        parse_with_workload(RunOptions, [edited("noise: float = 1.5", "out: str = ''")], "run")
 
 
 def test_each_way_to_name_one(monkeypatch):
@@ -148,7 +148,7 @@ def test_each_way_to_name_one(monkeypatch):
     shutil.copy(EXAMPLE, "team/tasks/angles.py")
     Path("two of them.py").write_text(Path(EXAMPLE).read_text() + "\nclass A(Angles): pass\nclass B(Angles): pass\n")
     for name, expected in {"team.tasks.angles:Angles": "Angles", "two of them.py:B": "B", "mrpc": "mrpc"}.items():
-        args = parse_with_workload(Run, ["--out", "kgt5", "--json", name], "run")
+        args = parse_with_workload(RunOptions, ["--out", "kgt5", "--json", name], "run")
         assert make_recipe(args.workload, args.recipe, "cpu").workload == expected
     for name, message in {
         "two of them.py": "several workloads",
@@ -157,15 +157,15 @@ def test_each_way_to_name_one(monkeypatch):
         "mrcp": "no workload 'mrcp'",
     }.items():
         with pytest.raises(UsageError, match=message):
-            parse_with_workload(Run, [name, "--width", "2"], "run")
+            parse_with_workload(RunOptions, [name, "--width", "2"], "run")
 
 
 def test_own_options_reach_each_command():
     words = ["--old", "six==1.16.0", TOWERS, "--sizes", "4", "2", "--no-mask", "--devices=2"]
-    _, target = parse_target(Upgrade, _regroup(words), "upgrade")
+    _, target = parse_target(UpgradeOptions, _regroup(words), "upgrade")
     assert target.recipe.own == {"sizes": (4, 2), "mask": False}
-    assert parse_with_workload(Run, [TOWERS, *target.recipe.words()], "run").recipe == target.recipe
-    assert parse_with_workload(Run, ["--model_size", "base", "kgt5"], "run").recipe.own == {"model_size": "base"}
+    assert parse_with_workload(RunOptions, [TOWERS, *target.recipe.words()], "run").recipe == target.recipe
+    assert parse_with_workload(RunOptions, ["--model_size", "base", "kgt5"], "run").recipe.own == {"model_size": "base"}
     assert make_recipe(EXAMPLE, recipe_options(preset="long", width=8), "cpu").own == {"width": 8, "noise": 1.5}
     assert "Channels in each convolution" in cli("run", EXAMPLE, "--help").stdout
 

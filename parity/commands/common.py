@@ -1,16 +1,23 @@
-"""What every comparing verb does with its result."""
+"""What the verbs share: the options that name a target and say where results go, and the delivery of a result."""
 
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from parity.cli import OutputOptions, print_json
+from parity.cli import Flat, OutputOptions, print_json, split_at_dashes
+from parity.compare.closeness import Tolerance
 from parity.errors import UsageError
-from parity.report import terminal, words
+from parity.launch.sides import split_command
+from parity.report import terminal
 from parity.report.files import write_reports
 from parity.report.junit import write_junit
 from parity.report.result import EXIT_STATUS, Result
+from parity.report.words import headline
+from parity.verify.rules import StartOptions
+from parity.verify.targets import Target
+from parity.workload_command import Named, RecipeOptions, parse_with_workload
 
 _COLOURS = {"identical": 32, "close": 32, "equivalent": 32, "diverged": 31, "inconclusive": 33}
 
@@ -34,6 +41,28 @@ class ReportOptions(OutputOptions):
                     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class TargetOptions:
+    """A workload runs on both backends. Or leave it out, and put your own command after --."""
+
+    workload: Named[str | None] = None
+    recipe: Flat[RecipeOptions]
+    starts: Flat[StartOptions]
+    tolerance: Flat[Tolerance]
+    output: Flat[ReportOptions]
+
+
+T = TypeVar("T", bound=TargetOptions)
+
+
+def parse_target(kind: type[T], words: list[str], program: str) -> tuple[T, Target]:
+    words, command = split_at_dashes(words)
+    args = parse_with_workload(kind, words, program)
+    if args.workload and (args.starts.finish or args.starts.inference):
+        raise UsageError("--finish and --inference are for your own command. A workload evaluates after --max-steps.")
+    return args, Target(args.workload, args.recipe, None if command is None else split_command(command))
+
+
 def deliver(result: Result, out: Path | None, options: ReportOptions) -> int:
     """Write the reports into `out`, print the result, and return the exit status."""
     if out:
@@ -41,11 +70,9 @@ def deliver(result: Result, out: Path | None, options: ReportOptions) -> int:
     text = terminal.render(result)
     if options.junit:
         try:
-            write_junit(options.junit, " against ".join(result.labels), result.verdict, words.headline(result), text)
+            write_junit(options.junit, " against ".join(result.labels), result.verdict, headline(result), text)
         except OSError as error:
-            raise UsageError(
-                f"cannot write --junit {options.junit}: {error.strerror}. {words.headline(result)}"
-            ) from None
+            raise UsageError(f"cannot write --junit {options.junit}: {error.strerror}. {headline(result)}") from None
     if options.json:
         print_json(result.to_json())
     else:
