@@ -18,6 +18,7 @@ from parity.training.progress import Progress, RunPosition
 from parity.training.ranks import ranks_command
 from parity.workloads.options import Named, RecipeOptions, cores, find_workload, flag, parse_with_workload
 from parity.workloads.registry import BUILT_IN, CHOICES, is_reference, load
+from parity.workloads.text.sources import local_option
 
 __all__ = [
     "BACKENDS",
@@ -72,6 +73,13 @@ class Training:
     @property
     def headline(self) -> str:
         return self._plan.headline
+
+    @property
+    def notes(self) -> list[str]:
+        """What a result must say of how the recipe came about."""
+        if failure := self._plan.fallback:
+            return [f"This is the offline preset, since Parity {failure}. Give {local_option(failure)}."]
+        return []
 
     @property
     def devices(self) -> int:

@@ -43,6 +43,5 @@ def main(words: list[str]) -> int:
             starts=StartOptions(no_reruns=args.no_reruns),
         )
         result = compare_backends(Runner(out, rules, peers, training.updates), training)
-        if fallback := training.facts.fallback:
-            result.notes.append(f"This is the offline preset, since Parity {fallback}. --data takes a local copy.")
+        result.notes.extend(training.notes)
         return deliver(result, out if peers.leads else None, args.output)

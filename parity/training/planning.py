@@ -20,6 +20,7 @@ from parity.training.plan import Plan, SavingOptions
 from parity.workloads.interface import Prepared, Recipe
 from parity.workloads.options import RecipeOptions, flag, instantiate, make_recipe
 from parity.workloads.registry import anchored, load
+from parity.workloads.text.sources import local_option
 
 
 def make_plan(
@@ -76,7 +77,7 @@ def make_plan(
 
 
 def _with_advice(error: Unavailable) -> UsageError:
-    local = "--data with a local copy" if "data set" in str(error) else "--model with a local folder"
+    local = local_option(str(error))
     return UsageError(f"{error}. Check the name and the network, give {local}, or use --preset offline.")
 
 

@@ -1,5 +1,6 @@
 """Fetches public data sets and models, once."""
 
+import json
 import logging
 import os
 import re
@@ -7,8 +8,10 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from parity.console import say
 from parity.errors import Unavailable, UsageError
@@ -16,6 +19,14 @@ from parity.storage import cache_folder, cached, text_digest
 
 CODEX = "https://raw.githubusercontent.com/tsafavi/codex/3132e426c2a6b643b70bad679905a3a6270be440"
 _DESCRIPTIONS = ["*.json", "*.txt", "*.model"]
+_USUAL_DESCRIPTIONS = [
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "generation_config.json"),
+    *("tokenizer.json", "vocab.txt", "vocab.json", "merges.txt"),
+    *("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "tokenizer.model"),
+    "config.json",  # Last, so that a download that was cut short does not pass for a whole one.
+]
+_WEIGHTS = {"model.safetensors": "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+"""By format, the better first: the one file, and the pattern that takes in shards too."""
 _ABOUT_THE_CACHE = ("LocalEntryNotFoundError", "OfflineModeIsEnabled")
 _WAITS = (1, 4)
 
@@ -46,46 +57,99 @@ def _reason(error: BaseException) -> str:
     return (str(cause).strip().splitlines() or [type(cause).__name__])[0][:160].rstrip(".")
 
 
-def _download(name: str, **settings: Any) -> str:
-    from huggingface_hub import snapshot_download
-
+def _download(function: Callable[..., Any], name: str, **settings: Any) -> Path:
     for seconds in _WAITS:
         try:
-            return str(snapshot_download(name, **settings))
+            return Path(function(name, **settings))
         except Exception as error:
             if not _may_pass(error):
                 raise
             say(f"Fetching {name}: {_reason(error)}. Trying again in {seconds} s.")
             time.sleep(seconds)
-    return str(snapshot_download(name, **settings))
+    return Path(function(name, **settings))
 
 
-def _from_hub(name: str, kind: str, attempts: list[list[str]], whole: Callable[[Path], bool]) -> Path:
-    from huggingface_hub.utils import disable_progress_bars
+@dataclass(frozen=True)
+class HubFiles:
+    """What is wanted of one repository on the Hub."""
 
-    if not sys.stderr.isatty():
-        disable_progress_bars()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    reason = "it lacks the expected files"
-    for local, patterns in [(local, patterns) for local in (True, False) for patterns in attempts]:
-        if not local and patterns is attempts[0]:
-            say(f"Fetching {name}")
+    name: str
+    kind: Literal["model", "dataset"]
+    patterns: list[list[str]]
+    """Sets of files, of which the first that is whole will do."""
+    usual_names: list[list[str]]
+    """The same by the files' usual names, for a Hub that gives no listing."""
+    whole: Callable[[Path], bool]
+
+    def _by_listing(self, local: bool) -> Path | None:
+        from huggingface_hub import snapshot_download
+
+        settings = {"repo_type": self.kind, "ignore_patterns": ["onnx/*"], "local_files_only": local}
+        for patterns in self.patterns:
+            try:
+                folder = _download(snapshot_download, self.name, allow_patterns=patterns, **settings)
+            except Exception:
+                if local:  # Not cached, or not these files.
+                    continue
+                raise
+            if self.whole(folder):
+                return folder
+        return None
+
+    def _ask_for(self, file: str) -> None:
+        """Fetches a file if it is there, with the shards that it is the index of."""
+        from huggingface_hub import hf_hub_download
+
+        download = partial(_download, hf_hub_download, self.name, repo_type=self.kind)
         try:
-            found = _download(
-                name, repo_type=kind, allow_patterns=patterns, ignore_patterns=["onnx/*"], local_files_only=local
-            )
-        except Exception as error:  # The Hub's errors have no common base across its releases.
-            if local:
-                continue
-            reason = _reason(error)
-            break
-        if whole(Path(found)):
-            return Path(found)
-    raise Unavailable(f"cannot fetch the {'data set' if kind == 'dataset' else kind} {name}: {reason}")
+            path = download(filename=file)
+        except Exception as error:
+            if _status(error) != 404:
+                raise
+            return
+        if file.endswith(".index.json"):
+            for shard in sorted(set(json.loads(path.read_bytes())["weight_map"].values())):
+                download(filename=shard)
+
+    def _by_name(self) -> Path | None:
+        for names in self.usual_names:
+            for file in names:
+                self._ask_for(file)
+            if folder := self._by_listing(local=True):
+                return folder
+        return None
+
+    def fetch(self) -> Path:
+        from huggingface_hub.utils import disable_progress_bars
+
+        if not sys.stderr.isatty():
+            disable_progress_bars()
+        logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+        if folder := self._by_listing(local=True):
+            return folder
+        say(f"Fetching {self.name}")
+        reason = "it lacks the expected files"
+        # A mirror may serve a repository's files and refuse to list them, which `snapshot_download` needs.
+        for way in (partial(self._by_listing, local=False), self._by_name):
+            try:
+                if folder := way():
+                    return folder
+            except Exception as error:  # The Hub's errors have no common base across its releases.
+                reason = _reason(error)
+                if _status(error) is None or _may_pass(error):
+                    break
+        raise Unavailable(f"cannot fetch the {'data set' if self.kind == 'dataset' else 'model'} {self.name}: {reason}")
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS.values())), [])
+
+
+def _has_weights(folder: Path) -> bool:
+    """With every shard, since a download may have been cut short between two."""
+    files = weight_files(folder)
+    counts = {int(match[1]) for file in files if (match := re.search(r"-\d+-of-(\d+)$", file.stem))}
+    return len(files) >= min(counts, default=1)
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
@@ -97,7 +161,7 @@ def fetch_model(name: str, weights: bool) -> Path:
 
     def whole(folder: Path) -> bool:
         vocabulary = any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
-        return (folder / "config.json").is_file() and vocabulary and (not weights or bool(weight_files(folder)))
+        return (folder / "config.json").is_file() and vocabulary and (not weights or _has_weights(folder))
 
     if os.path.isdir(name):
         if not whole(Path(name)):
@@ -107,8 +171,11 @@ def fetch_model(name: str, weights: bool) -> Path:
         return Path(name)
     if os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UsageError(f"--model {name} is not a folder. For a checkpoint, use --load-checkpoint.")
-    formats = [["model*.safetensors"], ["pytorch_model*.bin"]] if weights else [[]]
-    return _from_hub(name, "model", [_DESCRIPTIONS + patterns for patterns in formats], whole)
+    if not weights:
+        return HubFiles(name, "model", [_DESCRIPTIONS], [_USUAL_DESCRIPTIONS], whole).fetch()
+    patterns = [[*_DESCRIPTIONS, pattern] for pattern in _WEIGHTS.values()]
+    names = [[file, f"{file}.index.json", *_USUAL_DESCRIPTIONS] for file in _WEIGHTS]
+    return HubFiles(name, "model", patterns, names, whole).fetch()
 
 
 def fetch_table(name: str, prefix: str, splits: tuple[str, ...]) -> tuple[Path, str]:
@@ -117,14 +184,25 @@ def fetch_table(name: str, prefix: str, splits: tuple[str, ...]) -> tuple[Path, 
     def whole(folder: Path) -> bool:
         return all(any((folder / prefix).rglob(f"{split}*.parquet")) for split in splits)
 
-    return _from_hub(name, "dataset", [[f"{prefix}*.parquet"]], whole), f"{name} from the Hub"
+    names = [[f"{prefix}{split}{shard}.parquet" for split in splits] for shard in ("-00000-of-00001", "")]
+    return HubFiles(name, "dataset", [[f"{prefix}*.parquet"]], names, whole).fetch(), f"{name} from the Hub"
+
+
+def _save_url(url: str, path: Path) -> None:
+    import urllib.request
+
+    import httpx2
+
+    with urllib.request.urlopen(url, timeout=30, context=httpx2.create_ssl_context()) as response:
+        say(f"Fetching {path.name}")
+        with path.open("wb") as file:
+            shutil.copyfileobj(response, file)
+        if getattr(response, "length", None):  # Bytes still owed. urllib ends a short read in silence.
+            raise OSError("the download was cut short")
 
 
 def fetch_codex(dataset: str) -> Path:
     import http.client
-    import urllib.request
-
-    import httpx2
 
     if dataset not in ("codex-s", "codex-m", "codex-l"):
         raise UsageError(f"--dataset must be codex-s, codex-m, codex-l or a folder under data/, not {dataset!r}.")
@@ -133,17 +211,15 @@ def fetch_codex(dataset: str) -> Path:
     names += [f"{kind}/en/{kind}.json" for kind in ("entities", "relations")]
     folder = cache_folder("downloads") / f"{dataset}-{text_digest(base)[:8]}"
     with cached(folder) as scratch:
-        for name in names if scratch else []:
-            assert scratch is not None
+        if scratch:
             try:
-                with urllib.request.urlopen(
-                    f"{base}/data/{name}", timeout=30, context=httpx2.create_ssl_context()
-                ) as response:
-                    say(f"Fetching {name}")
-                    with (scratch / Path(name).name).open("wb") as file:
-                        shutil.copyfileobj(response, file)
-                    if getattr(response, "length", None):
-                        raise OSError("the download was cut short")
+                for name in names:
+                    _save_url(f"{base}/data/{name}", scratch / Path(name).name)
             except (OSError, ValueError, http.client.HTTPException) as error:
                 raise Unavailable(f"cannot fetch the data set {dataset}: {_reason(error)}") from None
     return folder
+
+
+def local_option(failure: str) -> str:
+    """The option that gives from disk what could not be fetched."""
+    return "--data with a local copy" if failure.startswith("cannot fetch the data") else "--model with a local folder"
