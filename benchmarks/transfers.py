@@ -10,7 +10,7 @@ import transformers
 
 from parity.record import hooks
 from parity.record.config import RecordConfig
-from parity.record.digest import digests, transfers
+from parity.record.digest import tensors
 
 copies: list[int] = []
 
@@ -21,7 +21,7 @@ def counted(tensor: torch.Tensor) -> torch.Tensor:
 
 
 if __name__ == "__main__":
-    transfers.to_host = digests.to_host = counted
+    tensors.to_host = counted
     with tempfile.TemporaryDirectory() as folder:
         hooks.install(RecordConfig(trace=folder, pulse=folder, scheme="folded"))
         model = transformers.BertForSequenceClassification(transformers.BertConfig())

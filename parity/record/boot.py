@@ -70,6 +70,7 @@ def _begin() -> None:
 
 
 def _run_the_shadowed_sitecustomize() -> None:
+    # Python runs only the first sitecustomize on its path, and the environment may rely on its own.
     others = [entry for entry in sys.path if not os.path.isdir(os.path.join(entry or ".", "_parity"))]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec is not None and spec.loader is not None:

@@ -32,6 +32,7 @@ def rank() -> int:
     if grouped():
         return torch.distributed.get_rank()
     given = os.environ.get("RANK", "")
+    # A cluster may have set RANK for Parity itself, and a script on one process is still rank 0.
     inherited = given == os.environ.get("PARITY_OUTER_RANK") and "TORCHELASTIC_RUN_ID" not in os.environ
     return int(given) if given.isdigit() and not inherited else 0
 
@@ -91,8 +92,12 @@ def callers() -> list[torch.nn.Module]:
     return [module for module in reversed(selves) if isinstance(module, torch.nn.Module)]
 
 
-def running_modules() -> set[str]:
+def _running_modules() -> set[str]:
     return {str(frame.f_globals.get("__name__")) for frame in frames()}
+
+
+def in_a_loader() -> bool:
+    return any(name.startswith("torch.utils.data") for name in _running_modules())
 
 
 def path_of(target: Any) -> str | None:
@@ -121,7 +126,7 @@ def shown(path: str | None) -> str:
 
 def framework() -> str:
     """Who is calling backward. Imports prove nothing, since transformers imports accelerate itself."""
-    running = running_modules()
+    running = _running_modules()
     return next((name for name, modules in _FRAMEWORKS.items() if running.intersection(modules)), "torch")
 
 
@@ -137,6 +142,7 @@ def versions() -> dict[str, str]:
     """Each imported package's version, from the metadata beside the files that were really imported."""
     imported: dict[str, set[str]] = {}
     for name, module in list(sys.modules.items()):
+        # Through __dict__, since a lazy module imports things when it is asked for an attribute that it lacks.
         path = getattr(module, "__dict__", {}).get("__file__") if "." not in name else None
         if isinstance(path, str) and not name.startswith("_") and name != "xxhash":
             folder = os.path.dirname(path)

@@ -7,7 +7,7 @@ import inspect
 from typing import Any
 
 from . import context
-from .observe.loaders import Pass
+from .observe.loaders import LoaderPass
 
 _MAX_STEPS = 1000
 """Each epoch that is left gets one batch, whose step does nothing: an empty one would make many scripts divide by 0."""
@@ -19,6 +19,7 @@ def _stop_a_trainer() -> bool:
         owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
         state: dict[str, Any] = getattr(owner, "__dict__", {})
         if "fit_loop" in state:  # Lightning's
+            # Lightning ignores should_stop until its minimums are met.
             state["fit_loop"].min_epochs, state["fit_loop"].epoch_loop.min_steps = 0, None
             state["should_stop"] = True
             return True
@@ -41,7 +42,7 @@ def _ends_its_loop() -> bool:
 class Finish:
     def __init__(self) -> None:
         self.begun = self.gave_up = False
-        self.sources: list[Pass] = []
+        self.sources: list[LoaderPass] = []
         """The passes that fed the latest backward pass."""
         self._steps = self._without_a_batch = 0
 
@@ -61,7 +62,7 @@ class Finish:
             for parameter in group["params"]:
                 parameter.grad = None
 
-    def next_batch(self, source: Pass) -> StopIteration | None:
+    def next_batch(self, source: LoaderPass) -> StopIteration | None:
         if source.cut and not _ends_its_loop():
             self.gave_up = True
         return StopIteration() if source.cut and not self.gave_up else None

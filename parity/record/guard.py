@@ -56,6 +56,7 @@ class Guard:
         """Called outside the guard after each hook. It may end the script."""
         self._failed = failed
         self._inside: int | None = None
+        # A fork copies the lock as it is, and the thread that holds it may not exist in the child.
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:

@@ -21,12 +21,14 @@ class _After:
         search = threading.get_ident(), name
         if name not in self.actions or search in self._searching:
             return None
+        # find_spec asks every finder, this one too.
         self._searching.add(search)
         try:
             spec: Any = importlib.util.find_spec(name)
         finally:
             self._searching.discard(search)
         if spec is not None and hasattr(spec.loader, "exec_module"):
+            # Not at once: libraries call find_spec only to see whether a package is there.
             load = spec.loader.exec_module
 
             def load_then_act(module: Any) -> None:

@@ -8,32 +8,25 @@ from typing import Any
 
 import torch
 
-from ..trace.format import Record, Summary
+from ..trace.format import Summary
 from . import context
-from .companion import Companion
 from .config import RecordConfig
 from .devices import PLACEMENT
 from .digest.shards import splits_layers
 from .digest.summaries import SCHEME, probe
-from .digest.transfers import Later, now
+from .digest.tensors import Later, now
 from .finish import Finish
-from .observe.by_hand import ByHand
-from .observe.calls import Modes
-from .observe.census import Census, Model
-from .observe.copies import Copies
-from .observe.entries import Entry
-from .observe.events import Events
-from .observe.loaders import Batch, Loaders, Pass
-from .observe.models import has_packed_weights, is_wrapper
-from .observe.noise import first_draws
-from .observe.operations import GUARD, Operations
-from .observe.optimizers import Optimizers, Stepper
-from .observe.passes import Passes
-from .observe.randomness import Streams
-from .observe.saves import Saves, describe_saved
-from .observe.signs import Loads
-from .observe.threads import Threads
-from .observe.window import Window
+from .intervention import Intervention
+from .observe.calls import TrainFlags
+from .observe.checkpoints import Loads, Saves, describe_saved
+from .observe.entries import Entry, Model, has_packed_weights, is_wrapper
+from .observe.evaluation import Passes
+from .observe.loaders import FetchedBatch, LoaderPass, Loaders
+from .observe.operations import OPERATIONS_GUARD, Operations
+from .observe.optimizers import ByHand, Optimizers, Stepper
+from .observe.randomness import Streams, first_draws
+from .observe.registry import Copies, TensorRegistry, describe_stage
+from .observe.window import Events, Threads, Window
 from .session import Session
 
 
@@ -42,66 +35,68 @@ class Recorder:
         self.config, self.session = config, Session(config)
         self.like_format_1 = config.like_format == 1
         """For a format 1 baseline: count updates and evaluations as its recorder did."""
-        self.only_predicts = config.inference
         self.max_steps = config.max_steps
         self.blind: set[str] = set()
-        self.census, self.loaders, self.optimizers = Census(self.blind), Loaders(), Optimizers(not self.like_format_1)
-        self.window = Window()
-        self.passes = Passes(config.for_replay, self.only_predicts, self.like_format_1)
-        self.threads, self.companion = Threads(all_train=self.like_format_1), Companion(self)
+        self.registry, self.loaders, self.window = TensorRegistry(self.blind), Loaders(), Window()
+        self.optimizers = Optimizers(self.registry, sees_through=not self.like_format_1)
+        self.passes = Passes(config.for_replay, self.config.inference, self.like_format_1)
+        self.threads, self.intervention = Threads(all_train=self.like_format_1), Intervention(self)
         self.finish, self.loads, self.copies = Finish(), Loads(), Copies()
         self.events, self.operations = Events(), Operations(config.operations)
         self.updates = self.functional_calls = 0
         self.compiled: list[str] = []
         self.inductor: str | None = None
         """Where the default compiler was asked for."""
-        self.setup: Record = {}
         self.due_to_stop = self.ended = False
-        self.by_hand, self.saves = ByHand(), Saves()
-        self.loose, self.since = Modes(), Streams()
+        self.by_hand, self.saves = ByHand(self.registry), Saves()
+        self.outside_models = TrainFlags()
+        """Of modules without weights that have run outside any model since the last batch, as a dropout may."""
+        self.since = Streams()
+        """The random states when the last batch was fetched, or the last backward pass or update ended."""
         self.last_weights: tuple[list[Entry], Later[str | None]] | None = None
 
     # Data and models
 
-    def fetched(self, source: Pass, iterator: Any, value: Any) -> Any:
-        value, indices, replay = self.companion.fetched(source, iterator, value, source.next_indices())
-        source.waiting.append(Batch(source, value, indices, replay, self.config.for_replay))
+    def fetched(self, source: LoaderPass, iterator: Any, value: Any) -> Any:
+        value, indices, replay = self.intervention.fetched(source, iterator, value, source.next_indices())
+        source.waiting.append(FetchedBatch(source, value, indices, replay, self.config.for_replay))
         source.position += 1
         self.operations.digesting = True
         self.between_batches()
         return value
 
     def between_batches(self) -> None:
-        self.companion.between_batches()
-        self.since, self.loose = Streams(), Modes()
+        self.intervention.between_batches()
+        self.since, self.outside_models = Streams(), TrainFlags()
         self.session.pulse(self.updates)
 
     def meet(self, module: torch.nn.Module, hollow: bool = False) -> Model:
         """Take in a module that is called from outside any other, after the module that it is part of, if any."""
-        known = len(self.census.entries)
+        known = len(self.registry.entries)
+        # A LightningModule is never called itself: its training_step calls the parts, and it gives them their names.
         for owner in context.callers():
             whole = not is_wrapper(owner)
-            if whole and not self.census.known(owner) and any(inner is module for inner in owner.modules()):
-                self.census.adopt(owner)
-        model = self.census.adopt(module, hollow)
+            if whole and not self.registry.known(owner) and any(inner is module for inner in owner.modules()):
+                self.registry.adopt(owner)
+        model = self.registry.adopt(module, hollow)
         if splits_layers(module):
-            self.setup["tensor parallel"] = True
+            self.session.setup["tensor parallel"] = True
         if model.weighted:
             for watched in self.optimizers.live():
                 for parameter in watched.parameters():
-                    self.census.parameters(parameter)
+                    self.registry.parameters(parameter)
         elif not self.like_format_1:
             model.weighted = has_packed_weights(module)
-        self.note_initial(self.census.entries[known:])
+        self.note_initial(self.registry.entries[known:])
         return model
 
     def note_initial(self, entries: list[Entry]) -> None:
         if entries:
             PLACEMENT.note([entry.tensor for entry in entries if entry.kind == "parameter"])
             self._choose_scheme()
-            self.census.note_draws(entries)
-            self.companion.starting_values(entries)
-            self.census.note_initial(entries)
+            self.registry.draws.note(entries)
+            self.intervention.starting_values(entries)
+            self.registry.note_initial(entries)
 
     def _choose_scheme(self) -> None:
         """By where the model is, until the trace is begun."""
@@ -110,7 +105,7 @@ class Recorder:
         name = asked if asked in ("xxh3", "folded") else own
         if name != SCHEME.name and not self.session.writer:
             SCHEME.name = name
-            self.census.note_initial([entry for entry in self.census.entries if entry.initial])
+            self.registry.note_initial([entry for entry in self.registry.entries if entry.initial])
 
     # Updates
 
@@ -119,21 +114,24 @@ class Recorder:
 
     def settle(self) -> None:
         """Write the update that the script has made by hand since its last backward pass, if it has."""
-        if self.window.micros and self.may_step_by_hand() and self.by_hand.has_stepped(self.census):
+        if self.window.micros and self.may_step_by_hand() and self.by_hand.has_stepped():
             self.close(self.by_hand, self.by_hand.close())
 
-    def close(self, stepper: Stepper, gradients: dict[int, Summary]) -> None:
+    def close(self, stepper: Stepper, gradients: dict[Entry, Summary]) -> None:
         """For an update whose step is known only once it is over."""
         self.window.step = {
-            "gradients": now(self.census.stage(gradients, changed_only=False) | {"probe": None, "changed": False}),
-            "optimizer": stepper.describe(self.census, 1),
+            "gradients": now(describe_stage(gradients) | {"probe": None, "changed": False}),
+            "optimizer": stepper.describe(optimizers=1),
             "unusual": True,
         }
         self.write_update(stepper, skipped=False)
 
     def write_update(self, stepper: Stepper, skipped: bool) -> None:
-        window, entries, census = self.window, stepper.entries(self.census), self.census
-        weights, buffers = census.read_later(entries), census.read_later(census.buffers) if census.buffers else None
+        window, entries, registry = self.window, stepper.entries(), self.registry
+        weights, buffers = (
+            registry.read_later(entries),
+            registry.read_later(registry.buffers) if registry.buffers else None,
+        )
         for micro in window.micros:
             micro["kept"] = stepper.number in micro["kept"]
             if "raw" in micro:
@@ -145,7 +143,7 @@ class Recorder:
         record = {
             "update": self.updates + 1,
             "detail": detail | ({"compiled": self.inductor} if self._compiler_draws() else {}),
-            "tensors": census.describe_fresh(),
+            "tensors": registry.describe_fresh(),
             "seeds": window.seeds,
             "edited": window.edited(),
             "micro": window.micros,
@@ -153,12 +151,12 @@ class Recorder:
             **window.step,
             "gradients": window.step["gradients"]() if "gradients" in window.step else None,
             "skipped": skipped,
-            "weights": census.stage(weights(), changed_only=True),
-            "buffers": buffers and census.stage(buffers(), changed_only=True),
+            "weights": describe_stage(weights(), changed_only=True),
+            "buffers": buffers and describe_stage(buffers(), changed_only=True),
         }
-        record.update(self.companion.stepped(entries + census.buffers))
+        record.update(self.intervention.stepped(entries + registry.buffers))
         self._write_between()
-        self.session.open(True, self.setup).write("update", {k: v for k, v in record.items() if v or k == "micro"})
+        self.session.open().write("update", {k: v for k, v in record.items() if v or k == "micro"})
         self.updates, self.window = self.updates + 1, Window()
         self.operations.begin(self.updates + 1)
         self.last_weights = entries, probe([entry.tensor for entry in entries])
@@ -167,19 +165,20 @@ class Recorder:
         if last and self.config.finish and not record.get("unusual"):
             self.end_training()
         else:
-            self.due_to_stop = last or self.companion.stops()
+            self.due_to_stop = last or self.intervention.stops()
 
     def begin_afresh(self) -> None:
         """Forget the updates so far: the weights as they are now become the starting ones."""
         self.session.begin_afresh()
-        self.updates, self.events, self.census.fresh = 0, Events(), list(self.census.entries)
+        self.updates, self.events, self.registry.fresh = 0, Events(), list(self.registry.entries)
         for watched in self.optimizers.live():
             watched.begin_afresh()
-        self.note_initial(self.census.entries)
+        self.note_initial(self.registry.entries)
         self.last_weights = None
         self.between_batches()
 
     def _compiler_draws(self) -> bool:
+        # Inductor draws its own dropout masks, unless it is told to fall back on eager's.
         config = sys.modules.get("torch._inductor.config")
         return self.inductor is not None and not getattr(config, "fallback_random", False)
 
@@ -191,7 +190,7 @@ class Recorder:
 
     def state_asked(self, module: torch.nn.Module) -> None:
         """A model that is never called, such as a running average, shows itself only when its state is asked for."""
-        if self.updates and not self.census.known(module) and any(map(self.census.is_new, module.parameters())):
+        if self.updates and not self.registry.known(module) and any(map(self.registry.is_new, module.parameters())):
             self.meet(module)
 
     def saved(self, value: Any, path: str | None) -> None:
@@ -203,7 +202,7 @@ class Recorder:
             self.optimizers.state_is_due()
 
     def _write_between(self) -> None:
-        writer = self.session.open(True, self.setup)
+        writer = self.session.open()
         if evaluation := self.passes.take_evaluation():
             writer.write("evaluation", {"update": self.updates, **evaluation})
         for save in self.saves.take():
@@ -217,14 +216,14 @@ class Recorder:
         if self.ended or not (self.session.writer or self.passes.pending or self.blind or self.compiled):
             return
         self.ended = True
-        writer = self.session.open(False, self.setup)
-        if ending != "stopped" or self.only_predicts:
+        writer = self.session.open(trains=False)
+        if ending != "stopped" or self.config.inference:
             self.passes.flush()
         self._write_between()
         if self.compiled and not self.updates:
             self.miss_compiled_step()
-        self.loads.confirm(self.census)
-        GUARD.run(self.operations.note_writers, self.census.entries)
+        self.loads.confirm(self.registry)
+        OPERATIONS_GUARD.run(self.operations.note_writers, self.registry.entries)
         record = {
             "updates": self.updates,
             "detail": {
@@ -237,9 +236,9 @@ class Recorder:
             "backward_passes_left": len(self.window.micros),
             "unused": self.window.unused(),
             "aside": {"update": self.updates, **self.passes.aside.describe()} if self.passes.aside.calls else None,
-            "tensors": self.census.describe_fresh(),
-            "weights": self.census.final(),
-            "states": self.optimizers.final_states(self.census),
+            "tensors": self.registry.describe_fresh(),
+            "weights": self.registry.final(),
+            "states": self.optimizers.final_states(),
             "versions": context.versions(),
             "blind": sorted(self.blind),
         }

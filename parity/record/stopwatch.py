@@ -15,14 +15,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..trace.format import hexed
+from ..trace.format import combine, hexed
 from . import context, hooks
 from .config import RecordConfig, Turns
-from .digest.digests import combine, digests
 from .digest.fields import leaves
+from .digest.tensors import digests
 from .guard import Guard, Hook
-from .hooks.lifetime import Lifetime
-from .session import Session
+from .session import Lifetime, Session
 from .torch_guard import compiling
 
 _UPDATES_IN_A_TURN = 3

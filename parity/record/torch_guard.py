@@ -10,10 +10,23 @@ from torch.jit import _builtins
 
 from . import devices
 from .guard import Guard, Hook
+from .imports import when_imported
 
 compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 _transform = torch._C._functorch.peek_interpreter_stack
+GRAD_SCALER = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # It moved in torch 2.3.
 _dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
+
+
+def in_backward() -> bool:
+    """True on whichever thread autograd uses, which on a GPU is not the caller's."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def stand_in_for(original: Any, wrapper: Any) -> None:
+    """TorchScript knows its operators by identity, and would otherwise try to compile the wrapper."""
+    if operator := _builtins._find_builtin(original):
+        _builtins._register_builtin(wrapper, operator)
 
 
 class TorchGuard(Guard):
@@ -30,9 +43,17 @@ class TorchGuard(Guard):
     def wrapper(self, original: Any, hook: Callable[..., Hook]) -> Callable[..., Any]:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            # The compiler traces wrappers too. Our code would break its graph, and fail under fullgraph=True.
             return original(*args, **kwargs) if compiling() else self.call(hook, original, args, kwargs)
 
-        # TorchScript knows its operators by identity, and would otherwise try to compile the wrapper.
-        if operator := _builtins._find_builtin(original):
-            _builtins._register_builtin(wrapper, operator)
+        stand_in_for(original, wrapper)
         return wrapper
+
+    def wrap_when_imported(self, module: str, path: str, hook: Callable[..., Hook]) -> None:
+        """`path` is a function of that module, or a class and its method."""
+
+        def wrap(found: Any) -> None:
+            kind, _, name = path.rpartition(".")
+            self.wrap(getattr(found, kind, None) if kind else found, name, hook)
+
+        when_imported(module, lambda found: self.run(wrap, found))

@@ -9,7 +9,7 @@ import torch
 from conftest import cli, outcome
 
 from parity.record import context, devices
-from parity.record.digest import digests, sketches
+from parity.record.digest import sketches, tensors
 from parity.record.observe import randomness
 from parity.verify.rules import Rules
 
@@ -38,9 +38,9 @@ def test_the_random_stream_is_that_of_the_models_gpu(two_gpus):
     assert context.describe()["setup"]["gpu"] == "card 1"
     before = randomness.Streams().states
     assert torch.equal(before["cuda"], two_gpus[1].get_state())
-    randomness.scramble(9)
+    randomness.scramble_streams(9)
     assert [generator.initial_seed() for generator in two_gpus] == [1, 9]
-    randomness.restore(before)
+    randomness.restore_streams(before)
     assert two_gpus[1].initial_seed() == 2
 
 
@@ -57,7 +57,7 @@ def test_arm_processors_are_told_apart():
 
 def test_one_element_with_a_stride_is_digested():
     row = torch.arange(3.0).view(1, 3)
-    assert digests.digests([row[:, 1]]) == digests.digests([torch.ones(1)])
+    assert tensors.digests([row[:, 1]]) == tensors.digests([torch.ones(1)])
 
 
 TRAIN = """

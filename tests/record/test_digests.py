@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parity.compare.closeness import Tolerance, gap
-from parity.record.digest.digests import copied_together, digests
-from parity.record.digest.fields import Field
+from parity.record.digest.fields import FieldDigest
 from parity.record.digest.summaries import summarise
+from parity.record.digest.tensors import copied_together, digests
 
 
 def sample(count, seed=0):
@@ -73,7 +73,7 @@ def test_the_digests_of_format_1_never_change():
         "0xe08f9ae60504599d",
         "0xb196284fcf589fcd",
     ]
-    assert [hex(Field("", tensor).digest) for tensor in (values, tokens)] == [
+    assert [hex(FieldDigest("", tensor).digest) for tensor in (values, tokens)] == [
         "0xeeff051c6104bce8",
         "0x43260843b4e8c6aa",
     ]

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parity.compare.closeness import relative
-from parity.record.digest import folding, hashing, transfers
+from parity.record.digest import summaries
+from parity.record.digest import tensors as reading
 from parity.record.digest.sketches import WIDTH
 
 TYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool, torch.complex64]
@@ -19,7 +20,7 @@ SIZES = st.sampled_from([1, 2, 63, WIDTH - 1, WIDTH, WIDTH + 1, 3 * WIDTH, 5 * W
 
 @pytest.fixture(autouse=True)
 def _small_batches(monkeypatch):
-    monkeypatch.setattr(folding, "ROWS_AT_ONCE", 4)
+    monkeypatch.setattr(summaries, "ROWS_AT_ONCE", 4)
 
 
 def sample(count, dtype=torch.float32):
@@ -27,7 +28,7 @@ def sample(count, dtype=torch.float32):
 
 
 def digests(*tensors):
-    return [digest for digest, _ in folding.summarise(tensors)()]
+    return [digest for digest, _ in summaries.folded(tensors)()]
 
 
 @given(SIZES, st.sampled_from(TYPES), st.data())
@@ -63,28 +64,28 @@ def test_what_plain_sums_miss_shows(row, column):
 @given(st.lists(st.tuples(SIZES, st.sampled_from(TYPES)), min_size=1, max_size=5))
 def test_a_summary_does_not_depend_on_its_neighbours_and_has_the_hosts_sketch(kinds):
     tensors = [sample(*kind) for kind in kinds] + [torch.ones(0), torch.tensor(2.0)]
-    together = folding.summarise(tensors)()
+    together = summaries.folded(tensors)()
     assert [digest for digest, _ in together] == [digests(tensor)[0] for tensor in tensors]
-    for (_, mine), (_, theirs) in zip(together, hashing.summarise(tensors, False), strict=True):
+    for (_, mine), (_, theirs) in zip(together, summaries.hashed(tensors, False), strict=True):
         assert mine == theirs or relative(mine, theirs) < 1e-5
 
 
 @pytest.mark.parametrize("width", [1, 48, 3 * WIDTH + 5])
 def test_sparse_rows_give_the_dense_digest_in_both_schemes(monkeypatch, width):
-    monkeypatch.setattr(hashing, "_PIECE", 2 * WIDTH)
+    monkeypatch.setattr(summaries, "_PIECE", 2 * WIDTH)
     count = 40_000 // width + 2
     rows = torch.tensor([[count - 1, 0, 1, 0, count // 2, 0]])
     sparse = torch.sparse_coo_tensor(rows, sample(6 * width).view(6, width), (count, width), check_invariants=True)
-    for summarise in (lambda tensors: hashing.summarise(tensors, True), lambda tensors: folding.summarise(tensors)()):
+    for summarise in (lambda tensors: summaries.hashed(tensors, True), lambda tensors: summaries.folded(tensors)()):
         assert summarise([sparse]) == summarise([sparse.to_dense()])
 
 
 def test_tensors_are_read_at_once_and_come_in_one_copy(monkeypatch):
     copies, values = [], sample(50 * WIDTH)
     expected = digests(values, -values)
-    monkeypatch.setattr(transfers, "to_host", lambda tensor: copies.append(tensor.nbytes) or tensor)
-    first = folding.summarise([values])
-    second = folding.summarise([values.neg_()])
+    monkeypatch.setattr(reading, "to_host", lambda tensor: copies.append(tensor.nbytes) or tensor)
+    first = summaries.folded([values])
+    second = summaries.folded([values.neg_()])
     assert ([first()[0][0], second()[0][0]], copies) == (expected, [2 * 50 * 24])
 
 

@@ -11,7 +11,7 @@ from conftest import SCRIPTS, script
 
 from parity.compare.evidence import Who
 from parity.compare.replay.epochs import Epoch, order_fault
-from parity.record.intervene.luck import same_distribution
+from parity.record.intervene.distributions import same_distribution
 from parity.report.terminal import render
 from parity.verify.rules import ReplayOptions, Rules
 

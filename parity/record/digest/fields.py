@@ -1,4 +1,4 @@
-"""The tensors inside a batch, a call's arguments or its result, whatever holds them."""
+"""The tensors and Python values inside a batch, a call's arguments or its result, whatever holds them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from ...trace.format import hexed
-from .digests import Unreadable, combine, layout, plain, row_digests
+from ...trace.format import combine, hexed
 from .sketches import row_measures
 from .summaries import output_rows, stays
+from .tensors import T, Unreadable, layout, of_text, plain, row_digests
 
-MAX_DEPTH = 6
+_MAX_DEPTH = 6
 _MAX_LISTED = 12
+_SIMPLE = (bool, int, float, str, bytes)
 
 
 def children(value: Any, depth: int) -> Iterable[tuple[Any, Any]]:
@@ -35,16 +36,21 @@ def children(value: Any, depth: int) -> Iterable[tuple[Any, Any]]:
 def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield path or "0", value
-    elif depth < MAX_DEPTH:
+    elif depth < _MAX_DEPTH:
         for key, child in children(value, depth):
             yield from leaves(child, f"{path}.{key}" if path else str(key), depth + 1)
+
+
+def argument_leaves(args: Any, kwargs: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
+    """Named by the argument's place or keyword."""
+    return [leaf for key, value in (*enumerate(args), *kwargs.items()) for leaf in leaves(value, str(key))]
 
 
 def with_leaves(value: Any, new: Mapping[str, torch.Tensor], path: str = "", depth: int = 0) -> Any:
     """A copy of `value`, with the tensors that `leaves` would name replaced from `new`."""
     if isinstance(value, torch.Tensor):
         return new.get(path or "0", value)
-    inside = children(value, depth) if depth < MAX_DEPTH else ()
+    inside = children(value, depth) if depth < _MAX_DEPTH else ()
     changed = {key: with_leaves(item, new, f"{path}.{key}" if path else str(key), depth + 1) for key, item in inside}
     if not changed:
         return value
@@ -55,11 +61,12 @@ def with_leaves(value: Any, new: Mapping[str, torch.Tensor], path: str = "", dep
         if isinstance(value, Mapping):
             result[key] = item
         else:
+            # A dataclass may be frozen.
             object.__setattr__(result, key, item)
     return result
 
 
-class Field:
+class FieldDigest:
     """What is kept of one tensor: its layout and a digest for each row."""
 
     __slots__ = ("digest", "elements", "floating", "layout", "measures", "name", "rows", "scalar")
@@ -71,12 +78,12 @@ class Field:
         self.measures = row_measures(tensor) if measure and self.floating else None
 
 
-def as_an_output(field: Field, tensor: torch.Tensor) -> int:
+def as_an_output(field: FieldDigest, tensor: torch.Tensor) -> int:
     """The digest that an input would have had, had a model made it."""
     return combine(*output_rows(tensor)) if stays(tensor) else field.digest
 
 
-def readable(named: Iterable[tuple[str, torch.Tensor]], widen: bool = False) -> list[tuple[str, torch.Tensor]]:
+def readable(named: Iterable[tuple[T, torch.Tensor]], widen: bool = False) -> list[tuple[T, torch.Tensor]]:
     """With `widen`, half precision becomes fp32, which is exact: some frameworks do that to outputs and some do not."""
     result = []
     for name, tensor in named:
@@ -88,9 +95,45 @@ def readable(named: Iterable[tuple[str, torch.Tensor]], widen: bool = False) -> 
     return result
 
 
-def listed(fields: list[Field]) -> list[list[str]]:
+def listed(fields: list[FieldDigest]) -> list[list[str]]:
     """Fields as [name, layout, digest], with a long list's tail folded into one entry."""
     entries = [[field.name, field.layout, hexed(field.digest)] for field in fields[:_MAX_LISTED]]
     if rest := fields[_MAX_LISTED:]:
         entries.append(["the rest", f"tensors[{len(rest)}]", hexed(combine(*(field.digest for field in rest)))])
     return entries
+
+
+def _simple(value: Any, depth: int = 0) -> Any:
+    """Without whatever would print with its address."""
+    if hasattr(value, "__array_interface__") and hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or isinstance(value, _SIMPLE):
+        return value
+    if depth < _MAX_DEPTH and isinstance(value, (list, tuple)):
+        return [_simple(item, depth + 1) for item in value]
+    if depth < _MAX_DEPTH and isinstance(value, (set, frozenset)):
+        return sorted(repr(_simple(item, depth + 1)) for item in value)
+    return {str(key): _simple(item, depth + 1) for key, item in children(value, depth)} if depth < _MAX_DEPTH else None
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    value = _simple(value)
+    with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
+        tensor = torch.tensor(value, device="cpu")
+        if tensor.numel():  # torch takes a ragged list that starts with an empty row for an empty one.
+            return torch.tensor(value, dtype=torch.float64, device="cpu") if tensor.is_floating_point() else tensor
+    digests = [of_text(item) >> 1 for item in value] if isinstance(value, list) else of_text(value) >> 1
+    return torch.tensor(digests, dtype=torch.int64, device="cpu")
+
+
+def python_values(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """Numbers, text, NumPy arrays and lists of those, as tensors."""
+    if isinstance(value, torch.Tensor) or depth > _MAX_DEPTH:
+        return
+    whole = isinstance(value, (*_SIMPLE, set)) or hasattr(value, "__array_interface__")
+    if whole or (isinstance(value, list) and value and next(leaves(value), None) is None):
+        yield path or "0", _as_tensor(value)
+        return
+    plain_object = depth == 0 and not isinstance(value, Mapping) and not callable(value) and hasattr(value, "__dict__")
+    for key, child in vars(value).items() if plain_object else children(value, depth):
+        yield from python_values(child, f"{path}.{key}" if path else str(key), depth + 1)

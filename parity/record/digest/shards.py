@@ -75,6 +75,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     """The part that is in this process, sharing its memory."""
     if is_distributed(tensor):
         tensor = tensor._local_tensor  # type: ignore[attr-defined]
+    # A functional collective returns before its values have come.
     return tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor  # type: ignore[attr-defined]
 
 

@@ -4,23 +4,37 @@ from __future__ import annotations
 
 from ..config import RecordConfig
 from ..guard import Guard
-from ..intervene.nudging import Nudging
+from ..intervention import Perturbing
 from ..recorder import Recorder
-from . import backward, events, forward, loading, operations, restoring, saving, setup, steps, zero
-from .lifetime import Lifetime
+from ..session import Lifetime
+from .backward import BackwardHooks
+from .checkpoints import watch_restoring, watch_saving
+from .forward import EveryOperation, ForwardHooks
+from .loading import watch_loaders
+from .setup import watch_setup
+from .steps import StepHooks, watch_events
 
 
 def install(config: RecordConfig) -> Guard:
     recorder = Recorder(config)
     guard = Lifetime(recorder).guard
-    for part in (forward, backward, steps, events, loading, saving, restoring, setup, zero):
-        part.attach(guard, recorder)
+    for attach in (
+        ForwardHooks,
+        BackwardHooks,
+        StepHooks,
+        watch_events,
+        watch_loaders,
+        watch_saving,
+        watch_restoring,
+        watch_setup,
+    ):
+        attach(guard, recorder)
     if config.tape or config.measures:
-        from . import taped
+        from .taped import intervene
 
-        taped.attach(guard, recorder)
+        intervene(guard, recorder)
     if config.perturb_start is not None:
-        recorder.companion = Nudging(recorder)
+        recorder.intervention = Perturbing(recorder)
     if config.operations:
-        operations.attach(recorder)
+        EveryOperation(recorder).__enter__()
     return guard

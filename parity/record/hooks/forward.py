@@ -1,28 +1,36 @@
-"""Calls of modules."""
+"""Calls of modules, and in a rerun that is to find the one that differs, every torch operation."""
 
 from __future__ import annotations
 
+import functools
 from threading import get_ident
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from ..guard import Arguments, Guard, Hook
-from ..observe.models import gathers, has_no_data, is_redirected, is_wrapper
-from ..phases.forward import Forward
+from ...trace.format import MAX_LAYERS
+from ..digest.summaries import probe
+from ..guard import Arguments, Hook
+from ..observe.calls import Call
+from ..observe.entries import Model, gathers, has_no_data, is_redirected, is_wrapper
+from ..observe.operations import OPERATIONS_GUARD
 from ..recorder import Recorder
+from ..torch_guard import TorchGuard, compiling, in_backward
+
+_TENSOR_ATTRIBUTES = ("data", "T", "mT", "real", "imag")
 
 
-def in_backward() -> bool:
-    """True on whichever thread autograd uses, which on a GPU is not the caller's."""
-    return torch._C._current_graph_task_id() != -1
+class ForwardHooks:
+    def __init__(self, guard: TorchGuard, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._turn = self._predictions = self._layers = 0
+        # Not forward hooks: some of torch's fast paths switch off when a module has one, and the numbers change.
+        guard.wrap(torch.nn.Module, "__call__", self.module_call)
+        guard.wrap(torch.nn.utils.stateless, "_functional_call", self.functional_call)
 
-
-def attach(guard: Guard, recorder: Recorder) -> None:
-    threads, phase = recorder.threads, Forward(recorder)
-
-    def module_call(module: Any, /, *args: Any, **kwargs: Any) -> Hook:
-        thread = get_ident()
+    def module_call(self, module: Any, /, *args: Any, **kwargs: Any) -> Hook:
+        thread, threads = get_ident(), self.recorder.threads
         # Checkpointing runs forward passes inside backward, and in a loader a module is a transform.
         if in_backward() or thread in threads.loading:
             return
@@ -33,37 +41,117 @@ def attach(guard: Guard, recorder: Recorder) -> None:
             finally:
                 call.depth -= 1
             call.leave(module, given, output)
-            return
-        if gathers(module) and not recorder.census.known(module.module):
-            recorder.meet(module.module)
-        # DataParallel's replicas run on threads of their own, as parts of the call that made them.
-        if is_wrapper(module) or torch.jit.is_tracing() or getattr(module, "_is_replica", False):
-            return
-        if not threads.trains(module):
-            call = phase.calling_aside(module, args, kwargs)
-        elif has_no_data((args, kwargs)):
-            return
-        else:
-            model = recorder.census.known(module) or recorder.meet(module)
-            if is_redirected(module):
-                return
-            call = phase.calling(model, module, args, kwargs)
-        if call is None:
-            return
-        threads.calls[thread], instead, call.instead = call, call.instead, None
-        try:
-            output = yield instead and Arguments((module, *instead[0]), instead[1])
-        finally:
-            del threads.calls[thread]
-        phase.called(call, module, output)
+        elif call := self._begin(module, args, kwargs):
+            threads.calls[thread], instead, call.instead = call, call.instead, None
+            try:
+                output = yield instead and Arguments((module, *instead[0]), instead[1])
+            finally:
+                del threads.calls[thread]
+            self._called(call, module, output)
 
-    def functional_call(module: Any, *args: Any, **kwargs: Any) -> Hook:
+    def functional_call(self, module: Any, /, *args: Any, **kwargs: Any) -> Hook:
         """Meets the module while it still has its own tensors."""
-        if get_ident() not in threads.calls and not in_backward():
+        recorder = self.recorder
+        if get_ident() not in recorder.threads.calls and not in_backward():
             recorder.functional_calls += 1
-            if not recorder.census.known(module):
+            if not recorder.registry.known(module):
                 recorder.meet(module, hollow=True)
         yield
 
-    guard.wrap(torch.nn.Module, "__call__", module_call)
-    guard.wrap(torch.nn.utils.stateless, "_functional_call", functional_call)
+    def _begin(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+        """For a call from outside any other module. None if it is no call of a model."""
+        recorder = self.recorder
+        if gathers(module) and not recorder.registry.known(module.module):
+            recorder.meet(module.module)
+        # DataParallel's replicas run on threads of their own, as parts of the call that made them.
+        if is_wrapper(module) or torch.jit.is_tracing() or getattr(module, "_is_replica", False):
+            return None
+        if not recorder.threads.trains(module):
+            if next(module.parameters(), None) is None:
+                return None
+            return Call(Model(module, []), module, args, kwargs, recorder.since, aside=True)
+        if has_no_data((args, kwargs)):
+            return None
+        model = recorder.registry.known(module) or recorder.meet(module)
+        if is_redirected(module):
+            return None
+        if model.weighted:
+            return self._calling(model, module, args, kwargs)
+        if not hasattr(module, "reduction"):  # A loss function's train flag means nothing.
+            recorder.outside_models.note(module)
+        return None
+
+    def _calling(self, model: Model, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Call:
+        recorder = self.recorder
+        recorder.settle()
+        if recorder.config.deterministic:  # Scripts often switch this on for speed.
+            torch.backends.cudnn.benchmark = False
+        recorder.operations.digesting = True
+        if torch.is_grad_enabled():
+            if not model.trained_on and not recorder.updates and not recorder.window.micros:
+                # Again, since a script may try its model before it loads weights into it.
+                recorder.note_initial(model.entries)
+            model.trained_on = True
+            self._look_for_edits()
+        instead = recorder.intervention.calling(module, args, kwargs)
+        args, kwargs = instead or (args, kwargs)
+        call = Call(model, module, args, kwargs, recorder.since)
+        call.instead = instead
+        call.batches = recorder.loaders.take({field.digest for field in call.inputs})
+        self._turn += bool(call.batches)
+        call.turn = self._turn
+        if self._describes_layers(call):
+            call.names = recorder.registry.module_names
+        return call
+
+    def _describes_layers(self, call: Call) -> bool:
+        config = self.recorder.config
+        if config.inference:
+            return config.layers_at == self._predictions + 1
+        # A first start does not slow a whole evaluation for the sake of a teacher's layers.
+        wanted = call.grad or config.rerun or config.for_replay
+        return config.layers_at == self.recorder.updates + 1 and wanted and self._layers < MAX_LAYERS
+
+    def _look_for_edits(self) -> None:
+        recorder = self.recorder
+        if recorder.last_weights:
+            entries, then = recorder.last_weights
+            now, recorder.last_weights = probe([entry.tensor for entry in entries]), None
+            recorder.window.edited = lambda: now() if now() != then() else None
+
+    def _called(self, call: Call, module: torch.nn.Module, output: Any) -> None:
+        recorder = self.recorder
+        last, outputs = call.last_output, call.finish(module, output)
+        if call.aside:
+            recorder.passes.aside.add(call)
+            return
+        if recorder.operations.due:
+            OPERATIONS_GUARD.run(recorder.operations.called, outputs, call.evaluates)
+        recorder.intervention.called(call, outputs, last)
+        recorder.passes.add(call)
+        self._layers += len(call.layers.get("forward", ())) if call.grad else 0
+        recorder.session.called(recorder.updates)
+        if recorder.config.inference:
+            recorder.session.open()
+            self._predictions += 1
+            recorder.due_to_stop = self._predictions == recorder.max_steps
+
+
+class EveryOperation(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if compiling():
+            return function(*args, **(kwargs or {}))
+        recorder, name = self.recorder, getattr(function, "__name__", "")
+        if name == "__get__":  # Reading a property, such as `x.data`, comes as a call of its descriptor.
+            attribute = getattr(function.__self__, "__name__", "")
+            name = attribute if attribute in _TENSOR_ATTRIBUTES else ""
+        idle = recorder.ended or get_ident() in recorder.threads.loading or in_backward()
+        if idle or not name or not recorder.operations.wants(name):
+            return function(*args, **(kwargs or {}))
+        return OPERATIONS_GUARD.call(
+            functools.partial(recorder.operations.operation, name), function, args, kwargs or {}
+        )

@@ -14,9 +14,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..config import RecordConfig
 from ..guard import Guard, Hook
-from ..imports import when_imported
-from ..observe import noise
+from ..observe.randomness import generators, note_draws
 from ..recorder import Recorder
+from ..torch_guard import TorchGuard
 
 _MOST_PASSES = 8
 
@@ -28,14 +28,14 @@ def _watch_draws(config: RecordConfig) -> None:
     def fetch(fetcher: Any, indices: Any) -> Hook:
         if passes[os.getpid()] < _MOST_PASSES and not hasattr(fetcher, "_parity_seen"):
             passes[os.getpid()], fetcher._parity_seen = passes[os.getpid()] + 1, True
-            before = noise.generators(fetcher)
+            before = generators(fetcher)
             yield
-            noise.note_draws(config, fetcher, indices, before, get_worker_info() is not None)
+            note_draws(config, fetcher, indices, before, get_worker_info() is not None)
 
     Guard(lambda error: None).wrap(_MapDatasetFetcher, "fetch", fetch)
 
 
-def attach(guard: Guard, recorder: Recorder) -> None:
+def watch_loaders(guard: TorchGuard, recorder: Recorder) -> None:
     loading = recorder.threads.loading
 
     def begin_pass(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> Hook:
@@ -45,10 +45,12 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     def next_index(iterator: Any) -> Hook:
         indices = yield
         if source := getattr(iterator, "_parity_pass", None):
+            # Workers are asked for several batches ahead, and deliver them in this order.
             source.asked.append(indices)
 
     def next_batch(iterator: Any) -> Hook:
         source = getattr(iterator, "_parity_pass", None)
+        # A data set may read from a loader of its own, whose batches are none of the script's.
         if source is None or get_ident() in loading:
             return None
         if source.cut:
@@ -64,17 +66,15 @@ def attach(guard: Guard, recorder: Recorder) -> None:
             loading.discard(get_ident())
         return recorder.fetched(source, iterator, value)
 
-    def watch_gathering(module: Any) -> None:
-        for name in ("gather", "gather_for_metrics"):
-            guard.wrap(module.Accelerator, name, functools.partial(gathering, name))
-
     def gathering(name: str, /, *args: Any, **kwargs: Any) -> Hook:
         recorder.passes.loaders.gathers.add(name)
         yield
 
-    when_imported("accelerate.accelerator", lambda module: guard.run(watch_gathering, module))
+    for name in ("gather", "gather_for_metrics"):
+        guard.wrap_when_imported("accelerate.accelerator", f"Accelerator.{name}", functools.partial(gathering, name))
     _watch_draws(recorder.config)
     guard.wrap(_BaseDataLoaderIter, "__init__", begin_pass)
+    # With persistent workers, a new pass uses the old iterator.
     guard.wrap(_BaseDataLoaderIter, "_reset", begin_pass)
     guard.wrap(_BaseDataLoaderIter, "_next_index", next_index)
     guard.wrap(_BaseDataLoaderIter, "__next__", next_batch)

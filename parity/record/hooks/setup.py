@@ -7,13 +7,11 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import context, devices
+from .. import context
 from ..guard import Guard, Hook
-from ..imports import when_imported
 from ..recorder import Recorder
-from ..torch_guard import compiling
+from ..torch_guard import TorchGuard
 
 _RANDOM_INITIALISERS = ("trunc_normal_", "orthogonal_", "sparse_")
 """Those of torch.nn.init that do more than call one of the tensor's own methods."""
@@ -21,7 +19,7 @@ _RANDOM_INITIALISERS = ("trunc_normal_", "orthogonal_", "sparse_")
 
 def _watch_draws(guard: Guard, recorder: Recorder) -> None:
     """For replay, which may excuse a starting value only if the global random stream gave it."""
-    draws = recorder.census.draws
+    draws = recorder.registry.draws
     mark = torch.get_rng_state()
 
     def moved() -> bool:
@@ -53,7 +51,7 @@ def _watch_draws(guard: Guard, recorder: Recorder) -> None:
     guard.wrap(torch.nn.Module, "register_buffer", registered)
 
 
-def attach(guard: Guard, recorder: Recorder) -> None:
+def watch_setup(guard: TorchGuard, recorder: Recorder) -> None:
     order = itertools.count()
 
     def seeded(seed: Any) -> Hook:
@@ -65,32 +63,28 @@ def attach(guard: Guard, recorder: Recorder) -> None:
         result = yield
         recorder.loads.note(module, args[0] if args else kwargs.get("state_dict"), result)
         missing = set(getattr(result, "missing_keys", ()))
-        recorder.census.loaded.update({id(p): p for name, p in module.named_parameters() if name not in missing})
+        recorder.registry.loaded.update({id(p): p for name, p in module.named_parameters() if name not in missing})
 
     def ddp_built(module: Any, /, *args: Any, **kwargs: Any) -> Hook:
         yield
-        recorder.setup["DDP"] = f"{getattr(module, 'bucket_bytes_cap', 0) >> 20} MB buckets"
+        # These decide the order in which gradients are summed, and so their last bits.
+        recorder.session.setup["DDP"] = f"{getattr(module, 'bucket_bytes_cap', 0) >> 20} MB buckets"
         if getattr(module, "find_unused_parameters", False):
-            recorder.setup["DDP"] += ", find_unused_parameters"
+            recorder.session.setup["DDP"] += ", find_unused_parameters"
         if not getattr(module, "broadcast_buffers", True) and not recorder.like_format_1:
-            recorder.setup["DDP"] += ", own buffers"
+            recorder.session.setup["DDP"] += ", own buffers"
 
     def flattened(handle: Any, /, *args: Any, **kwargs: Any) -> Hook:
         yield
         handle._parity_order = next(order)
-        recorder.census.handles.add(handle)
-
-    def attach_flat(module: Any) -> None:
-        guard.wrap(getattr(module, "FlatParamHandle", None), "shard", flattened)
+        recorder.registry.handles.add(handle)
 
     def checkpointed(inputs: Any) -> Hook:
+        """Reentrant checkpointing gives a block no gradients if none of its inputs needs one."""
         call = recorder.threads.calls.get(get_ident())
         if call and call.grad and not any(torch.is_tensor(each) and each.requires_grad for each in inputs):
             recorder.window.detail.setdefault("starved", context.where() or "")
         yield
-
-    def attach_checkpoint(module: Any) -> None:
-        guard.wrap(module, "check_backward_validity", checkpointed)
 
     def compiled(*args: Any, **kwargs: Any) -> Hook:
         if kwargs.get("backend", "inductor") == "inductor" and not kwargs.get("disable"):
@@ -99,19 +93,14 @@ def attach(guard: Guard, recorder: Recorder) -> None:
             recorder.compiled.append(getattr(args[0], "__name__", "?"))
         yield
 
-    def stepping(*args: Any) -> None:
-        if not compiling() and devices.capturing():
-            recorder.blind.add("a step that is replayed from a CUDA graph")
-
-    register_optimizer_step_pre_hook(stepping)
     if recorder.config.deterministic:
         torch.use_deterministic_algorithms(True)
     guard.wrap(torch, "manual_seed", seeded, torch.random)
     guard.wrap(torch.nn.Module, "load_state_dict", state_loaded)
     guard.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", ddp_built)
     guard.wrap(torch, "compile", compiled)
-    when_imported("torch.utils.checkpoint", lambda module: guard.run(attach_checkpoint, module))
-    for name in ("_flat_param", "flat_param"):
-        when_imported(f"torch.distributed.fsdp.{name}", lambda module: guard.run(attach_flat, module))
+    guard.wrap_when_imported("torch.utils.checkpoint", "check_backward_validity", checkpointed)
+    for name in ("_flat_param", "flat_param"):  # The second is its name in older releases of torch.
+        guard.wrap_when_imported(f"torch.distributed.fsdp.{name}", "FlatParamHandle.shard", flattened)
     if recorder.config.for_replay:
         _watch_draws(guard, recorder)

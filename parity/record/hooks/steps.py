@@ -1,102 +1,226 @@
-"""Optimizers: their steps, their schedules and their state."""
+"""Optimizers: their steps, schedules and state, and the calls round a step, whose order explains a later difference."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import sys
 import weakref
 from typing import Any
 
 import torch
+from torch.optim import lr_scheduler, swa_utils
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from .. import context
-from ..guard import Guard, Hook
-from ..phases.step import Step
+from ...trace.format import Record
+from .. import context, devices
+from ..digest.tensors import Later, now
+from ..guard import Hook
+from ..observe.entries import Entry
+from ..observe.operations import OPERATIONS_GUARD
+from ..observe.optimizers import WatchedOptimizer
+from ..observe.registry import describe_stage
 from ..recorder import Recorder
-from ..torch_guard import compiling
-from .forward import in_backward
+from ..torch_guard import GRAD_SCALER, TorchGuard, compiling, in_backward
+
+_SCHEDULES = ("LRScheduler", "ReduceLROnPlateau", "SequentialLR", "ChainedScheduler", "CosineAnnealingWarmRestarts")
+"""Those that have a `step` of their own."""
+_ZERO = "deepspeed.runtime.zero.stage_1_and_2"
 
 
-def attach(guard: Guard, recorder: Recorder) -> None:
-    phase = Step(recorder)
+class StepHooks:
+    def __init__(self, guard: TorchGuard, recorder: Recorder) -> None:
+        self.guard, self.recorder = guard, recorder
+        register_optimizer_step_pre_hook(self.before_step)
+        register_optimizer_step_post_hook(self.after_step)
+        guard.wrap(GRAD_SCALER, "step", self.scaler_step)
+        guard.wrap(torch.optim.Optimizer, "__init__", self.built)
+        for name in ("state_dict", "load_state_dict"):
+            guard.wrap(torch.optim.Optimizer, name, self.state_moved)
+        for kind in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
+            guard.wrap(kind, "__init__", self.schedule_built)
+        if not recorder.like_format_1:
+            guard.wrap_when_imported(_ZERO, "DeepSpeedZeroOptimizer.__init__", self.zero_built)
+            guard.wrap_when_imported(_ZERO, "DeepSpeedZeroOptimizer.step", self.zero_step)
 
-    def outermost(step: Any) -> bool:
+    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if compiling():
+            return None
+        if devices.capturing():
+            self.recorder.blind.add("a step that is replayed from a CUDA graph")
+        if self.recorder.due_to_stop and self.recorder.ended:  # The script swallowed our SystemExit.
+            os._exit(0)
+        return self.guard.run(self._before, sys._getframe(1).f_code, optimizer, args, kwargs)
+
+    def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not compiling():
+            self.guard.run(self._after, sys._getframe(1).f_code, optimizer)
+            self.guard.stop()
+
+    def _outermost(self, step: Any) -> bool:
         """One optimizer may wrap another. Told from the stack, so that a step that raises leaves nothing to undo."""
         codes = [frame.f_code for frame in context.frames()]
         # torch.distributed.checkpoint makes a step of nothing, so that the optimizer has a state to fill.
-        dummy = not recorder.like_format_1 and any(code.co_name == "_init_optim_state" for code in codes)
+        dummy = not self.recorder.like_format_1 and any(code.co_name == "_init_optim_state" for code in codes)
         return sum(code is step for code in codes) == 1 and not dummy
 
-    def gradients_ready(optimizer: Any) -> None:
-        if recorder.finish.begun:
-            recorder.finish.refuse_step(optimizer)
-        elif in_backward() and not recorder.like_format_1:
-            phase.stepping_inside_backward(optimizer)
-        else:
-            phase.stepping(optimizer)
-
-    def before(step: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if not outermost(step):
+    def _before(self, step: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if not self._outermost(step):
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
-            return gradients_ready(optimizer)
+            return self._gradients_ready(optimizer)
 
         # Lightning runs the update's last forward and backward inside the step, so the gradients come only then.
         def watched_closure() -> Any:
             loss = closure()
-            guard.run(gradients_ready, optimizer)
+            self.guard.run(self._gradients_ready, optimizer)
             return loss
 
         if "closure" in kwargs:
             return args, {**kwargs, "closure": watched_closure}
         return (args[0], watched_closure, *args[2:]), kwargs
 
-    def after(step: Any, optimizer: Any) -> None:
-        if outermost(step) and (recorder.like_format_1 or not in_backward()):
-            phase.stepped(optimizer, skipped=bool(getattr(optimizer, "found_inf", False)))
+    def _gradients_ready(self, optimizer: Any) -> None:
+        recorder = self.recorder
+        if recorder.finish.begun:
+            recorder.finish.refuse_step(optimizer)
+        elif in_backward() and not recorder.like_format_1:  # All the steps inside one backward pass make one update.
+            watched = recorder.optimizers.watch(optimizer)
+            watched.stepped()
+            recorder.window.inside_backward.append(watched)
+            recorder.window.gradients_so_far.update(recorder.registry.read(watched.entries(), gradients=True))
+        else:
+            self._stepping(optimizer)
 
-    def before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if compiling():
-            return None
-        if recorder.due_to_stop and recorder.ended:  # The script swallowed our SystemExit.
-            os._exit(0)
-        return guard.run(before, sys._getframe(1).f_code, optimizer, args, kwargs)
+    def _stepping(self, optimizer: Any) -> None:
+        recorder, registry = self.recorder, self.recorder.registry
+        recorder.session.open()
+        window, watched, known = recorder.window, recorder.optimizers.watch(optimizer), len(registry.entries)
+        entries = watched.in_this_step()
+        registry.note_initial([entry for entry in registry.entries[known:] + entries if entry.initial is None])
+        recorder.events.note("step", watched.number)
+        if recorder.operations.due:
+            OPERATIONS_GUARD.run(recorder.operations.note_writers, registry.entries)
+        window.step["gradients"] = self._gradients(watched, entries, getattr(optimizer, "grad_scale", None))
+        if "optimizer" not in window.step:  # LBFGS comes here after each call of its closure.
+            window.step["optimizer"] = watched.describe(len(recorder.optimizers.live()))
+            window.step["state"] = watched.state_if_due()
+            recorder.intervention.settings(optimizer)
+        recorder.intervention.stepping(entries)
 
-    def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not compiling():
-            guard.run(after, sys._getframe(1).f_code, optimizer)
-            guard.stop()
+    def _gradients(self, watched: WatchedOptimizer, entries: list[Entry], scale: Any) -> Later[Record]:
+        recorder, registry, window = self.recorder, self.recorder.registry, self.recorder.window
+        if scale is None or recorder.like_format_1 or recorder.config.for_replay:
+            reads = [registry.read_later(entries, gradients=True)]
+        else:  # A fused optimizer takes the loss scale out inside its step.
+            scale = float(scale)
+            reads = [registry.summarise({e: grad / scale}) for e in entries if (grad := e.grad) is not None]
+        earlier = window.gradients_so_far if watched.all_groups else {}
+        raw, final, clip = window.probes.get(watched.number, now(None)), watched.gradient_probe(), window.clip
 
-    def scaler_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Hook:
-        updates = recorder.updates
+        def stage() -> Record:
+            for read in reads:
+                earlier.update(read())
+            record = describe_stage(earlier) | {"probe": raw(), "changed": final() != raw()}
+            if clip:
+                norm, before = (float(clip["norm"]()) if "norm" in clip else None), clip["before"].get(watched.number)
+                record["clip"] = clip | {"before": before and before(), "norm": norm}
+            return record
+
+        # DeepSpeed steps once for each group, and each step's stage replaces the last before it could be asked for.
+        return now(stage()) if watched.all_groups else stage
+
+    def _after(self, step: Any, optimizer: Any) -> None:
+        if self._outermost(step) and (self.recorder.like_format_1 or not in_backward()):
+            # A scaler always calls a fused optimizer, and leaves it to skip the step when it is told of an overflow.
+            self._stepped(optimizer, skipped=bool(getattr(optimizer, "found_inf", False)))
+
+    def _stepped(self, optimizer: Any, skipped: bool) -> None:
+        watched = self.recorder.optimizers.watch(optimizer)
+        if self.recorder.finish.begun:
+            self.recorder.end_training()
+        elif not watched.has_more_steps:
+            watched.stepped()
+            self.recorder.write_update(watched, skipped)
+
+    def _after_overflow(self, optimizer: Any, updates: int) -> None:
+        """The optimizer was not called, but the window is over all the same."""
+        if self.recorder.updates == updates and self.recorder.window.micros and not self.recorder.finish.begun:
+            self._stepping(optimizer)
+            self._stepped(optimizer, skipped=True)
+
+    def scaler_step(self, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Hook:
+        updates = self.recorder.updates
         yield
-        if recorder.updates == updates and not recorder.finish.begun and recorder.window.micros and scaler.is_enabled():
-            # Overflow: the scaler did not call the optimizer, but the window is over all the same.
-            phase.stepping(optimizer)
-            phase.stepped(optimizer, skipped=True)
+        if scaler.is_enabled():
+            self._after_overflow(optimizer, updates)
 
-    def built(optimizer: Any, /, *args: Any, **kwargs: Any) -> Hook:
+    def built(self, optimizer: Any, /, *args: Any, **kwargs: Any) -> Hook:
         yield
-        watched = recorder.optimizers.watch(optimizer, context.where())
-        recorder.events.claim("optimizer")
+        watched = self.recorder.optimizers.watch(optimizer, context.where())
+        self.recorder.events.claim("optimizer")
         # Its state is read as it goes, since keeping it until exit would hold on to the script's memory.
-        weakref.finalize(optimizer, guard.run, watched.retire, recorder.census).atexit = False
+        weakref.finalize(optimizer, self.guard.run, watched.retire).atexit = False
 
-    def schedule_built(schedule: Any, /, *args: Any, **kwargs: Any) -> Hook:
+    def schedule_built(self, schedule: Any, /, *args: Any, **kwargs: Any) -> Hook:
         yield
-        recorder.optimizers.scheduled(schedule, context.where())
+        self.recorder.optimizers.scheduled(schedule, context.where())
 
-    def state_moved(optimizer: Any, /, *args: Any, **kwargs: Any) -> Hook:
+    def state_moved(self, /, *args: Any, **kwargs: Any) -> Hook:
         yield
-        recorder.optimizers.state_is_due()  # This may be a framework's wrapper round any of them.
+        self.recorder.optimizers.state_is_due()  # This may be a framework's wrapper round any of them.
 
-    register_optimizer_step_pre_hook(before_step)
-    register_optimizer_step_post_hook(after_step)
-    guard.wrap(getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler), "step", scaler_step)
-    guard.wrap(torch.optim.Optimizer, "__init__", built)
-    guard.wrap(torch.optim.Optimizer, "state_dict", state_moved)
-    guard.wrap(torch.optim.Optimizer, "load_state_dict", state_moved)
-    for kind in (torch.optim.lr_scheduler.LRScheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        guard.wrap(kind, "__init__", schedule_built)
+    # DeepSpeed's ZeRO stages 1 and 2 step on a flat copy of each rank's share, one parameter group at a time. Unknown
+    # to us, those would read as ranks that drift, and as several updates.
+
+    def zero_built(self, zero: Any, /, *args: Any, **kwargs: Any) -> Hook:
+        yield
+        for group, partition in enumerate(zero.single_partition_of_fp32_groups):
+            place = torch.distributed.get_rank(zero.real_dp_process_group[group])
+            start = zero.parallel_partitioned_bit16_groups[group][place].storage_offset()
+            offsets = [(parameter, parameter.storage_offset() - start) for parameter in zero.bit16_groups[group]]
+            self.recorder.registry.partitions.append((partition, offsets))
+
+    def zero_step(self, zero: Any, /, *args: Any, **kwargs: Any) -> Hook:
+        watched, updates = self.recorder.optimizers.watch(zero.optimizer), self.recorder.updates
+        watched.all_groups = zero.optimizer.param_groups
+        try:
+            yield
+        finally:
+            watched.all_groups = None
+        if zero.overflow:
+            self._after_overflow(zero.optimizer, updates)
+
+
+def watch_events(guard: TorchGuard, recorder: Recorder) -> None:
+    """These calls change nothing that is recorded at once."""
+    events, number = recorder.events, recorder.optimizers.number
+
+    def cleared(owner: Any, /, *args: Any, **kwargs: Any) -> Hook:
+        events.note("zero_grad", number(owner))
+        yield from ()
+
+    def unscaled(scaler: Any, optimizer: Any) -> Hook:
+        if scaler.is_enabled():
+            events.note("unscale", number(optimizer))
+        yield from ()
+
+    def advanced(takes_a_metric: bool, schedule: Any, /, *args: Any, **kwargs: Any) -> Hook:
+        # A schedule steps once as it is built, which is no event of the loop.
+        if not any(frame.f_code.co_name == "_initial_step" for frame in itertools.islice(context.frames(), 10)):
+            placed = not takes_a_metric and any(value is not None for value in (*args, *kwargs.values()))
+            events.note("schedule(epoch)" if placed else "schedule", number(getattr(schedule, "optimizer", None)))
+        yield from ()
+
+    def averaged(*args: Any, **kwargs: Any) -> Hook:
+        events.note("average")
+        yield from ()
+
+    guard.wrap(torch.optim.Optimizer, "zero_grad", cleared)
+    guard.wrap(torch.nn.Module, "zero_grad", cleared)
+    guard.wrap(GRAD_SCALER, "unscale_", unscaled)
+    guard.wrap(swa_utils.AveragedModel, "update_parameters", averaged)
+    for name in _SCHEDULES:
+        guard.wrap(getattr(lr_scheduler, name), "step", functools.partial(advanced, name == "ReduceLROnPlateau"))

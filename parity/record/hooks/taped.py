@@ -9,14 +9,12 @@ from typing import Any
 import torch
 
 from ..guard import Arguments, Guard, Hook
-from ..intervene import dropout
-from ..intervene.measuring import MeasuredDealing, MeasuredTaping, Measuring
+from ..intervene.dropout import switch_off_dropout
+from ..intervene.measuring import BeforeResumePoint, MeasuredResharding, MeasuredTaping, Measuring
 from ..intervene.playback import Replaying
-from ..intervene.tape import ReplayTaping
-from ..intervene.waiting import Waiting
+from ..intervene.taping import ReplayTaping
 from ..recorder import Recorder
-from ..torch_guard import compiling
-from .forward import in_backward
+from ..torch_guard import compiling, in_backward
 
 _LOSSES = (
     *("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"),
@@ -37,16 +35,12 @@ def _watch_losses(guard: Guard, recorder: Recorder) -> None:
                 inside.discard(get_ident())
 
     def scoring(*args: Any, **kwargs: Any) -> Arguments | None:
-        output, target = (
-            *args,
-            *(kwargs[name] for name in ("input", "target")[len(args) :] if name in kwargs),
-            None,
-            None,
-        )[:2]
+        given = kwargs | dict(zip(("input", "target"), args))
+        output, target = given.get("input"), given.get("target")
         if not (torch.is_tensor(output) and type(target) is torch.Tensor) or in_backward():
             return None
         if output.requires_grad and torch.is_grad_enabled() and not target.requires_grad:
-            other = recorder.companion.scoring(output, target, get_ident() not in recorder.threads.calls)
+            other = recorder.intervention.scoring(output, target, get_ident() not in recorder.threads.calls)
             if other is not None:
                 rest = {name: value for name, value in kwargs.items() if name not in ("input", "target")}
                 return Arguments((output, other, *args[2:]), rest)
@@ -55,6 +49,7 @@ def _watch_losses(guard: Guard, recorder: Recorder) -> None:
     for name in _LOSSES:
         original = getattr(torch.nn.functional, name)
         guard.wrap(torch.nn.functional, name, once)
+        # torch.jit.script would otherwise try to compile our wrapper, and fail.
         getattr(torch.nn.functional, name).__prepare_scriptable__ = functools.partial(lambda own: own, original)
 
 
@@ -73,6 +68,7 @@ def _compile_only_models(guard: Guard, recorder: Recorder, measuring: Measuring)
         if getattr(module, "_compiled_call_impl", True) is None and not hasattr(module, "_orig_mod"):
             if id(module) not in compiled_models:
                 compiled_models[id(module)] = compile_(module._call_impl, **{**options[-1], "fullgraph": False})
+            # As module.compile() does, but only for this call.
             module._compiled_call_impl = compiled_models[id(module)]
             try:
                 yield
@@ -112,15 +108,15 @@ def _compile_only_models(guard: Guard, recorder: Recorder, measuring: Measuring)
     guard.wrap(torch.nn.Module, "__call__", module_call)
 
 
-def attach(guard: Guard, recorder: Recorder) -> None:
+def intervene(guard: Guard, recorder: Recorder) -> None:
     tape = recorder.config.tape
     if recorder.config.measures:
-        kind = MeasuredDealing if tape and tape.plan else MeasuredTaping if tape else Measuring
-        recorder.companion = measuring = kind(recorder)
+        kind = MeasuredResharding if tape and tape.plan else MeasuredTaping if tape else Measuring
+        recorder.intervention = measuring = kind(recorder)
         if tape and tape.begin_after:
-            recorder.companion = Waiting(recorder, measuring, tape.begin_after)
-        dropout.switch_off(compiling)
+            recorder.intervention = BeforeResumePoint(recorder, measuring, tape.begin_after)
+        switch_off_dropout()
         _compile_only_models(guard, recorder, measuring)
     else:
-        recorder.companion = (Replaying if tape and tape.plan else ReplayTaping)(recorder)
+        recorder.intervention = (Replaying if tape and tape.plan else ReplayTaping)(recorder)
     _watch_losses(guard, recorder)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from typing import Any, Callable
+from typing import Any
 
 import torch
-from torch.jit import _builtins
+
+from ..torch_guard import compiling, in_backward, stand_in_for
 
 _FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
@@ -22,6 +23,7 @@ class Dropped:
     def calling(self, model: torch.nn.Module) -> None:
         self.training = torch.is_grad_enabled()
         for inner in model.modules():
+            # Its dropout is inside one fused kernel, which calls none of the functions below.
             if isinstance(inner, torch.nn.RNNBase):
                 rate = vars(inner).setdefault("_parity_dropout", inner.dropout)
                 inner.dropout = 0.0
@@ -41,7 +43,7 @@ def _note(kind: str, rate: float, compiling: bool, times: int = 1) -> bool:
     name = f"{rate:.6g}" if kind == "dropout" else f"{rate:.6g} ({kind})"
     if rate and compiling:
         DROPPED.compiled.add(name)
-    elif rate and (DROPPED.training or torch.is_grad_enabled()) and torch._C._current_graph_task_id() == -1:
+    elif rate and (DROPPED.training or torch.is_grad_enabled()) and not in_backward():
         DROPPED.counts[name] += times
     return True
 
@@ -51,12 +53,11 @@ _note._dynamo_marked_constant = True  # type: ignore[attr-defined] # The compile
 
 def _replace(owner: Any, name: str, original: Any, wrapper: Any) -> None:
     wrapper.__prepare_scriptable__ = lambda: original
-    if operator := _builtins._find_builtin(original):
-        _builtins._register_builtin(wrapper, operator)
+    stand_in_for(original, wrapper)
     setattr(owner, name, wrapper)
 
 
-def switch_off(compiling: Callable[[], bool]) -> None:
+def switch_off_dropout() -> None:
     functional = torch.nn.functional
     # Or the compiler would store a graph without dropout under the key of the user's own.
     os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"

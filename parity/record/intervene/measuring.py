@@ -14,30 +14,34 @@ from torch.nn.modules.conv import _ConvNd
 from ...trace.format import BUCKETS, FEATURES, Record
 from ...trace.writer import RankWriter
 from .. import context, devices
-from ..companion import Companion
-from ..digest.buckets import count_sketch, projected
-from ..digest.digests import Unreadable, memory_of, plain
 from ..digest.fields import leaves
-from ..digest.sketches import fixed_weights
+from ..digest.sketches import count_sketch, fixed_weights, projected
+from ..digest.tensors import Unreadable, memory_of, plain
+from ..intervention import Intervention
 from ..observe.calls import Call
 from ..observe.entries import Entry
+from ..observe.loaders import LoaderPass
 from ..recorder import Recorder
-from .dealing import Dealing
 from .dropout import DROPPED
-from .store import Held
-from .tape import BoundedTaping, gradients_of, values_of
+from .playback import Resharding
+from .tape import Held, gradients_of, values_of
+from .taping import BoundedTaping
 
 _HALVES = (torch.float16, torch.bfloat16)
+_FETCHED_AHEAD = 2
+"""Updates' worth of batches that a framework may already hold."""
 
 
 def _sketches(held: Held) -> list[list[Any]]:
     found: list[list[Any]] = []
-    for number, (tensor, piece) in held.items():
+    for entry, (tensor, piece) in held.items():
         with contextlib.suppress(Unreadable):
             if tensor.is_floating_point() or tensor.is_complex():
                 own = plain(tensor)
                 count = (math.prod(piece.whole) if piece else own.numel()) * (1 + own.is_complex())
-                found.append([number, piece.name if piece else "", count_sketch(own, piece)[: 1 + min(count, BUCKETS)]])
+                sketch = count_sketch(own, piece)[: 1 + min(count, BUCKETS)]
+                found.append([entry.number, piece.name if piece else "", sketch])
+    # Only now, so that a GPU is waited for once all are under way.
     for each in found:
         sketch = each.pop().cpu()
         each.append(base64.b64encode(memory_of(sketch)).decode())
@@ -59,7 +63,7 @@ def _uses_tf32(modules: list[torch.nn.Module], device: str) -> bool:
     return "matmul" in devices.tf32() or (convolves and "conv" in devices.tf32())
 
 
-class _Output:
+class _MeasuredOutput:
     """One of a model's outputs, summed over its vectors: all, and those that reach the loss, which padding does not."""
 
     def __init__(self, kind: str, tensor: torch.Tensor) -> None:
@@ -86,22 +90,22 @@ class _Output:
         return record
 
 
-class Measuring(Companion):
-    """By itself for a run that is left alone, or mixed in before a companion of the tape."""
+class Measuring(Intervention):
+    """By itself for a run that is left alone, or mixed in before an intervention that writes or follows the tape."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self._writer: RankWriter | None = None
         self._record: Record = {"passes": []}
         self._starts: dict[int, list[Any]] = {}
-        self._outputs: list[tuple[Call, list[_Output]]] = []
+        self._outputs: list[tuple[Call, list[_MeasuredOutput]]] = []
         self._choices: list[int] = []
-        self._batch_norm = self._coarse = False
+        self._batch_norm = self._low_precision = False
         self.uncompiled: str | None = None
         """A compiled function that had to run as it is written."""
 
     def starting_values(self, entries: list[Entry]) -> None:
-        if not isinstance(self, Dealing):
+        if not isinstance(self, Resharding):
             self._starts.update({each[0]: each for each in _sketches(values_of(entries))})
         super().starting_values(entries)
 
@@ -115,13 +119,15 @@ class Measuring(Companion):
             norms = (m for m in modules if isinstance(m, _BatchNorm) and not isinstance(m, torch.nn.SyncBatchNorm))
             self._batch_norm = self._batch_norm or any(norm.training for norm in norms)
             halves = any(t.dtype in _HALVES for t in (*first, *outputs, *(e.tensor for e in call.model.entries)))
-            self._coarse = self._coarse or halves or bool(call.autocast) or _uses_tf32(modules, call.device)
+            self._low_precision = (
+                self._low_precision or halves or bool(call.autocast) or _uses_tf32(modules, call.device)
+            )
             largest = sorted((t for t in outputs if t.requires_grad), key=torch.numel)[-1:]
             found = []
             for kind, tensor in (*(("last", t) for t in first), *(("output", t) for t in largest)):
                 with contextlib.suppress(Unreadable):
                     if tensor.requires_grad and tensor.dim() and tensor.numel() and tensor.is_floating_point():
-                        found.append(_Output(kind, tensor))
+                        found.append(_MeasuredOutput(kind, tensor))
             self._outputs.append((call, found))
         super().called(call, outputs, last)
 
@@ -133,7 +139,7 @@ class Measuring(Companion):
     def _raw(self, entries: list[Entry], at_clip: bool) -> None:
         gradients = gradients_of(entries)
         self._record.update(raw=_sketches(gradients), at_clip=at_clip)
-        self._coarse = self._coarse or _were_halved(gradients)
+        self._low_precision = self._low_precision or _were_halved(gradients)
 
     def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
         outputs = [output.describe() for call, found in self._outputs if call in calls for output in found]
@@ -143,13 +149,12 @@ class Measuring(Companion):
             {"outputs": outputs, "choices": self._choices[:8], "calls": len(calls), "dropout": DROPPED.take()}
         )
         self._choices = []
-        if not isinstance(self, Dealing) or self.ends_window(len(passes)):
+        if not isinstance(self, Resharding) or self.ends_window(len(passes)):
             self._raw(entries, at_clip=False)
         return super().backward_done(calls, entries)
 
     def clipping(self) -> None:
-        census = self.recorder.census
-        self._raw([entry for watched in self.recorder.optimizers.live() for entry in watched.entries(census)], True)
+        self._raw(self.recorder.optimizers.entries(), at_clip=True)
 
     def stepping(self, entries: list[Entry]) -> None:
         now = {entry.number for entry in entries}
@@ -160,7 +165,7 @@ class Measuring(Companion):
 
     def stepped(self, entries: list[Entry]) -> Record:
         self._writer = self._writer or RankWriter(str(self.recorder.config.measures), context.rank(), trains=True)
-        facts = {"starts": list(self._starts.values()), "batch_norm": self._batch_norm, "coarse": self._coarse}
+        facts = {"starts": list(self._starts.values()), "batch_norm": self._batch_norm, "coarse": self._low_precision}
         facts["uncompiled"] = self.uncompiled
         self._writer.write("measures", {**self._record, "after": _sketches(values_of(entries)), **facts})
         self._record, self._starts, self._batch_norm = {"passes": []}, {}, False
@@ -171,5 +176,29 @@ class MeasuredTaping(Measuring, BoundedTaping):
     pass
 
 
-class MeasuredDealing(Measuring, Dealing):
+class MeasuredResharding(Measuring, Resharding):
     pass
+
+
+class BeforeResumePoint(Intervention):
+    """Lets a run train untouched up to its checkpoint, and only then begins to record it with a tape."""
+
+    def __init__(self, recorder: Recorder, then: Intervention, updates: int) -> None:
+        super().__init__(recorder)
+        self._then, self._updates = then, updates
+        self._limit, recorder.max_steps = recorder.max_steps, None
+        DROPPED.off = False
+
+    def fetched(
+        self, source: LoaderPass, iterator: Any, value: Any, indices: list[int] | None
+    ) -> tuple[Any, Any, Record]:
+        soon = self.recorder.updates >= self._updates - _FETCHED_AHEAD
+        return self._then.fetched(source, iterator, value, indices) if soon else (value, indices, {})
+
+    def stops(self) -> bool:
+        recorder = self.recorder
+        if recorder.updates == self._updates:
+            recorder.intervention, recorder.max_steps, DROPPED.off = self._then, self._limit, True
+            DROPPED.take()
+            recorder.begin_afresh()
+        return False

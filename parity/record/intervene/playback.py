@@ -2,35 +2,67 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
 
-from ...trace.format import Record, hexed
+from ...trace.format import Record, hexed, unspan
 from ...trace.plan import RankPlan, plans_from_json
 from .. import context
-from ..companion import Companion
-from ..digest.digests import is_transformed
 from ..digest.shards import local
-from ..observe import randomness
+from ..digest.sketches import fixed_weights
+from ..digest.tensors import is_transformed, of_text
+from ..intervention import Intervention
 from ..observe.calls import Call
 from ..observe.entries import Entry
-from ..observe.loaders import Pass
+from ..observe.loaders import LoaderPass
+from ..observe.randomness import restore_streams
+from ..observe.registry import TensorRegistry
 from ..recorder import Recorder
-from .loose import Swapper
-from .luck import could_be_redrawn, describe, independent, is_constant, same_distribution
-from .settings import give
-from .store import Stored, Tape
-from .substitution import random_fields, substitute
+from .batches import Resharder, random_fields, substitute
+from .distributions import could_be_redrawn, describe_values, independent, is_constant, same_distribution
+from .inline import InlineSwapper
+from .tape import Stored, Tape
+
+_PERIOD = 65_521
+_LARGEST_WEIGHT = 1.45
+
+
+def _give_settings(optimizer: Any, given: list[Any], registry: TensorRegistry) -> Callable[[], None]:
+    """Another run's rates or settings, for one step. Returns what puts the optimizer's own back.
+
+    A group is split where the other run treats its tensors differently.
+    """
+    values_of = {number: place for place, (numbers, _) in enumerate(given) for number in unspan(numbers)}
+    own, groups = optimizer.param_groups, []
+    replaced: list[tuple[Record, Record]] = []
+    for group in own:
+        parts: dict[int | None, list[Any]] = {}
+        for tensor in group["params"]:
+            parts.setdefault(values_of.get(registry.parameters(tensor)[0].number), []).append(tensor)
+        for place, tensors in parts.items():
+            values = {} if place is None else given[place][1]
+            groups.append(group if len(parts) == 1 else {**group, "params": tensors})
+            replaced.append((groups[-1], {name: group[name] for name in values if name in group}))
+            groups[-1].update({name: value for name, value in values.items() if name in group})
+    optimizer.param_groups = groups
+
+    def restore() -> None:
+        optimizer.param_groups = own
+        for group, values in replaced:
+            group.update(values)
+
+    return restore
 
 
 def _own(entry: Entry) -> torch.Tensor:
     return local(entry.tensor).data
 
 
-def _by_luck(entry: Entry, theirs: torch.Tensor) -> bool:
+def _is_seed_dependent(entry: Entry, theirs: torch.Tensor) -> bool:
     mine = _own(entry).to("cpu", None if entry.working_copy is None else entry.working_copy.dtype)
     if torch.equal(theirs.to(mine.dtype), mine) or torch.equal(theirs, mine.to(theirs.dtype)):
         return True
@@ -56,8 +88,8 @@ def _copies(entries: list[Entry]) -> dict[Entry, list[torch.Tensor]]:
     return found
 
 
-class Playback(Companion):
-    """What both replay and equivalence give: weights, random state, loose batches and the gradients for the step."""
+class Playback(Intervention):
+    """What both replay and equivalence give: weights, random state, inline batches and the gradients for the step."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
@@ -65,9 +97,8 @@ class Playback(Companion):
         self.tape = Tape(recorder.config.tape.folder)
         with open(recorder.config.tape.plan) as file:
             self.plans = plans_from_json(file.read())
-        self.unlike: dict[int, list[Any]] = {}
-        self.random: dict[int, list[str]] = {}
-        self.swapper, self._swapping = Swapper(self.tape), ""
+        self.unlike: dict[Entry, list[Any]] = {}
+        self.swapper, self._swapping = InlineSwapper(self.tape), ""
         self.calls_this_turn = 0
         self.evaluation: Record | None = None
         """The random states for the batch that is about to be used, if the other run evaluated it."""
@@ -120,8 +151,8 @@ class Playback(Companion):
         for names, group in files.items():
             stored, redrawn = Stored(self.tape, list(names)), []
             for entry, theirs in self._theirs(group, stored, "initial"):
-                if not self.change(entry, 0, "initial") and not _by_luck(entry, theirs):
-                    self.unlike[entry.number] = [entry.number, describe(theirs), describe(entry.tensor)]
+                if not self.change(entry, 0, "initial") and not _is_seed_dependent(entry, theirs):
+                    self.unlike[entry] = [entry.number, describe_values(theirs), describe_values(entry.tensor)]
                 if not torch.equal(theirs.to(_own(entry)), _own(entry)):
                     redrawn.append(entry)
             copies = _copies([entry for entry in redrawn if not is_constant(entry.tensor)])
@@ -134,11 +165,6 @@ class Playback(Companion):
                     if (whole := stored.get(number, None, self.change(entry, number, "initial"))) is not None:
                         working.data.copy_(whole)
 
-    def random_fields(self, source: Pass, iterator: Any, indices: list[int] | None) -> list[str]:
-        if source.number not in self.random:
-            self.random[source.number] = random_fields(iterator, indices)
-        return self.random[source.number]
-
     def between_batches(self) -> None:
         self.calls_this_turn = 0
         waiting = [
@@ -149,9 +175,9 @@ class Playback(Companion):
         # For noise that is drawn before the forward pass, and for an evaluation that uses no loader.
         states, self.after_step = self.after_step or (self.evaluation or self.micro).get("since"), None
         if states and self.plan.random_state:
-            randomness.restore(states)
+            restore_streams(states)
 
-    def _swapper(self) -> Swapper:
+    def _swapper(self) -> InlineSwapper:
         name = f"{self.recorder.updates + 1}-{len(self.recorder.window.micros) + 1}"
         if name != self._swapping:
             self._swapping = name
@@ -161,10 +187,10 @@ class Playback(Companion):
     def calling(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         grad = torch.is_grad_enabled()
         if self.evaluation:
-            randomness.restore(self.evaluation["before"])
+            restore_streams(self.evaluation["before"])
             self.evaluation = None
         elif grad and not self.calls_this_turn and "before" in self.micro and self.plan.random_state:
-            randomness.restore(self.micro["before"])
+            restore_streams(self.micro["before"])
         return self._swapper().arguments(args, kwargs) if grad else None
 
     def called(self, call: Call, outputs: list[torch.Tensor], last: Any) -> None:
@@ -194,13 +220,13 @@ class Playback(Companion):
 
     def settings(self, optimizer: Any) -> None:
         if given := self.plan.given.get(self.recorder.updates + 1):
-            self._restore = give(optimizer, given, self.recorder.census)
+            self._restore = _give_settings(optimizer, given, self.recorder.registry)
 
     def stepped(self, entries: list[Entry]) -> Record:
         restore, self._restore = self._restore, None
         if restore:
             restore()
-        for entry, theirs in self._of_this_update(self.recorder.census.entries, "weights"):
+        for entry, theirs in self._of_this_update(self.recorder.registry.entries, "weights"):
             entry.overwrite(theirs)
         self.after_step = self.updates[0].get("after")
         unlike, self.unlike = list(self.unlike.values()), {}
@@ -210,12 +236,14 @@ class Playback(Companion):
 class Replaying(Playback):
     """On the same layout: also the other run's very batches, its outputs, and its gradients before clipping."""
 
-    def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
+    def fetched(
+        self, source: LoaderPass, iterator: Any, value: Any, indices: list[int] | None
+    ) -> tuple[Any, Any, Record]:
         key = self.plan.batches.get(source.key)
         taped = self.tape.get(f"batch{key}") if key else None
         if taped is None:
             return value, indices, {"off_tape": True} if key else {}
-        random = self.random_fields(source, iterator, indices)
+        random = random_fields(source, iterator, indices)
         value, noticed = substitute(iterator, value, taped, random, not source.position)
         return value, taped["indices"] if "replayed" in noticed else indices, noticed
 
@@ -229,6 +257,7 @@ class Replaying(Playback):
         if same_mode and set(taped["inputs"]) == {hexed(field.digest) for field in call.inputs}:
             for mine, theirs in zip(outputs, taped["outputs"]):
                 if mine.grad_fn is not None and mine.is_contiguous():
+                    # Through .data, or autograd would refuse a tensor that has changed since it was saved for backward.
                     local(mine).data.copy_(theirs)
             call.kept = True
 
@@ -238,3 +267,42 @@ class Replaying(Playback):
             self.set_gradients(entries, "raw")
         restored = bool(calls) and all(call.kept for call in calls if call.grad)
         return super().backward_done(calls, entries) | {"outputs_restored": restored, "raw_restored": last}
+
+
+def _perturbed(size: float, salt: int, whole: torch.Tensor) -> torch.Tensor:
+    """Each value times 1 ± up to `size`, by its place in the whole tensor, so that it is the same on any layout."""
+    factors = 1 + fixed_weights(_PERIOD, 5, whole.device).roll(salt % _PERIOD) * (size / _LARGEST_WEIGHT)
+    flat, rest = whole.view(-1), whole.numel() % _PERIOD
+    flat[: len(flat) - rest].view(-1, _PERIOD).mul_(factors)
+    flat[len(flat) - rest :].mul_(factors[:rest])
+    return whole
+
+
+class Resharding(Playback):
+    """On any layout: the other run's weights and examples, and the weights perturbed if so asked."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self.perturbation = recorder.config.tape.perturbation if recorder.config.tape else None
+        self._resharder: Resharder | None = None
+
+    def change(self, entry: Entry, number: int, stage: str) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """Gradients are perturbed too, or the rounding in the optimizer's own state would repeat."""
+        if not (self.perturbation and entry.kind == "parameter" and entry.tensor.is_floating_point()):
+            return None
+        update = 0 if stage == "initial" else self.recorder.updates
+        return functools.partial(
+            _perturbed, self.perturbation.size, of_text((self.perturbation.seed, update, stage, number))
+        )
+
+    def fetched(
+        self, source: LoaderPass, iterator: Any, value: Any, indices: list[int] | None
+    ) -> tuple[Any, Any, Record]:
+        if not (shares := self.plan.resharded.get(source.key)):
+            return value, indices, {}
+        taped = [(self.tape.get(f"batch{key}", rank), start, stop, size) for rank, key, start, stop, size in shares]
+        if any(batch is None for batch, *_ in taped):
+            return value, indices, {"off_tape": True}
+        self._resharder = self._resharder or Resharder(self.plan.by_index, self.plan.copies)
+        random = random_fields(source, iterator, indices)
+        return self._resharder.reshard(iterator, value, taped, random, not source.position)

@@ -1,191 +1,110 @@
-"""Tapes a run's real weights, batches, gradients and random states, for another run to be given."""
+"""The tape's files. Only their owner can read them, and none is unpickled unrestricted."""
 
 from __future__ import annotations
 
-import math
+import contextlib
 import os
-from typing import Any
+from collections.abc import Iterator
+from typing import IO, Any, Callable, Optional
 
 import torch
 
-from ...trace.format import Record, hexed
-from ..companion import Companion
-from ..digest.fields import leaves, readable
-from ..digest.shards import local
-from ..observe.calls import Call
+from ...trace.format import combine, hexed
+from .. import context
+from ..digest.shards import Piece
+from ..digest.tensors import digests, memories, memory_of, of_text, plain
 from ..observe.entries import Entry
-from ..observe.loaders import Pass
-from ..observe.randomness import Streams
-from ..recorder import Recorder
-from .loose import data_among
-from .store import Held, Tape
-from .substitution import random_fields
 
-_SHARE_FOR_TENSORS = 0.97
+Held = dict[Entry, tuple[torch.Tensor, Optional[Piece]]]
+"""What this rank has of each tensor."""
 
 
 def values_of(entries: list[Entry]) -> Held:
-    return {e.number: (e.tensor, e.piece()) for e in entries if not torch.nn.parameter.is_lazy(e.tensor)}
+    return {e: (e.tensor, e.piece()) for e in entries if not torch.nn.parameter.is_lazy(e.tensor)}
 
 
 def gradients_of(entries: list[Entry]) -> Held:
-    return {e.number: (gradient, e.piece(gradient=True)) for e in entries if (gradient := e.grad) is not None}
+    return {e: (gradient, e.piece(gradient=True)) for e in entries if (gradient := e.grad) is not None}
 
 
-def _copies(named: Any) -> dict[str, torch.Tensor]:
-    return {name: tensor.cpu().clone() for name, tensor in readable(named)}
+class Tape:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    def path(self, name: str, rank: int | None = None) -> str:
+        own = name if name.startswith("tensors-") else f"rank{context.rank() if rank is None else rank}-{name}"
+        return os.path.join(self.folder, own)
+
+    @contextlib.contextmanager
+    def _writing(self, name: str) -> Iterator[IO[bytes]]:
+        scratch = f"{self.path(name)}.{os.getpid()}"
+        with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            yield file
+        os.replace(scratch, self.path(name))
+
+    def put(self, name: str, value: Any) -> None:
+        with self._writing(name) as file:
+            torch.save(value, file)
+
+    def get(self, name: str | None, rank: int | None = None) -> Any:
+        if name is None or not os.path.exists(self.path(name, rank)):
+            return None
+        return torch.load(self.path(name, rank), map_location="cpu", weights_only=True)
+
+    def put_tensors(self, held: Held) -> str:
+        """One after another, and named by content, so that what the ranks have in common is stored once."""
+        tensors, pieces = [plain(tensor) for tensor, _ in held.values()], [piece for _, piece in held.values()]
+        numbers = [entry.number for entry in held]
+        name = f"tensors-{hexed(combine(*numbers, *digests(tensors), of_text(pieces)))}"
+        if not os.path.exists(self.path(f"{name}-index")):
+            index = {}
+            with self._writing(name) as file:
+                for number, tensor, piece, memory in zip(numbers, tensors, pieces, memories(tensors)):
+                    index[number] = file.tell(), str(tensor.dtype)[6:], tuple(tensor.shape), piece and tuple(piece)
+                    file.write(memory)
+            self.put(f"{name}-index", index)
+        return name
+
+    def size(self) -> int:
+        total = 0
+        for entry in os.scandir(self.folder):
+            with contextlib.suppress(FileNotFoundError):  # Another rank has just renamed it.
+                total += entry.stat().st_size
+        return total
 
 
-class Taping(Companion):
-    """What both replay and equivalence need."""
+class Stored:
+    """The tensors that some ranks taped at one moment, read one at a time."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder)
-        assert recorder.config.tape
-        self.tape = Tape(recorder.config.tape.folder)
-        self.budget = recorder.config.tape.max_bytes
-        self.initial: dict[int, str] = {}
-        self.update: Record = {"micro": []}
-        self.random: dict[int, list[str]] = {}
-        self.loose: Record = {"calls": [], "targets": []}
-        self.size = self.batch_bytes = 0
+    def __init__(self, tape: Tape, names: list[str | None]) -> None:
+        self._files = [(tape.path(name), tape.get(f"{name}-index")) for name in dict.fromkeys(names) if name]
 
-    def _put_tensors(self, held: Held) -> str | None:
-        return self.tape.put_tensors(held)
+    def _read(self, path: str, offset: int, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+        if tensor.numel():
+            with open(path, "rb") as file:
+                file.seek(offset)
+                file.readinto(memory_of(tensor))
+        return tensor
 
-    def _keep(self, stage: str, held: Held) -> None:
-        """An optimizer may take one update's tensors in several steps. The latest file comes first."""
-        self.update.setdefault(stage, []).insert(0, self._put_tensors(held))
-
-    def _put_data(self, name: str, value: Record) -> None:
-        self.batch_bytes += sum(tensor.numel() * tensor.element_size() for _, tensor in leaves(value))
-        if self.size + self.batch_bytes * self.recorder.session.start.get("world", 1) < self.budget:
-            self.tape.put(name, value)
-
-    def starting_values(self, entries: list[Entry]) -> None:
-        held = values_of(entries)
-        if name := self._put_tensors(held):
-            self.initial.update(dict.fromkeys(held, name))
-            self.tape.put("initial", self.initial)
-
-    def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
-        if source.number not in self.random:
-            self.random[source.number] = random_fields(iterator, indices)
-        batch = {"fields": _copies(leaves(value)), "indices": indices, "random": self.random[source.number]}
-        self._put_data(f"batch{source.key}", batch)
-        return value, indices, {}
-
-    def calling(self, module: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if torch.is_grad_enabled():
-            self.loose["calls"].append(_copies(data_among(args, kwargs).items()))
-
-    def scoring(self, output: torch.Tensor, target: torch.Tensor, outside: bool) -> None:
-        if outside:
-            self.loose["targets"].append(_copies([("target", target)]))
-
-    def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
-        first = next((call for call in calls if call.grad), None)
-        self.update["micro"].append({"since": first.since.states, "before": first.streams.states} if first else {})
-        self._put_data(f"loose{self.recorder.updates + 1}-{len(self.update['micro'])}", self.loose)
-        self.loose = {"calls": [], "targets": []}
-        return {}
-
-    def stepping(self, entries: list[Entry]) -> None:
-        self._keep("applied", gradients_of(entries))
-
-    def stepped(self, entries: list[Entry]) -> Record:
-        self._keep("weights", values_of(entries))
-        self.update["after"] = Streams().states
-        self.tape.put(f"update{self.recorder.updates + 1}", self.update)
-        self.update = {"micro": []}
-        return {}
-
-    def stops(self) -> bool:
-        """When the tape is nearly full, name the next update as the last. Every rank reads that in time."""
-        before, self.size, self.batch_bytes = self.size, self.tape.size(), 0
-        updates = self.recorder.updates
-        notice = 1 if self.recorder.session.start["world"] > 1 else 0
-        notices = [int(name[5:]) for name in os.listdir(self.tape.folder) if name.startswith("last-")]
-        if not notices and self.size + self._growth(before) * (1 + notice) > self.budget:
-            notices = [updates + notice]
-            os.close(os.open(os.path.join(self.tape.folder, f"last-{notices[0]}"), os.O_CREAT, 0o600))
-        return bool(notices) and updates >= min(notices)
-
-    def _growth(self, before: int) -> int:
-        return int(self.size - before)
-
-
-class ReplayTaping(Taping):
-    """Also each stage between the batch and the step, which replay puts in place of the other run's."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder)
-        self.raw: Held = {}
-        self.calls_this_turn = 0
-
-    def between_batches(self) -> None:
-        self.calls_this_turn = 0
-
-    def called(self, call: Call, outputs: list[torch.Tensor], last: Any) -> None:
-        if call.batches and not (call.grad and call.training) and self.size + self.batch_bytes < self.budget:
-            # Evaluation may draw random numbers too, as a VAE's does.
-            self.tape.put(f"random{call.batches[0].key}", {"since": call.since.states, "before": call.streams.states})
-        if not call.grad:
-            return
-        inputs = [hexed(field.digest) for field in call.inputs]
-        taped = {"outputs": list(_copies(enumerate(outputs)).values()), "inputs": inputs, "training": call.training}
-        call.kept = self.calls_this_turn, taped
-        self.calls_this_turn += 1
-
-    def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
-        noticed = super().backward_done(calls, entries)
-        self.update["micro"][-1]["calls"] = dict(call.kept for call in calls if call.kept)
-        self.raw = {n: (local(g).detach().clone(), piece) for n, (g, piece) in gradients_of(entries).items()}
-        return noticed
-
-    def stepping(self, entries: list[Entry]) -> None:
-        self._keep("raw", {n: self.raw[n] for n in gradients_of(entries) if n in self.raw})
-        super().stepping(entries)
-
-    def stepped(self, entries: list[Entry]) -> Record:
-        self.raw = {}
-        return super().stepped(entries)
-
-
-def _whole_bytes(entries: list[Entry]) -> int:
-    usable = (entry for entry in entries if not torch.nn.parameter.is_lazy(entry.tensor))
-    return sum(math.prod(entry.shape) * entry.tensor.element_size() for entry in usable)
-
-
-class BoundedTaping(Taping):
-    """Keeps within the limit from the first update on. It goes by whole shapes, so that all ranks stop together."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder)
-        self._weights = self._each_update = 0
-        self._full = False
-
-    def _reckon(self) -> None:
-        """Each update tapes the gradients, the trained weights and the buffers."""
-        census, live = self.recorder.census, self.recorder.optimizers.live()
-        trained = max((_whole_bytes(watched.entries(census)) for watched in live), default=0)
-        self._weights, self._each_update = _whole_bytes(census.entries), 2 * trained + _whole_bytes(census.buffers)
-
-    def _put_tensors(self, held: Held) -> str | None:
-        if not self.recorder.updates:
-            self._reckon()
-            if (needed := self._weights + self._each_update) > self.budget and not self._full:
-                self._full = True
-                self.recorder.blind.add(
-                    f"its first update, whose tape takes {needed / 1e9:.2g} GB: raise --replay-size"
-                )
-        return None if self._full else super()._put_tensors(held)
-
-    def _growth(self, before: int) -> int:
-        """At least what shapes tell, since other ranks may not have written their share yet."""
-        return max(self._each_update, self.size - before - (0 if before else self._weights))
-
-    def stops(self) -> bool:
-        self._reckon()
-        coming = self._weights + (self.recorder.updates + 1) * self._each_update
-        return super().stops() or self._full or coming > _SHARE_FOR_TENSORS * self.budget
+    def get(
+        self, number: int | None, wanted: Piece | None, change: Callable[[torch.Tensor], torch.Tensor] | None = None
+    ) -> torch.Tensor | None:
+        """The `wanted` piece of a tensor, whatever pieces it was taped in, after a `change` to the whole."""
+        places: dict[Piece | None, tuple[Any, ...]] = {}
+        for path, index in self._files:
+            if number in index:
+                *place, piece = index[number]
+                places.setdefault(piece and Piece(*piece), (path, *place))
+        if wanted in places and not change:
+            return self._read(*places[wanted])
+        whole = self._read(*places[None]) if None in places else None
+        for piece, where in () if None in places else places.items():
+            assert piece
+            own = self._read(*where)
+            whole = own.new_zeros(piece.whole) if whole is None else whole
+            piece.add_to(whole, own)
+        if whole is None or (wanted and wanted.whole != whole.shape):
+            return None
+        whole = change(whole) if change else whole
+        return wanted.cut(whole) if wanted else whole

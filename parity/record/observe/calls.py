@@ -1,8 +1,9 @@
-"""One call of a model from outside: what went in, in what mode, and what came out."""
+"""One call of a model from outside: what went in, in what mode, what came out, and the loss that was made of it."""
 
 from __future__ import annotations
 
 import functools
+import re
 import weakref
 from collections import Counter
 from typing import Any
@@ -11,17 +12,25 @@ import torch
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
-from ...trace.format import Record, hexed, pack_digests, total
-from ..digest.digests import combine
-from ..digest.fields import Field, as_an_output, leaves, listed, readable
+from ...trace.format import MAX_LAYERS, Record, combine, hexed, pack_digests, rounded, total
+from ..digest.fields import FieldDigest, argument_leaves, as_an_output, leaves, listed, python_values, readable
 from ..digest.summaries import summarise
-from ..digest.values import values
-from .census import Model
-from .layers import first_summary, note_layer
-from .loaders import Batch
+from ..torch_guard import TorchGuard
+from .entries import Model
+from .loaders import FetchedBatch
 from .randomness import Streams
 
+_LAYERS_GUARD = TorchGuard(lambda error: None)
+"""For the hooks that autograd calls. Layers only locate a difference, so a failure here costs no verdict."""
 _MAX_CHAIN, _MAX_ROWS = 8, 64
+_NODES_TO_SEARCH = 12
+_REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
+
+
+def _first_summary(value: Any) -> list[Any]:
+    """The digest and sketch of the first tensor in `value`."""
+    tensors = [tensor for _, tensor in readable(leaves(value), widen=True)][:1]
+    return next(([hexed(digest), rounded(sketch)] for digest, sketch in summarise(tensors)), [None, None])
 
 
 @functools.cache
@@ -29,7 +38,7 @@ def _role(kind: type) -> str | None:
     return "dropout" if issubclass(kind, _DropoutNd) else "norm" if issubclass(kind, _NormBase) else None
 
 
-class Modes:
+class TrainFlags:
     """The train flags of the modules that ran."""
 
     def __init__(self) -> None:
@@ -64,32 +73,40 @@ def _autocast(device: str) -> str | None:
 
 class Call:
     def __init__(
-        self, model: Model, module: torch.nn.Module, args: Any, kwargs: dict[str, Any], since: Streams
+        self,
+        model: Model,
+        module: torch.nn.Module,
+        args: Any,
+        kwargs: dict[str, Any],
+        since: Streams,
+        aside: bool = False,
     ) -> None:
         self.model, self.since, self.streams = model, since, Streams()
         self.grad, self.training = torch.is_grad_enabled(), getattr(module, "training", False)
-        given = [leaf for key, value in (*enumerate(args), *kwargs.items()) for leaf in leaves(value, str(key))]
+        given = argument_leaves(args, kwargs)
         derived = {name for name, tensor in given if tensor.grad_fn is not None}
         data = [(name, tensor) for name, tensor in readable(given) if name not in derived]
-        self.inputs = [Field(*item) for item in data]
+        self.inputs = [FieldDigest(*item) for item in data]
         self.given = [as_an_output(field, tensor) for field, (_, tensor) in zip(self.inputs, data)]
         """The inputs' digests, to hold against other calls' outputs."""
-        self.batches: list[Batch] = []
+        self.batches: list[FetchedBatch] = []
         self.turn = 0
         """Calls with the same turn have no newly used batch between them."""
-        self.modes = Modes()
+        self.modes = TrainFlags()
         self.modes.note(module)
         self.device = next((e.tensor.device.type for e in model.entries if e.kind == "parameter"), "cpu")
         self.autocast = _autocast(self.device)
         self.evaluates = not (self.grad and self.training)
         """Whether it looks like an evaluation, and so is worth describing in full."""
-        self.python_inputs = [Field(*item) for item in values((args, kwargs), depth=1)] if self.evaluates else []
+        self.python_inputs = (
+            [FieldDigest(*item) for item in python_values((args, kwargs), depth=1)] if self.evaluates else []
+        )
         self.last_output: Any = None
-        self.outputs: list[Field] = []
-        self.python_outputs: list[Field] = []
-        self.last: Field | None = None
+        self.outputs: list[FieldDigest] = []
+        self.python_outputs: list[FieldDigest] = []
+        self.last: FieldDigest | None = None
         """The output of the last layer with weights, which is the same wherever a script draws its model's boundary."""
-        self.parts: list[tuple[int, Field]] = []
+        self.parts: list[tuple[int, FieldDigest]] = []
         """The same for each model that this one calls, which a script may also call by itself, through a method."""
         self.sketches: list[Any] = []
         self.names: dict[int, str] | None = None
@@ -101,7 +118,8 @@ class Call:
         """Other arguments, which the tape has given for it."""
         self.reached: list[bool] = []
         """Not empty once a backward pass has come through this call."""
-        self.aside = False
+        self.aside = aside
+        """Whether it is on another thread than the one that trains."""
         self.depth = 0
         self._with_parts = self.evaluates and not isinstance(module, torch.nn.Sequential)
         self._part_has_weights = False
@@ -109,7 +127,7 @@ class Call:
     def enter(self, args: Any, kwargs: dict[str, Any]) -> str | None:
         """A module inside is about to be called. Returns its input's digest, if layers are described."""
         self.depth += 1
-        return None if self.names is None else first_summary((args, kwargs))[0]
+        return None if self.names is None else _first_summary((args, kwargs))[0]
 
     def leave(self, module: torch.nn.Module, given: str | None, output: Any) -> None:
         self.modes.note(module)
@@ -119,21 +137,37 @@ class Call:
             self.last_output, self._part_has_weights = output, True
         if not self.depth and self._with_parts and self._part_has_weights:
             found = readable(list(leaves(self.last_output))[:1], widen=True)
-            self.parts += [(self.model.part_signature(module), Field(*item, output=True)) for item in found]
+            self.parts += [(self.model.part_signature(module), FieldDigest(*item, output=True)) for item in found]
             self._part_has_weights = False
         self._note_layer(module, given, output)
 
     def _note_layer(self, module: torch.nn.Module, given: str | None, output: Any) -> None:
-        if self.names is not None:
-            note_layer(self.layers, module, self.names.get(id(module), type(module).__name__), given, output)
+        """The digests of its input, output and gradient, for the update whose cause is being traced."""
+        if self.names is None:
+            return
+        forward, backward = self.layers.setdefault("forward", []), self.layers.setdefault("backward", [])
+        if len(forward) >= MAX_LAYERS:
+            return
+        kind = type(module).__name__
+        name = self.names.get(id(module), kind)
+        forward.append([name, kind, given, *_first_summary(output)])
+
+        def reached(gradient: torch.Tensor) -> None:
+            backward.append([name, kind, None, *_first_summary(gradient)])
+
+        for _, tensor in list(leaves(output))[:1]:
+            if tensor.grad_fn is not None:
+                tensor.register_hook(lambda gradient: _LAYERS_GUARD.run(reached, gradient))
 
     def finish(self, module: torch.nn.Module, output: Any) -> list[torch.Tensor]:
         """Returns the output's tensors."""
         self._note_layer(module, None, output)
         given = list(leaves(output))
         found = readable(given, widen=True)
-        self.outputs = [Field(name, tensor, self.evaluates, output=True) for name, tensor in found]
-        self.python_outputs = [Field(*item, measure=True) for item in values(output)] if self.evaluates else []
+        self.outputs = [FieldDigest(name, tensor, self.evaluates, output=True) for name, tensor in found]
+        self.python_outputs = (
+            [FieldDigest(*item, measure=True) for item in python_values(output)] if self.evaluates else []
+        )
         self.sketches = [
             sketch for _, sketch in summarise([t for _, t in found if t.dim()] or [t for _, t in found], False)
         ]
@@ -142,13 +176,16 @@ class Call:
         if last:
             same = next((name for name, tensor in given if tensor is last[1]), None)
             known = [field for field in self.outputs if field.name == same]
-            unknown = (Field("last", tensor, self.evaluates, output=True) for _, tensor in readable([last], widen=True))
+            unknown = (
+                FieldDigest("last", tensor, self.evaluates, output=True) for _, tensor in readable([last], widen=True)
+            )
             self.last = known[0] if known else next(unknown, None)
         reached = self.reached
 
         def hook(gradient: torch.Tensor) -> None:
             reached.append(True)
 
+        # Only the graph holds the hook, so it goes when the graph does.
         self._hook = weakref.ref(hook)
         for _, tensor in given:
             if tensor.grad_fn is not None:
@@ -173,7 +210,7 @@ class Call:
         return any((self.turn and self.turn == other.turn) or mine.intersection(other.given) for other in others)
 
 
-def describe_modes(modes: list[Modes], names: dict[int, str]) -> Record:
+def describe_modes(modes: list[TrainFlags], names: dict[int, str]) -> Record:
     counts: Record = dict(sorted(sum((entry.counts for entry in modes), Counter()).items()))
     if "eval" in counts:
         off = next((entry.first_off for entry in modes if entry.first_off is not None), None)
@@ -183,8 +220,8 @@ def describe_modes(modes: list[Modes], names: dict[int, str]) -> Record:
     return counts
 
 
-def describe_forward(calls: list[Call], loose: Modes, names: dict[int, str], now: Streams) -> Record:
-    """The stages before a backward pass. `loose` has the modules without weights that ran outside any model."""
+def describe_forward(calls: list[Call], outside_models: TrainFlags, names: dict[int, str], now: Streams) -> Record:
+    """The stages before a backward pass. `outside_models` is as the recorder keeps it."""
     batches = [batch.describe() for call in calls for batch in call.batches]
     made = {field.digest for call in calls for field in call.outputs}
     data = list({f.digest: f for call in calls for f, key in zip(call.inputs, call.given) if key not in made}.values())
@@ -194,7 +231,7 @@ def describe_forward(calls: list[Call], loose: Modes, names: dict[int, str], now
         "batches": batches,
         "inputs": "batch" if batches and inputs == batches[0]["fields"] else inputs,
         "calls": hexed(combine(*(call.model.signature for call in calls))),
-        "modes": describe_modes([*(call.modes for call in calls), loose], names),
+        "modes": describe_modes([*(call.modes for call in calls), outside_models], names),
         "autocast": next((call.autocast for call in calls if call.autocast), None),
         "rng": streams.digests(streams.moved_until(now)),
         "outputs": listed([field for call in calls for field in call.outputs]),
@@ -210,7 +247,7 @@ def describe_forward(calls: list[Call], loose: Modes, names: dict[int, str], now
     return record | {"detail": _detail(calls, data if not batches else [])}
 
 
-def _detail(calls: list[Call], data: list[Field]) -> Record:
+def _detail(calls: list[Call], data: list[FieldDigest]) -> Record:
     detail: Record = {}
     if data:
         # Field by field, since noise may stand beside the examples. Rows of one number would match by chance.
@@ -221,3 +258,32 @@ def _detail(calls: list[Call], data: list[Field]) -> Record:
             way: [row for call in calls for row in call.layers.get(way, [])] for way in ("forward", "backward")
         }
     return detail
+
+
+def _criterion(loss: torch.Tensor) -> Record:
+    """The loss function and its target, from the top of the autograd graph: labels often never enter the model."""
+    nodes: list[Any] = [loss.grad_fn]
+    for node in nodes:
+        saved = getattr(node, "_raw_saved_target", None)
+        # A target that is packed away, as checkpointing does, can be unpacked only once.
+        if saved is not None and getattr(saved, "unpack_hook", True) is None:
+            name = re.sub(r"Backward\d*$", "", type(node).__name__)
+            found = {"function": f"{name} ({_REDUCTIONS.get(getattr(node, '_saved_reduction', 1))})"}
+            for _, target in readable([("target", node._saved_target)]):
+                found["target"] = hexed(FieldDigest("target", target.view(1, -1).cpu().double()).digest)
+            return found
+        if node is not None and len(nodes) < _NODES_TO_SEARCH:
+            nodes += [parent for parent, _ in node.next_functions if parent is not None]
+    return {}
+
+
+def describe_loss(tensors: Any, scale: float | None) -> Record:
+    """`scale` is a gradient scaler's. The value is without it, and the digest is of the loss as backward gets it."""
+    given = list(leaves(tensors))
+    values = readable(given, widen=True)
+    return {
+        "value": sum(float(tensor.real.sum()) for _, tensor in values) / (scale or 1),
+        **({"scale": scale} if scale else {}),
+        "digest": hexed(combine(*(FieldDigest(name, tensor).digest for name, tensor in values))),
+        **(_criterion(given[0][1]) if given else {}),
+    }

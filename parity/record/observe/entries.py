@@ -1,13 +1,16 @@
-"""One parameter or buffer, wherever its values are kept."""
+"""A tensor's one identity in the recorder, wherever its values are kept, and the models that own tensors."""
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
 
 from ...trace.format import Summary
+from ..digest.fields import leaves
 from ..digest.shards import Piece, local, piece_of
+from ..digest.tensors import of_text
 
 
 class Entry:
@@ -68,6 +71,7 @@ class FlatEntry(Entry):
 
     def _shard(self) -> torch.Tensor:
         flat = self.holder[""]
+        # During forward and backward, the flat parameter itself is the gathered whole.
         shard: torch.Tensor = getattr(flat, "_local_shard", flat).data
         return shard
 
@@ -123,3 +127,63 @@ class PartitionEntry(Entry):
 
     def piece(self, gradient: bool = False) -> Piece | None:
         return self._piece
+
+
+def is_wrapper(module: torch.nn.Module) -> bool:
+    """Whether a call of this module only passes through to the real model, or to a step that calls it."""
+    name = type(module).__name__
+    return isinstance(module, torch.nn.parallel.DistributedDataParallel) or name == "_FabricModule" or gathers(module)
+
+
+def gathers(module: torch.nn.Module) -> bool:
+    """Whether it is a FullyShardedDataParallel, inside whose call the model holds other tensors than its own."""
+    return "_fsdp_wrapped_module" in module._modules
+
+
+def is_redirected(module: torch.nn.Module) -> bool:
+    """Under DDP, Lightning calls its module with `forward` swapped for the training or validation step."""
+    return "forward" in vars(module) and hasattr(module, "training_step")
+
+
+def has_no_data(arguments: Any) -> bool:
+    """Whether a call only works out shapes, on the meta device or on fake tensors."""
+    tensors = [tensor for _, tensor in leaves(arguments)]
+    return bool(tensors) and all(tensor.is_meta or type(tensor).__name__ == "FakeTensor" for tensor in tensors)
+
+
+def has_packed_weights(module: torch.nn.Module) -> bool:
+    """Whether it has weights that are no parameters: quantised, or frozen into a TorchScript graph."""
+    if isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training"):  # Freezing removes the flag.
+        return True
+    if any(buffer.dim() > 1 and buffer.dtype in (torch.int8, torch.uint8) for buffer in module.buffers()):
+        return True
+    return any(hasattr(inner, "_packed_params") or hasattr(inner, "_all_weight_values") for inner in module.modules())
+
+
+def _signature(module: torch.nn.Module) -> int:
+    """The same for the same architecture, under any names."""
+    return of_text(sorted(tuple(p.shape) for p in module.parameters() if not torch.nn.parameter.is_lazy(p)))
+
+
+class Model:
+    """A module that was called from outside any other."""
+
+    def __init__(self, module: torch.nn.Module, entries: list[Entry]) -> None:
+        self.module, self.entries = weakref.ref(module), entries
+        self.signature = _signature(module)
+        self._parts: dict[int, int] = {}
+        self.weighted = (
+            any(entry.kind == "parameter" for entry in entries) or next(module.parameters(), None) is not None
+        )
+        self.packed = {id(entry.owner()) for entry in entries if isinstance(entry, FlatEntry)}
+        """The modules inside whose weights are kept in a flat tensor elsewhere."""
+        self.trained_on = False
+
+    def part_signature(self, part: torch.nn.Module) -> int:
+        if id(part) not in self._parts:
+            self._parts[id(part)] = _signature(part)
+        return self._parts[id(part)]
+
+    def holds(self, other: Model) -> bool:
+        """Whether `other` is this model, or a part of it that a script calls by itself."""
+        return other is self or set(other.entries) < set(self.entries)

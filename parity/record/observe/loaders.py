@@ -1,4 +1,4 @@
-"""The batches that DataLoaders give out, and which of them a forward pass is using.
+"""The batches that DataLoaders give out, what their settings say of a pass, and which batch a forward pass is using.
 
 Frameworks fetch ahead by different amounts, so a batch belongs to the pass that uses it, not to when it came.
 """
@@ -8,20 +8,70 @@ from __future__ import annotations
 import operator
 import weakref
 from collections import deque
+from collections.abc import Sized
 from typing import Any
 
 import torch
 
 from ...trace.format import MASK, Record, hexed, pack_digests
-from ..digest.digests import of_text
-from ..digest.fields import Field, leaves, listed, readable
-from .samplers import describe_pass
+from .. import context
+from ..digest.fields import FieldDigest, leaves, listed, readable
+from ..digest.tensors import of_text
 
+_WRAPPERS = {"BatchSampler": "sampler", "BatchSamplerShard": "batch_sampler"}
+_EACH_ONCE = ("SequentialSampler", "RandomSampler", "SeedableRandomSampler", "DistributedSampler")
+_SHARDING = ("BatchSamplerShard", "DistributedSampler")
 _MAX_WAITING = 1024
 _IGNORED, _LEAST_FOR_A_SPREAD = -100, 8
 
 
-def example_digests(fields: list[Field], indices: list[int] | None) -> list[int]:
+def _name(sampler: Any) -> str:
+    """Many projects have a sampler of their own under one of these names."""
+    return type(sampler).__name__ if type(sampler).__module__.startswith(("torch.", "accelerate.")) else ""
+
+
+def _chain(loader: Any) -> list[Any]:
+    chain = [loader.batch_sampler]
+    while inner := _WRAPPERS.get(_name(chain[-1])):
+        chain.append(getattr(chain[-1], inner))
+    return chain
+
+
+def _settings(loader: Any, chain: list[Any]) -> Record:
+    last = chain[-1] if chain[-1] is not None else loader.sampler
+    generator, collate = getattr(last, "generator", None), loader.collate_fn
+    seed = generator.initial_seed() if isinstance(generator, torch.Generator) else getattr(last, "seed", None)
+    found = {
+        "sampler": " in ".join(type(each).__name__ for each in [last, *chain[-2::-1]] if _name(each) != "BatchSampler"),
+        "batch_size": next((each.batch_size for each in chain if hasattr(each, "batch_size")), None),
+        "drop_last": any(getattr(each, "drop_last", False) for each in chain),
+        "seed": seed,
+        **{name: getattr(last, name, None) for name in ("shuffle", "epoch", "replacement", "num_replicas")},
+        "collate_fn": getattr(collate, "__name__", type(collate).__name__),
+        "num_workers": loader.num_workers,
+    }
+    return {name: value for name, value in found.items() if isinstance(value, (bool, int, str))}
+
+
+def _loader_info(loader: Any, size: int | None) -> Record:
+    """A sampler of the user's own may skip or repeat on purpose, so only torch's and Accelerate's are relied on."""
+    record: Record = {"where": context.where(), "workers": loader.num_workers}
+    chain = _chain(loader)
+    record["settings"] = _settings(loader, chain)
+    names, last = list(map(_name, chain)), chain[-1]
+    if size is None or names[-1] not in _EACH_ONCE or getattr(last, "replacement", False):
+        return record
+    source = getattr(last, "data_source", getattr(last, "dataset", ()))
+    if not isinstance(source, Sized) or len(source) != size or getattr(last, "_num_samples", None) is not None:
+        return record
+    sharded = [name for name in names if name in _SHARDING]
+    padded = last.total_size - size if sharded == ["DistributedSampler"] else 0
+    if sharded == ["BatchSamplerShard"] and chain[0].even_batches and not chain[0].drop_last:
+        padded = -size % (chain[0].batch_size * (1 if chain[0].split_batches else chain[0].num_processes))
+    return record | {"batches": len(chain[0]), "sharded": sharded, "padded": max(0, padded)}
+
+
+def example_digests(fields: list[FieldDigest], indices: list[int] | None) -> list[int]:
     """One digest for each example, over all the fields that have a row for each."""
     count = len(indices) if indices else next((len(field.rows) for field in fields if not field.scalar), 0)
     columns = [field.rows for field in fields if len(field.rows) == count]
@@ -44,12 +94,12 @@ def _spreads(fields: list[tuple[str, torch.Tensor]]) -> Record:
     return {name: [float(f"{x:.3g}") for x in torch.std_mean(each.float())[::-1]] for name, each in large}
 
 
-class Batch:
-    def __init__(self, source: Pass, value: Any, indices: list[int] | None, replay: Record, labels: bool) -> None:
+class FetchedBatch:
+    def __init__(self, source: LoaderPass, value: Any, indices: list[int] | None, replay: Record, labels: bool) -> None:
         self.key, self.size, self.indices, self.replay = source.key, source.size, indices, replay
         self.source, self.opens = source, not source.position
         found = readable(leaves(value))
-        self.fields = [Field(name, tensor) for name, tensor in found]
+        self.fields = [FieldDigest(name, tensor) for name, tensor in found]
         counts = ((name, int((tensor == _IGNORED).sum())) for name, tensor in found if tensor.dtype == torch.int64)
         self.ignored = {name: count for name, count in counts if count}
         self.spreads = _spreads(found) if self.opens else {}
@@ -74,7 +124,7 @@ class Batch:
         return record | {"detail": detail | self.replay}
 
 
-class Pass:
+class LoaderPass:
     """One iteration over a loader."""
 
     def __init__(self, number: int, iterator: Any, loader: Any) -> None:
@@ -82,11 +132,13 @@ class Pass:
         self.size = None
         if hasattr(loader.dataset, "__len__") and getattr(loader, "_dataset_kind", 0) == 0:
             self.size = len(loader.dataset)
-        self.facts = describe_pass(loader, self.size)
+        self.facts = _loader_info(loader, self.size)
         self.asked: deque[Any] = deque()
         """Indices that the sampler has given and the loader has yet to deliver."""
-        self.waiting: deque[Batch] = deque(maxlen=_MAX_WAITING)
+        self.waiting: deque[FetchedBatch] = deque(maxlen=_MAX_WAITING)
         self.advanced = self.cut = False
+        self.random: list[str] | None = None
+        """The fields that come out differently each time, once a tape has asked."""
 
     @property
     def key(self) -> str:
@@ -95,7 +147,7 @@ class Pass:
     def next_indices(self) -> list[int] | None:
         return _numbers(self.asked.popleft()) if self.asked else None
 
-    def take(self, inputs: set[int], only_matching: bool) -> Batch | None:
+    def take(self, inputs: set[int], only_matching: bool) -> FetchedBatch | None:
         matches = [sum(field.digest in inputs for field in batch.fields) for batch in self.waiting]
         if not matches or (only_matching and not max(matches)):
             return None
@@ -107,19 +159,19 @@ class Pass:
 class Loaders:
     def __init__(self) -> None:
         self.count = 0
-        self.recent: deque[Pass] = deque(maxlen=8)
+        self.recent: deque[LoaderPass] = deque(maxlen=8)
 
-    def begin(self, iterator: Any, loader: Any) -> Pass:
+    def begin(self, iterator: Any, loader: Any) -> LoaderPass:
         self.count += 1
-        return Pass(self.count, iterator, loader)
+        return LoaderPass(self.count, iterator, loader)
 
-    def advance(self, source: Pass) -> None:
+    def advance(self, source: LoaderPass) -> None:
         source.advanced = True
         if source in self.recent:
             self.recent.remove(source)
         self.recent.append(source)
 
-    def take(self, inputs: set[int]) -> list[Batch]:
+    def take(self, inputs: set[int]) -> list[FetchedBatch]:
         """The batches behind a call that has these inputs."""
         batches = []
         for source in self.recent:

@@ -18,15 +18,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...trace.format import Record, hexed
 from .. import context
 from ..config import OperationsConfig
-from ..digest.digests import content_digest
 from ..digest.fields import leaves, readable
 from ..digest.shards import local
+from ..digest.tensors import content_digest
 from ..guard import Hook
 from ..torch_guard import TorchGuard
 from .entries import Entry
 from .randomness import torch_states
 
-GUARD = TorchGuard(lambda error: None)
+OPERATIONS_GUARD = TorchGuard(lambda error: None)
 """Operations only locate a difference, so a failure here costs no verdict."""
 _MOST_OPERATIONS, _MOST_DRAWS, _MOST_EVALUATED = 50_000, 4096, 4
 _COPIES = {"to", "cuda", "cpu", "clone", "contiguous", "deepcopy", "float", "half", "bfloat16", "double"}
@@ -92,7 +92,7 @@ class Operations:
     def wants(self, name: str) -> bool:
         return self.due or name in _HOOKS
 
-    def operation(self, name: str, args: Any, kwargs: dict[str, Any]) -> Hook:
+    def operation(self, name: str, /, *args: Any, **kwargs: Any) -> Hook:
         arguments = {**{str(place + 1): value for place, value in enumerate(args)}, **kwargs}
         given = [leaf for key, value in arguments.items() for leaf in leaves(value, key, 1)]
         in_place = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
@@ -116,8 +116,9 @@ class Operations:
             self._wrote(operation, [tensor for _, tensor in given], made, in_place)
 
     def _draw(self, operation: _Operation, made: torch.Tensor) -> Record:
-        loading = any(name.startswith("torch.utils.data") for name in context.running_modules())
-        name = "iter(DataLoader)" if loading and operation.facts["name"] == "random_" else operation.facts["name"]
+        name = operation.facts["name"]
+        if name == "random_" and context.in_a_loader():  # Each iter() draws a seed from the global stream.
+            name = "iter(DataLoader)"
         return operation.facts | {"name": name, "settings": {"shape": str(list(made.shape))}}
 
     def _maker(self, tensor: torch.Tensor) -> _Operation | None:
@@ -144,7 +145,7 @@ class Operations:
             facts.update(gradient=None if gradient is None else _digest(gradient), reached=next(self._order))
 
         if made[0].grad_fn is not None:
-            made[0].register_hook(lambda gradient: GUARD.run(reached, gradient))
+            made[0].register_hook(lambda gradient: OPERATIONS_GUARD.run(reached, gradient))
 
     def _wrote(self, operation: _Operation, given: list[Any], made: list[torch.Tensor], in_place: bool) -> None:
         sources, name = list(map(_storage, given)), operation.facts["name"]

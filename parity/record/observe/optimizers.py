@@ -1,4 +1,4 @@
-"""Optimizers and their schedules: who built them, their settings, and which tensors they train."""
+"""Whatever makes an update: optimizers with their schedules and state, or a script that steps by hand."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from ...trace.format import Record, spans
+from ...trace.format import BY_HAND, Record, Summary, spans
+from ..digest.fields import leaves, readable
 from ..digest.shards import is_distributed, local
-from ..digest.summaries import probe
-from ..digest.transfers import Later
-from .census import Census
+from ..digest.summaries import probe, summarise
+from ..digest.tensors import Later
 from .entries import Entry
+from .registry import TensorRegistry, describe_stage
 
 _MAX_FINAL_STATES = 16
 _SCHEDULE_STATE = ("last_epoch", "verbose", "best", "mode_worse", "num_bad_epochs", "cooldown_counter", "T_cur")
@@ -52,8 +53,8 @@ class Stepper:
 
     kind = ""
 
-    def __init__(self, number: int, where: str | None) -> None:
-        self.number, self.where = number, where
+    def __init__(self, registry: TensorRegistry, number: int, where: str | None) -> None:
+        self.registry, self.number, self.where = registry, number, where
         self.schedules: list[tuple[Any, Record]] = []
         self.emptied = False
         """Whether a backward pass has begun, since its last step, while it held no gradients."""
@@ -70,16 +71,19 @@ class Stepper:
         """Its class, and any settings that its groups leave out."""
         return self.kind, {}
 
-    def members(self, census: Census) -> list[list[Entry]]:
+    def members(self) -> list[list[Entry]]:
         """Worked out again only when other tensors are trained."""
         trained = [[p for p in group["params"] if p.requires_grad] for group in self.groups()]
-        known = [list(map(id, group)) for group in trained], len(census.entries), len(census.retired)
-        if known != self._members[0] or census.handles or census.partitions:
-            self._members = known, [[entry for p in group for entry in census.parameters(p)] for group in trained]
+        known = [list(map(id, group)) for group in trained], len(self.registry.entries), len(self.registry.retired)
+        if known != self._members[0] or self.registry.handles or self.registry.partitions:
+            self._members = (
+                known,
+                [[entry for p in group for entry in self.registry.parameters(p)] for group in trained],
+            )
         return self._members[1]
 
-    def entries(self, census: Census) -> list[Entry]:
-        return [entry for group in self.members(census) for entry in group]
+    def entries(self) -> list[Entry]:
+        return [entry for group in self.members() for entry in group]
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.groups() for parameter in group["params"]]
@@ -94,7 +98,7 @@ class Stepper:
         answers = (gradient.any() for gradient in gradients)
         return any(list(answers) if gradients and not gradients[0].is_cpu else answers)  # A GPU then waits only once.
 
-    def describe(self, census: Census, optimizers: int) -> Record:
+    def describe(self, optimizers: int) -> Record:
         """The learning rates, and whatever else has changed since its last update."""
         (kind, defaults), skipped = self.algorithm(), ("params", "param_names", "lr", "initial_lr")
         groups = [{**defaults, **group} for group in self.groups()]
@@ -103,7 +107,7 @@ class Stepper:
             "where": self.where,
             "of": optimizers,
             "settings": [{str(k): _setting(v) for k, v in group.items() if k not in skipped} for group in groups],
-            "members": [spans(sorted(entry.number for entry in group)) for group in self.members(census)],
+            "members": [spans(sorted(entry.number for entry in group)) for group in self.members()],
         }
         record = {"number": self.number, "lr": [_setting(group.get("lr")) for group in groups]}
         live = [(schedule(), facts) for schedule, facts in self.schedules if schedule() is not None]
@@ -115,9 +119,11 @@ class Stepper:
         return record
 
 
-class Watched(Stepper):
-    def __init__(self, number: int, optimizer: Any, where: str | None, sees_through: bool) -> None:
-        super().__init__(number, where)
+class WatchedOptimizer(Stepper):
+    def __init__(
+        self, registry: TensorRegistry, number: int, optimizer: Any, where: str | None, sees_through: bool
+    ) -> None:
+        super().__init__(registry, number, where)
         self.optimizer, self.kind, self._sees_through = weakref.ref(optimizer), type(optimizer).__name__, sees_through
         self.state_due = True
         """Before the first step, and after each save or load."""
@@ -132,9 +138,9 @@ class Watched(Stepper):
     def _shown(self) -> list[dict[str, Any]]:
         return getattr(self.optimizer(), "param_groups", [])
 
-    def in_this_step(self, census: Census) -> list[Entry]:
+    def in_this_step(self) -> list[Entry]:
         shown = {id(group) for group in self._shown()}
-        members = zip(self.groups(), self.members(census))
+        members = zip(self.groups(), self.members())
         return [entry for group, entries in members if id(group) in shown for entry in entries]
 
     @property
@@ -152,38 +158,39 @@ class Watched(Stepper):
         return (self.kind, {}) if worker is self.optimizer() else (type(worker).__name__, worker.defaults)
 
     def stepped(self) -> None:
+        # Held here, since the optimizer itself is gone by the time that `retire` is called.
         self._state = getattr(self._worker(), "state", {})
 
-    def _read_state(self, census: Census, state: Any) -> Record:
-        slots: dict[str, dict[int, torch.Tensor]] = {}
+    def _read_state(self, state: Any) -> Record:
+        slots: dict[str, dict[Entry, torch.Tensor]] = {}
         for parameter, own in list(state.items()):
-            if not torch.is_tensor(parameter) or census.is_new(parameter) or not isinstance(own, dict):
+            if not torch.is_tensor(parameter) or self.registry.is_new(parameter) or not isinstance(own, dict):
                 continue
             for name, value in own.items():
                 # A count is a number in some versions of torch, and a tensor in others.
                 if isinstance(value, (int, float)) or (torch.is_tensor(value) and value.dim() == 0):
                     value = torch.tensor(float(value), dtype=torch.float64, device="cpu")
                 if type(value) is torch.Tensor or is_distributed(value):
-                    slots.setdefault(str(name), {})[census.parameter(parameter).number] = value
-        found = {name: census.stage(census.summarise(tensors)(), False) for name, tensors in slots.items()}
+                    slots.setdefault(str(name), {})[self.registry.parameter(parameter)] = value
+        found = {name: describe_stage(self.registry.summarise(tensors)()) for name, tensors in slots.items()}
         return {"number": self.number, "slots": found}
 
-    def state_if_due(self, census: Census) -> Record | None:
+    def state_if_due(self) -> Record | None:
         due, self.state_due = self.state_due, False
-        return self._read_state(census, getattr(self._worker(), "state", {})) if due else None
+        return self._read_state(getattr(self._worker(), "state", {})) if due else None
 
-    def retire(self, census: Census) -> None:
+    def retire(self) -> None:
         """Read the state for the last time."""
         if self._state is not None:
-            self.final_state = self._read_state(census, getattr(self._worker(), "state", self._state))
+            self.final_state = self._read_state(getattr(self._worker(), "state", self._state))
             self._state = None
 
 
 class Together(Stepper):
     """Optimizers that all step inside one backward pass."""
 
-    def __init__(self, parts: list[Watched]) -> None:
-        super().__init__(parts[0].number, parts[0].where)
+    def __init__(self, parts: list[WatchedOptimizer]) -> None:
+        super().__init__(parts[0].registry, parts[0].number, parts[0].where)
         self.parts, self.kind, self.schedules = parts, parts[0].kind, parts[0].schedules
 
     def groups(self) -> list[dict[str, Any]]:
@@ -191,17 +198,18 @@ class Together(Stepper):
 
 
 class Optimizers:
-    def __init__(self, sees_through: bool) -> None:
-        self._sees_through = sees_through
-        self._watched: dict[int, Watched] = {}
+    def __init__(self, registry: TensorRegistry, sees_through: bool) -> None:
+        self._registry, self._sees_through = registry, sees_through
+        self._watched: dict[int, WatchedOptimizer] = {}
         self._count = 0
-        self._latest: deque[Watched] = deque(maxlen=_MAX_FINAL_STATES)
+        self._latest: deque[WatchedOptimizer] = deque(maxlen=_MAX_FINAL_STATES)
         self._together: Together | None = None
 
-    def watch(self, optimizer: Any, where: str | None = None) -> Watched:
+    def watch(self, optimizer: Any, where: str | None = None) -> WatchedOptimizer:
         watched = self._watched.get(id(optimizer))
         if watched is None or watched.optimizer() is not optimizer:
-            watched = self._watched[id(optimizer)] = Watched(self._count, optimizer, where, self._sees_through)
+            watched = WatchedOptimizer(self._registry, self._count, optimizer, where, self._sees_through)
+            self._watched[id(optimizer)] = watched
             self._count += 1
             self._latest.append(watched)
         return watched
@@ -215,21 +223,77 @@ class Optimizers:
         facts = {"class": type(schedule).__name__, "where": where, "detail": _schedule_settings(schedule)}
         self.watch(optimizer).schedules.append((weakref.ref(schedule), facts))
 
-    def live(self) -> list[Watched]:
+    def live(self) -> list[WatchedOptimizer]:
         self._watched = {key: watched for key, watched in self._watched.items() if watched.optimizer() is not None}
         return list(self._watched.values())
+
+    def entries(self) -> list[Entry]:
+        """Every tensor that any of them trains."""
+        return list({entry: None for watched in self.live() for entry in watched.entries()})
 
     def state_is_due(self) -> None:
         for watched in self.live():
             watched.state_due = True
 
-    def together(self, parts: list[Watched]) -> Together:
+    def together(self, parts: list[WatchedOptimizer]) -> Together:
         parts = sorted(set(parts), key=lambda part: part.number)
         if self._together is None or self._together.parts != parts:
             self._together = Together(parts)
         return self._together
 
-    def final_states(self, census: Census) -> list[Record]:
+    def final_states(self) -> list[Record]:
         for watched in self._latest:
-            watched.retire(census)
+            watched.retire()
         return [watched.final_state for watched in self._latest if watched.final_state]
+
+
+def leaves_of_graph(loss: Any) -> list[torch.Tensor]:
+    """The tensors that a backward pass will leave gradients in."""
+    nodes = [tensor.grad_fn for _, tensor in leaves(loss) if tensor.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return [node.variable for node in reversed(nodes) if hasattr(node, "variable")]
+
+
+class ByHand(Stepper):
+    """A script with no optimizer. Its update is over when the weights are next seen to have changed."""
+
+    kind = BY_HAND
+
+    def __init__(self, registry: TensorRegistry) -> None:
+        super().__init__(registry, number=-1, where=None)
+        self.gradients: dict[Entry, Summary] = {}
+        self._trained: dict[Entry, None] = {}
+        self._before: dict[Entry, int] = {}
+        """The digest of each tensor that has had a gradient since the last update."""
+
+    def groups(self) -> list[dict[str, Any]]:
+        return [{"params": [entry.tensor for entry in self._trained], "lr": None}]
+
+    def members(self) -> list[list[Entry]]:
+        return [list(self._trained)]
+
+    def begin(self, entries: list[Entry]) -> None:
+        self._trained.update(dict.fromkeys(entries))
+        new = self.registry.read(entry for entry in entries if entry not in self._before)
+        self._before.update({entry: summary[0] for entry, summary in new.items()})
+
+    def take_gradients(self, entries: list[Entry], returned: list[Any] | None) -> None:
+        """Read at once, since the script clears them as it steps."""
+        if returned is None:
+            self.gradients.update(self.registry.read(entries, gradients=True))
+            return
+        found = readable((entry, value) for entry, value in zip(entries, returned) if value is not None)
+        self.gradients.update(zip((entry for entry, _ in found), summarise([value for _, value in found])))
+
+    def has_stepped(self) -> bool:
+        now = self.registry.read(self._before)
+        return any(now[entry][0] != digest for entry, digest in self._before.items() if entry in now)
+
+    def close(self) -> dict[Entry, Summary]:
+        gradients, self.gradients, self._before = self.gradients, {}, {}
+        return gradients

@@ -1,4 +1,4 @@
-"""The points at which a tape takes part in a recording. A plain recording has this companion, which does nothing."""
+"""The points at which a run can be changed as it is recorded. In a plain recording, each does nothing."""
 
 from __future__ import annotations
 
@@ -7,19 +7,28 @@ from typing import Any
 import torch
 
 from ..trace.format import Record
+from .digest.shards import local
 from .observe.calls import Call
 from .observe.entries import Entry
-from .observe.loaders import Pass
+from .observe.loaders import LoaderPass
+
+_SHARE = 2e-6
+"""Sixteen last places of a float32. One is too few to push across a ReLU's kink all that other kernels may.
+
+It is applied whenever starting values are noted: when a model is met, and again at its first training call.
+"""
 
 
-class Companion:
+class Intervention:
     def __init__(self, recorder: Any) -> None:
         self.recorder = recorder
 
     def starting_values(self, entries: list[Entry]) -> None:
         """These tensors are about to be read as the run's initial ones."""
 
-    def fetched(self, source: Pass, iterator: Any, value: Any, indices: list[int] | None) -> tuple[Any, Any, Record]:
+    def fetched(
+        self, source: LoaderPass, iterator: Any, value: Any, indices: list[int] | None
+    ) -> tuple[Any, Any, Record]:
         """A loader made a batch. Returns the batch to hand out, its indices, and what to record with it."""
         return value, indices, {}
 
@@ -55,3 +64,20 @@ class Companion:
     def stops(self) -> bool:
         """Whether to end the script after this update."""
         return False
+
+
+class Perturbing(Intervention):
+    """Moves the starting weights by a little more than another machine's rounding would.
+
+    Runs 2k and 2k + 1 move opposite ways, so that one of them crosses any kink that is near.
+    """
+
+    def starting_values(self, entries: list[Entry]) -> None:
+        pair, back = divmod(self.recorder.config.perturb_start or 0, 2)
+        for entry in entries:
+            values = local(entry.tensor).data
+            if entry.kind == "parameter" and values.is_floating_point() and not self.recorder.updates:
+                generator = torch.Generator().manual_seed(entry.number * 16 + pair)
+                signs = torch.randint(2, values.shape, generator=generator, dtype=torch.int8, device="cpu") * 2 - 1
+                share = max(_SHARE, torch.finfo(values.dtype).eps)
+                values.addcmul_(values, signs.to(values), value=-share if back else share)

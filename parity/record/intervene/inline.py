@@ -1,4 +1,4 @@
-"""Batches that come from no DataLoader. They are swapped where they enter a model, or one of torch's loss functions."""
+"""Inline batches, which come from no DataLoader. They are swapped where they enter a model or a loss function."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ from typing import Any
 import torch
 
 from ...trace.format import Record
-from ..digest.digests import layout
-from ..digest.fields import leaves, with_leaves
-from .rows import Fields, Likeness, Share, joined, other_shift
-from .store import Tape
-from .substitution import equal, pair_fields
+from ...trace.plan import Share
+from ..digest.fields import argument_leaves, with_leaves
+from ..digest.tensors import layout
+from .batches import Fields, TapedRows, equal, joined, pair_fields
+from .distributions import Likeness
+from .tape import Tape
 
 
 def data_among(args: Any, kwargs: dict[str, Any]) -> Fields:
     """Not what an earlier call has made, or a weight."""
-    given = (leaf for key, value in (*enumerate(args), *kwargs.items()) for leaf in leaves(value, str(key)))
+    given = argument_leaves(args, kwargs)
     return {name: tensor for name, tensor in given if type(tensor) is torch.Tensor and not tensor.requires_grad}
 
 
@@ -28,32 +29,51 @@ def _are_places(target: torch.Tensor) -> bool:
     return not first % len(target) and target.tolist() == list(range(first, first + len(target)))
 
 
-class Swapper:
+def _shift(first: torch.Tensor, second: torch.Tensor) -> int | None:
+    if first.dim() != 2 or first.numel() != second.numel() or first.shape[1] < 4 or len(first.unique()) < 3:
+        return None
+    first, second = first.cpu(), second.cpu().reshape(first.shape)
+    width = first.shape[1]
+    return next((by for by in range(3) if bool((first[:, by:] == second[:, : width - by]).all())), None)
+
+
+def _other_shift(given: Fields, own: Fields) -> list[str] | None:
+    """Where one field is another moved along, as a language model's labels are: whether both sides move it alike."""
+    names = [name for name in given if not given[name].is_floating_point()]
+    for name in names[1:]:
+        shifts = [_shift(fields[names[0]], fields[name]) for fields in (given, own)]
+        if None not in shifts and shifts[0] != shifts[1]:
+            return [f"field {name}", *(f"field {names[0]}, shifted by {by}" for by in shifts)]
+    return None
+
+
+class InlineSwapper:
     """Works on one micro-batch at a time."""
 
     def __init__(self, tape: Tape) -> None:
         self.tape, self._likeness = tape, Likeness()
         self.begin([])
 
-    def begin(self, sources: list[Any]) -> None:
-        """Each source is a rank, the name of its micro-batch, and which of how many examples to take."""
-        self._taped = [(self.tape.get(f"loose{name}", rank), *rows) for rank, name, *rows in sources]
+    def begin(self, sources: list[Share]) -> None:
+        self._taped: list[tuple[Record, Any]] = [
+            (self.tape.get(f"inline{name}", rank), rows) for rank, name, *rows in sources
+        ]
         self._counts = {"calls": 0, "targets": 0}
         self._given: Fields = {}
         self._own: Fields = {}
         self.noticed: Record = {"changed": False, "labels": False} if sources else {}
 
-    def _shares(self, kind: str) -> list[Share]:
+    def _shares(self, kind: str) -> list[TapedRows]:
         place, self._counts[kind] = self._counts[kind], self._counts[kind] + 1
-        if any(taped is None for taped, *_ in self._taped):
+        if any(taped is None for taped, _ in self._taped):
             self.noticed["unmatched"] = "the tape filled up inside an update: raise --replay-size"
-        elif all(place < len(taped[kind]) for taped, *_ in self._taped):
-            return [Share(taped[kind][place], *rows) for taped, *rows in self._taped]
+        elif all(place < len(taped[kind]) for taped, _ in self._taped):
+            return [TapedRows(taped[kind][place], *rows) for taped, rows in self._taped]
         elif kind == "calls":
             self.noticed["unmatched"] = "the runs call their models another number of times for one backward pass"
         return []
 
-    def _swapped(self, shares: list[Share], own: Fields, label: str) -> Fields:
+    def _swapped(self, shares: list[TapedRows], own: Fields, label: str) -> Fields:
         theirs = {name: rows for name in shares[0].fields if (rows := joined(shares, name)) is not None}
         pairs, new = pair_fields(theirs, own), {}
         largest = max(own, key=lambda name: own[name].numel())
@@ -99,6 +119,6 @@ class Swapper:
             self.noticed["labels"] = True
 
     def finish(self) -> Record:
-        if self._taped and (row := other_shift(self._given, self._own)):
+        if self._taped and (row := _other_shift(self._given, self._own)):
             self.noticed["prepared"] = row
         return {"swapped": self.noticed} if self._taped else {}

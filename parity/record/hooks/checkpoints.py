@@ -1,20 +1,26 @@
-"""Tensors that a script saves."""
+"""Saving and restoring: tensors and their files, random states, and copies of the model."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
+from threading import get_ident
 from typing import Any
 
 import torch
 
+from ...trace.format import hexed
 from .. import context
-from ..guard import Guard, Hook
-from ..imports import when_imported
+from ..digest.tensors import digests
+from ..guard import Hook
 from ..recorder import Recorder
+from ..torch_guard import TorchGuard, compiling, in_backward
+
+_KEPT = 8
 
 
-def _follow_files(guard: Guard, recorder: Recorder) -> None:
+def _follow_files(guard: TorchGuard, recorder: Recorder) -> None:
     def whole(path: Any) -> str:
         return "" if isinstance(path, int) else os.path.abspath(os.fsdecode(path))
 
@@ -50,7 +56,7 @@ def _follow_files(guard: Guard, recorder: Recorder) -> None:
     sys.addaudithook(hook)
 
 
-def attach(guard: Guard, recorder: Recorder) -> None:
+def watch_saving(guard: TorchGuard, recorder: Recorder) -> None:
     following: list[bool] = []
 
     def state_asked(module: Any, /, *args: Any, **kwargs: Any) -> Hook:
@@ -73,13 +79,41 @@ def attach(guard: Guard, recorder: Recorder) -> None:
     def safetensors_save(tensors: Any = None, filename: Any = None, *args: Any, **kwargs: Any) -> Hook:
         return saving(kwargs.get("tensor_dict", tensors), filename)
 
-    def attach_safetensors(module: Any) -> None:
-        guard.wrap(module, "save_file", safetensors_save)
-        guard.wrap(module, "save", safetensors_save)
-
     guard.wrap(torch.nn.Module, "state_dict", state_asked)
     guard.wrap(torch, "save", torch_save, torch.serialization)
     for owner in (torch.jit, torch.jit.RecursiveScriptModule):
         guard.wrap(owner, "save", lambda m, f, *args, **kwargs: saving(m, f))
-    for name in ("safetensors.torch", "safetensors.numpy"):
-        when_imported(name, lambda module: guard.run(attach_safetensors, module))
+    for module, name in itertools.product(("safetensors.torch", "safetensors.numpy"), ("save_file", "save")):
+        guard.wrap_when_imported(module, name, safetensors_save)
+
+
+def watch_restoring(guard: TorchGuard, recorder: Recorder) -> None:
+    """What tells a resumed run's faults apart."""
+    made = recorder.copies.made
+
+    def keep(key: str, item: Any) -> None:
+        others = [each for each in recorder.window.detail.get(key, ()) if each != item]
+        recorder.window.detail[key] = [*others, item][-_KEPT:]
+
+    def taken() -> Hook:
+        if get_ident() not in recorder.threads.calls and not in_backward():
+            keep("states_taken", hexed(digests([(yield)])[0]))
+
+    def given(new_state: Any) -> Hook:
+        if not (recorder.updates or recorder.window.micros or recorder.threads.calls or in_backward()):
+            yield
+            keep("states_set", [hexed(digests([new_state])[0]), context.where()])
+
+    def registered(module: Any, name: str, parameter: Any) -> None:
+        if parameter is not None and not compiling():
+            made[id(parameter)] = parameter
+
+    def copied(*args: Any) -> Hook:
+        parameter = yield
+        made[id(parameter)] = parameter
+
+    guard.wrap(torch, "get_rng_state", taken, torch.random)
+    guard.wrap(torch, "set_rng_state", given, torch.random)
+    # deepcopy fills a module's dictionaries itself, and registers nothing.
+    guard.wrap(torch.nn.Parameter, "__deepcopy__", copied)
+    torch.nn.modules.module.register_module_parameter_registration_hook(registered)

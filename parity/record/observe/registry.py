@@ -1,7 +1,8 @@
-"""Every parameter and buffer that the run has shown us, numbered in the order that they appeared."""
+"""Every parameter and buffer that the run has shown us. An entry's number is only its name in a trace or on a tape."""
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -9,13 +10,12 @@ from typing import Any
 
 import torch
 
-from ...trace.format import Record, Summary, hexed, pack, rounded, total
-from ..digest.digests import Unreadable, combine, digests, is_transformed, layout, of_text, plain
+from ...trace.format import Record, Summary, combine, hexed, pack, pack_digests, rounded, total
+from ..digest.fields import readable
 from ..digest.shards import is_distributed
 from ..digest.summaries import SCHEME, summarise, summarise_later
-from ..digest.transfers import Later, now
-from .draws import Draws
-from .entries import Entry, FlatEntry, PartitionEntry
+from ..digest.tensors import Later, Unreadable, digests, is_transformed, layout, now, plain
+from .entries import Entry, FlatEntry, Model, PartitionEntry
 
 _WRAPPER_NAMES = {
     "_orig_mod",
@@ -24,38 +24,53 @@ _WRAPPER_NAMES = {
     "_checkpoint_wrapped_module",
     "_fsdp_wrapped_module",
 }
+"""What the compiler, Fabric, checkpointing and FSDP put into a tensor's name."""
 
 
-def _signature(module: torch.nn.Module) -> int:
-    """The same for the same architecture, under any names."""
-    return of_text(sorted(tuple(p.shape) for p in module.parameters() if not torch.nn.parameter.is_lazy(p)))
+def _fingerprint(tensor: torch.Tensor) -> int | None:
+    """In bfloat16, so that it outlasts a cast to that."""
+    with contextlib.suppress(Unreadable):
+        if tensor.is_floating_point():
+            return digests([plain(tensor).bfloat16()[-1:] if tensor.dim() > 1 else plain(tensor).bfloat16()])[0]
+    return None
 
 
-class Model:
-    """A module that was called from outside any other."""
+class Draws:
+    """Which values came out of the global random stream.
 
-    def __init__(self, module: torch.nn.Module, entries: list[Entry]) -> None:
-        self.module, self.entries = weakref.ref(module), entries
-        self.signature = _signature(module)
-        self._parts: dict[int, int] = {}
-        self.weighted = (
-            any(entry.kind == "parameter" for entry in entries) or next(module.parameters(), None) is not None
-        )
-        self.packed = {id(entry.owner()) for entry in entries if isinstance(entry, FlatEntry)}
-        """The modules inside whose weights are kept in a flat tensor elsewhere."""
-        self.trained_on = False
+    A matrix is known by its last row, since an embedding's padding row is cleared after the draw.
+    """
 
-    def part_signature(self, part: torch.nn.Module) -> int:
-        if id(part) not in self._parts:
-            self._parts[id(part)] = _signature(part)
-        return self._parts[id(part)]
+    def __init__(self) -> None:
+        self._seen: set[int | None] = set()
 
-    def holds(self, other: Model) -> bool:
-        """Whether `other` is this model, or a part of it that a script calls by itself."""
-        return other is self or set(other.entries) < set(self.entries)
+    def add(self, tensor: torch.Tensor) -> None:
+        self._seen.add(_fingerprint(tensor))
+
+    def note(self, entries: list[Entry]) -> None:
+        for entry in entries if self._seen else ():
+            found = _fingerprint(entry.tensor if entry.working_copy is None else entry.working_copy)
+            entry.drawn = found is not None and found in self._seen
 
 
-class Census:
+def joint_digest(found: dict[Entry, int], changed_only: bool = False) -> str:
+    """One digest for many tensors, whatever their names and order: each is known by its starting value.
+
+    With `changed_only`, a tensor that still has that value adds nothing, so it may be missing from the other run.
+    """
+    pairs = (((entry.initial or (0,))[0], digest) for entry, digest in found.items())
+    return hexed(sum(combine(start, now) for start, now in pairs if not (changed_only and start == now)))
+
+
+def describe_stage(summaries: dict[Entry, Summary], changed_only: bool = False) -> Record:
+    return {
+        "digest": joint_digest({entry: summary[0] for entry, summary in summaries.items()}, changed_only),
+        "sketch": total(summary[1] for summary in summaries.values()),
+        "detail": pack({entry.number: summary for entry, summary in summaries.items()}),
+    }
+
+
+class TensorRegistry:
     def __init__(self, blind: set[str]) -> None:
         self.blind = blind
         self.entries: list[Entry] = []
@@ -69,7 +84,7 @@ class Census:
         self._by_identity: dict[Any, Entry] = {}
         self._models: dict[int, Model] = {}
         self._labels: Counter[str] = Counter()
-        self.retired: dict[int, Summary] = {}
+        self.retired: dict[Entry, Summary] = {}
         self._sharded: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Entry]] = weakref.WeakKeyDictionary()
         """By module and name, since the module holds another tensor while its weights are gathered."""
         self._flat: dict[int, list[Entry]] = {}
@@ -94,10 +109,12 @@ class Census:
         return self._flat.get(id(tensor)) or [self.parameter(tensor)]
 
     def _unpack(self) -> None:
+        # A set has no order, and every rank must number its tensors alike.
         for handle in sorted(self.handles, key=lambda handle: handle._parity_order) if self.handles else ():
             flat = handle.flat_param
             entries = self._flat[id(flat)] = []
             for index, (key, module, _) in enumerate(flat._param_infos):
+                # With use_orig_params the optimizer holds views of the flat tensor, and otherwise that tensor itself.
                 identity = (id(flat), index) if flat._params is None else id(flat._params[index])
                 entries.append(self._add(identity, FlatEntry(handle, index)))
                 self._sharded.setdefault(module, {})[key] = entries[-1]
@@ -159,6 +176,7 @@ class Census:
                 found[key] = self.parameter(tensor)
             else:
                 kind = "cache" if key in module._non_persistent_buffers_set else "buffer"
+                # By its place, since `.to()` and assignment put another tensor there.
                 identity = (id(module._buffers), key)
                 found[key] = self._by_identity.get(identity) or self._add(identity, Entry(kind, module._buffers, key))
             if is_distributed(tensor):
@@ -174,48 +192,43 @@ class Census:
             del self._by_identity[key]
         self.buffers = [entry for entry in self.buffers if entry.holder]
 
-    def read(self, entries: Iterable[Entry], gradients: bool = False) -> dict[int, Summary]:
+    def read(self, entries: Iterable[Entry], gradients: bool = False) -> dict[Entry, Summary]:
         return self.read_later(entries, gradients)()
 
-    def read_later(self, entries: Iterable[Entry], gradients: bool = False) -> Later[dict[int, Summary]]:
+    def read_later(self, entries: Iterable[Entry], gradients: bool = False) -> Later[dict[Entry, Summary]]:
         tensors = {}
         for entry in entries:
             tensor = entry.grad if gradients else entry.tensor
             if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
-                tensors[entry.number] = tensor
+                tensors[entry] = tensor
         return self.summarise(tensors)
 
-    def summarise(self, tensors: dict[int, torch.Tensor]) -> Later[dict[int, Summary]]:
+    def summarise(self, tensors: dict[Entry, torch.Tensor]) -> Later[dict[Entry, Summary]]:
         try:
-            numbers, found = list(tensors), summarise_later(list(tensors.values()))
+            entries, found = list(tensors), summarise_later(list(tensors.values()))
         except Unreadable:
             return now(self._read_the_rest(tensors))
-        return lambda: dict(zip(numbers, found()))
+        return lambda: dict(zip(entries, found()))
 
-    def _read_the_rest(self, tensors: dict[int, torch.Tensor]) -> dict[int, Summary]:
+    def _read_the_rest(self, tensors: dict[Entry, torch.Tensor]) -> dict[Entry, Summary]:
         result, unreadable = {}, []
-        for number, tensor in tensors.items():
+        for entry, tensor in tensors.items():
             try:
-                result[number] = summarise([plain(tensor)])[0]
+                result[entry] = summarise([plain(tensor)])[0]
             except Unreadable as error:
-                unreadable.append(((self.entries[number].names or ["a parameter"])[0], error))
+                unreadable.append(((entry.names or ["a parameter"])[0], error))
         if not any(spot.startswith(("sharded", "wrapped")) for spot in self.blind):
             name, kind = unreadable[0]
             self.blind.add(f"wrapped parameters ({name} is a {kind}, and {len(unreadable) - 1} more)")
         return result
 
-    def note_draws(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            entry.drawn = (entry.tensor if entry.working_copy is None else entry.working_copy) in self.draws
-
     def note_initial(self, entries: list[Entry]) -> None:
         if not entries:
             return
-        for entry in entries:
-            if hasattr(entry.tensor, "ds_id"):
-                self.blind.add("sharded parameters (DeepSpeed ZeRO 3)")
-        for number, summary in self.read(entries).items():
-            entry, piece = self.entries[number], self.entries[number].piece()
+        if any(hasattr(entry.tensor, "ds_id") for entry in entries):  # Such a parameter is empty between calls.
+            self.blind.add("sharded parameters (DeepSpeed ZeRO 3)")
+        for entry, summary in self.read(entries).items():
+            piece = entry.piece()
             entry.initial, entry.layout = summary, layout(entry.tensor, entry.shape)
             entry.shard = piece.name if piece else ""
             entry.on_the_host = digests([entry.tensor])[0] if SCHEME.folds else None
@@ -241,21 +254,26 @@ class Census:
         self.fresh = []
         return described
 
-    def joint_digest(self, found: dict[int, int], changed_only: bool = False) -> str:
-        """One digest for many tensors, whatever their names and order: each is known by its starting value.
-
-        With `changed_only`, a tensor that still has that value adds nothing, so it may be missing from the other run.
-        """
-        pairs = (((self.entries[number].initial or (0,))[0], digest) for number, digest in found.items())
-        return hexed(sum(combine(start, now) for start, now in pairs if not (changed_only and start == now)))
-
-    def stage(self, summaries: dict[int, Summary], changed_only: bool) -> Record:
-        return {
-            "digest": self.joint_digest({number: summary[0] for number, summary in summaries.items()}, changed_only),
-            "sketch": total(summary[1] for summary in summaries.values()),
-            "detail": pack(summaries),
-        }
-
     def final(self) -> Record:
         live = self.read(entry for entry in self._by_identity.values() if entry.kind != "cache")
-        return self.stage(live | {n: s for n, s in self.retired.items() if self.entries[n].kind != "cache"}, True)
+        return describe_stage(live | {e: s for e, s in self.retired.items() if e.kind != "cache"}, changed_only=True)
+
+
+class Copies:
+    """Parameters that mirror the trained ones and that no optimizer has, such as a moving average's.
+
+    Such a model may be neither called nor saved until training is over, so each parameter is noted as it is made.
+    """
+
+    def __init__(self) -> None:
+        self.made: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self.due = True
+
+    def describe(self, registry: TensorRegistry, trained: list[Entry]) -> str:
+        self.due = False
+        models, shapes = {entry.model for entry in trained}, {entry.tensor.shape for entry in trained}
+        own = {id(entry.tensor) for entry in registry.entries if entry.model in models}
+        others = [
+            each for key, each in list(self.made.items()) if key not in own and not torch.nn.parameter.is_lazy(each)
+        ]
+        return pack_digests(digests([each for _, each in readable(("", t) for t in others if t.shape in shapes)]))

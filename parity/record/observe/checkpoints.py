@@ -1,4 +1,4 @@
-"""The tensors inside whatever a script saves, at any depth, and what becomes of the files."""
+"""What a script saves, at any depth, what becomes of the files, and loads that miss their parameters."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
-from ...trace.format import Record, hexed, rounded
+from ...trace.format import Record, combine, hexed, rounded
 from .. import context
-from ..digest.digests import Unreadable, combine, layout, of_text, plain
 from ..digest.summaries import summarise
+from ..digest.tensors import Unreadable, layout, of_text, plain, sampled
+from .registry import TensorRegistry
 
-_MAX_TENSORS, _MAX_OTHERS, _MAX_FILES = 20_000, 64, 64
+_MAX_TENSORS, _MAX_OTHERS, _MAX_FILES, _MAX_LOADS = 20_000, 64, 64, 8
 _NO_INSIDE = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, types.MethodType)
 _EVERY_MODULES = {*vars(torch.nn.Module()), "_c"} - {"training"}
 _SIMPLE = (str, bytes, int, float)
@@ -29,6 +30,7 @@ def _inside(value: Any) -> Iterable[tuple[str, Any]]:
         return value.state_dict().items()
     if isinstance(value, torch.nn.Module):
         rest = [item for item in vars(value).items() if item[0] not in _EVERY_MODULES]
+        # A quantised layer shows its weights only through state_dict.
         packed = value.state_dict().items() if "_packed_params" in vars(value) else ()
         return [*value._parameters.items(), *value._buffers.items(), *value._modules.items(), *rest, *packed]
     if isinstance(value, Mapping):
@@ -144,3 +146,46 @@ class Saves:
         news, self._news = self._news, {}
         self._told = self._files.keys() & {*self._told, *news}
         return list(news.values())
+
+
+def _prefix(key: str, others: set[str]) -> str | None:
+    """What must be taken off the front of `key` to leave one of `others`."""
+    cuts = (place + 1 for place, letter in enumerate(key) if letter == ".")
+    return next((key[:cut] for cut in cuts if key[cut:] in others), None)
+
+
+class Loads:
+    """Calls of `load_state_dict` that were meant for parameters, and missed them."""
+
+    def __init__(self) -> None:
+        self.missed: list[Record] = []
+        self._suspects: list[tuple[Record, list[torch.Tensor], str | None]] = []
+
+    def note(self, module: torch.nn.Module, given: Any, result: Any) -> None:
+        missing, unexpected = (set(getattr(result, name, ())) for name in ("missing_keys", "unexpected_keys"))
+        own = dict(module.named_parameters())
+        loaded = {id(tensor) for name, tensor in own.items() if name not in missing}
+        self._suspects = [each for each in self._suspects if loaded.isdisjoint(map(id, each[1]))]
+        if not (missing and unexpected):
+            return
+        extra = {key[len(cut) :]: cut for key in unexpected if (cut := _prefix(key, missing))}
+        lacking = {name: cut for name in missing if (cut := _prefix(name, unexpected))}
+        keys = {name: cut + name for name, cut in extra.items()} | {n: n[len(cut) :] for n, cut in lacking.items()}
+        names = [
+            name for name in own if name in keys and getattr(given.get(keys[name]), "shape", None) == own[name].shape
+        ]
+        record: Record = {"where": context.where(), "keys": len(given), "matched": len(given) - len(unexpected)}
+        if names:
+            record.update(prefix=extra.get(names[0]) or lacking[names[0]], in_the_keys=names[0] in extra)
+        elif not record["matched"]:
+            names = list(own)
+        if names and len(self._suspects) < _MAX_LOADS:
+            tensors: list[torch.Tensor] = [own[name] for name in names]
+            self._suspects.append(({**record, "missed": len(names), "first": names[0]}, tensors, sampled(tensors)))
+
+    def confirm(self, registry: TensorRegistry) -> None:
+        """Once a model is in use: a script may try one way to load, and then another."""
+        for record, tensors, then in self._suspects:
+            if then and not registry.is_new(tensors[0]) and sampled(tensors) == then and len(self.missed) < _MAX_LOADS:
+                self.missed.append(record)
+        self._suspects = []

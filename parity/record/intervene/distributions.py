@@ -1,4 +1,4 @@
-"""Whether two tensors could be two draws from one distribution. The thresholds are about six sigma."""
+"""Whether two values could be draws from one distribution, and so differ only by seed, at about six sigma."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import math
 
 import torch
 
-from ..digest.digests import plain, row_digests
+from ..digest.tensors import plain, row_digests
 
 _SAMPLE = 1 << 16
-_SIGMAS = 6.5
+_SIGMAS, _LEAST_ROWS = 6.5, 16
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -24,7 +24,7 @@ def _spread(values: torch.Tensor) -> tuple[float, float]:
     return math.log(variance), max(float(centred.pow(4).mean()) / variance**2 - 1, 0.8) / len(values)
 
 
-def describe(tensor: torch.Tensor) -> str:
+def describe_values(tensor: torch.Tensor) -> str:
     values = _sample(tensor)
     if not len(values) or bool((values == values[0]).all()):
         return f"all {float(values[0]):.6g}" if len(values) else "empty"
@@ -105,3 +105,28 @@ def same_treatment(theirs: torch.Tensor, draws: list[torch.Tensor]) -> bool:
     )
     least = torch.tensor([0.03 * size, 0.03 * size, *[max(0.01, 1 / len(samples[0]))] * 2])
     return bool(((table[0] - table[1:].mean(0)).abs() <= _SIGMAS * table[1:].std(0).maximum(least)).all())
+
+
+class Likeness:
+    """Whether the rows that a script is given are distributed as those that it made itself."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, torch.Tensor] = {}
+        """By field and side: the count, sum and sum of squares of the rows' means and deviations."""
+
+    def unlike(self, name: str, given: torch.Tensor, own: torch.Tensor) -> list[str] | None:
+        """A row for the finding, once there is enough to tell."""
+        if not (own.dim() and own.numel() and given.numel()) or own.is_complex():
+            return None
+        sums = self._sums.setdefault(name, torch.zeros(2, 3, 2, dtype=torch.float64, device="cpu"))
+        for side, tensor in enumerate((given, own)):
+            rows = plain(tensor).reshape(len(tensor), -1).float()
+            moments = torch.stack([rows.mean(1), rows.std(1, correction=0)], 1).cpu().double()
+            sums[side] += torch.stack([torch.ones_like(moments), moments, moments.square()]).sum(1)
+        counts, means = sums[:, 0], sums[:, 1] / sums[:, 0]
+        variances = (sums[:, 2] / counts - means.square()).clamp(min=0)
+        error, size = (variances / counts).sum(0).sqrt(), means.abs().max() + variances.max().sqrt()
+        allowed = _SIGMAS * (1 + _LEAST_ROWS / counts.min()) * error + 0.03 * size
+        if counts.min() < _LEAST_ROWS or not bool(((means[0] - means[1]).abs() > allowed).any()):
+            return None
+        return [f"field {name}", *(f"rows of mean {mean:.3g}, deviation {spread:.3g}" for mean, spread in means)]

@@ -1,4 +1,8 @@
-"""Digests of tensors, made on the host. Nothing here changes a tensor, draws a random number or needs NumPy."""
+"""Reads any kind of tensor, brings it to the host and digests it.
+
+Nothing here changes a tensor, draws a random number or needs NumPy. Small results come to the host together and as late
+as can be, since each copy makes an accelerator wait.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +10,49 @@ import ctypes
 import functools
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 import torch
 from xxhash import xxh3_64_intdigest
 
-from ...trace.format import combine as combine
 from ...trace.format import hexed
 from .shards import local
-from .transfers import to_host
 
+T = TypeVar("T")
+Later = Callable[[], T]
+
+_waiting: dict[torch.device, list[list[torch.Tensor]]] = {}
 _functorch = torch._C._functorch
 is_transformed = _functorch.is_functorch_wrapped_tensor
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _COPY_BYTES = 1 << 26
 PROBE_ELEMENTS = 1024
 _MAX_ROWS = 8192
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cpu()
+
+
+def later(tensor: torch.Tensor) -> Later[torch.Tensor]:
+    """`tensor` must stay as it is. Asking for one brings all that wait on its device."""
+    box, device = [tensor], tensor.device
+    queue = _waiting.setdefault(device, [])
+    queue.append(box)
+
+    def arrived() -> torch.Tensor:
+        if _waiting.get(device) is queue:
+            del _waiting[device]
+            parts = [each[0].reshape(-1).view(torch.uint8) for each in queue]
+            for each, part in zip(queue, to_host(torch.cat(parts)).split([len(part) for part in parts])):
+                each[0] = part.clone().view(each[0].dtype).view(each[0].shape)
+        return box[0]
+
+    return arrived
+
+
+def now(value: T) -> Later[T]:
+    return lambda: value
 
 
 class Unreadable(Exception):
@@ -85,6 +116,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
         wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         if wrapper or torch.nn.parameter.is_lazy(tensor):
             raise Unreadable(type(tensor).__name__)
+        # A subclass that holds its own values, such as a torchvision image, would run its code on our operations.
         tensor = tensor.as_subclass(torch.Tensor)
     if is_transformed(tensor):
         return plain(_unwrapped(tensor))
@@ -121,6 +153,7 @@ def copied_together(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
         parts: list[torch.Tensor] = []
         size = 0
         while start < len(tensors) and size < _COPY_BYTES and (not parts or tensors[start].device == parts[0].device):
+            # as_strided, since a single element may keep a stride that `view` refuses for another type.
             parts.append(tensors[start].detach().as_strided([tensors[start].numel()], [1]).view(torch.uint8))
             size, start = size + len(parts[-1]), start + 1
         joined = to_host(torch.cat(parts) if len(parts) > 1 else parts[0])

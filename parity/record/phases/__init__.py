@@ -1,1 +1,0 @@
-"""What the recorder does in each part of an update."""
