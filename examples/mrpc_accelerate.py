@@ -23,7 +23,7 @@ def load_pairs(folder: str | None) -> datasets.DatasetDict:
 
 
 class Shuffle(Sampler[int]):
-    """The whole data set's order, which `prepare` deals to the ranks. It depends only on the seed and the epoch."""
+    """The whole data set's order, which `prepare` shards among the ranks. It depends only on the seed and the epoch."""
 
     def __init__(self, size: int, seed: int) -> None:
         self.size, self.seed, self.epoch = size, seed, 0

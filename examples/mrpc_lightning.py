@@ -42,12 +42,12 @@ class MrpcData(L.LightningDataModule):
         return {**tokens, "labels": torch.tensor([row["label"] for row in rows])}
 
     def loader(self, split: str, order: torch.Tensor) -> DataLoader:
-        # Whole batches go to the ranks in turn, as Accelerate deals them. Lightning would stride over examples.
+        # Whole batches go to the ranks in turn, as Accelerate shards them. Lightning would stride over examples.
         size, ranks = self.args.batch_size, self.trainer.world_size
         filling = -len(order) % (size * ranks) if ranks > 1 else 0
-        dealt = order[torch.arange(len(order) + filling) % len(order)].split(size)[self.trainer.global_rank :: ranks]
+        own = order[torch.arange(len(order) + filling) % len(order)].split(size)[self.trainer.global_rank :: ranks]
         batches, private = (
-            [batch.tolist() for batch in dealt],
+            [batch.tolist() for batch in own],
             torch.Generator(),
         )  # Or iter() draws from dropout's stream.
         return DataLoader(self.pairs[split], batch_sampler=batches, collate_fn=self.collate, generator=private)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from parity.cli import Flat
-from parity.compare.closeness import Tolerance
+from parity.compare.sketches import Tolerance
 from parity.launch.sides import is_program, split_command, split_words
 from parity.report import terminal
 from parity.report.files import write_reports

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from parity.compare import engine
+from parity.compare import engine, modes
 from parity.report.conclusion import conclude
 from parity.workloads.options import RecipeOptions
 
@@ -118,7 +118,7 @@ def command(name, *changes):
 
 
 def compare(a, b, tolerance=None):
-    return conclude(engine.compare(a, b, tolerance))
+    return conclude(engine.compare(a, b, modes.plain(tolerance)))
 
 
 def outcome(result):

@@ -138,9 +138,8 @@ class Runner:
 def diff(a, b, out, rules, ranks=None, resumed=False):
     """With a pair for `ranks`, the sides have their own numbers, and are called A and B."""
     from parity.launch.sides import Side
-    from parity.verify.duel import reference
-    from parity.verify.resharding import diff_resharded
-    from parity.verify.resuming import diff_resumed
+    from parity.verify.reference import reference
+    from parity.verify.resuming import diff_resharded, diff_resumed
 
     out.mkdir(exist_ok=True)
     first, second = (Side(Path(words[0]).name, words, None) for words in (a, b))

@@ -13,7 +13,7 @@ from parity.launch.sides import Side, command_side, told_apart
 from parity.report.files import write_reports
 from parity.report.result import Result
 from parity.verify.answer import least_alike, suggest
-from parity.verify.duel import reference
+from parity.verify.reference import reference
 from parity.verify.runner import Runner
 
 

@@ -8,7 +8,7 @@ from parity.bench.backends import bench_backends
 from parity.bench.commands import bench_commands
 from parity.bench.timing import default_warm_up
 from parity.cli import Flat, OutputOptions, Positional, parse, print_json
-from parity.compare.closeness import Tolerance
+from parity.compare.sketches import Tolerance
 from parity.console import say
 from parity.errors import UsageError
 from parity.launch.sides import is_program, split_command

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from parity.cli import Flat, OutputOptions, print_json, split_at_dashes
-from parity.compare.closeness import Tolerance
+from parity.compare.sketches import Tolerance
 from parity.errors import UsageError
 from parity.launch.sides import split_command
 from parity.report import terminal

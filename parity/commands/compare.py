@@ -3,7 +3,7 @@ from pathlib import Path
 
 from parity.cli import Flat, Positional, parse
 from parity.commands.common import ReportOptions, deliver
-from parity.compare.closeness import Tolerance
+from parity.compare.sketches import Tolerance
 from parity.storage import new_run_folder, refuse_used
 from parity.verify.rules import AllowOptions
 from parity.verify.stored import compare_stored

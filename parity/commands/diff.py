@@ -3,7 +3,7 @@ from pathlib import Path
 
 from parity.cli import Flat, Positional, parse
 from parity.commands.common import ReportOptions, deliver
-from parity.compare.closeness import Tolerance
+from parity.compare.sketches import Tolerance
 from parity.verify.rules import ReplayOptions, Rules, StartOptions
 from parity.verify.scripts import diff_commands
 

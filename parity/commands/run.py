@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from parity.cli import Flat
 from parity.commands.common import ReportOptions, deliver
-from parity.compare.closeness import Tolerance
+from parity.compare.sketches import Tolerance
 from parity.console import say
 from parity.errors import UsageError
 from parity.launch.nodes import NodeOptions, Peers

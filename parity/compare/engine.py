@@ -1,29 +1,29 @@
-"""Reads two traces side by side, once, and puts each update through the table of stages."""
+"""Reads two traces side by side, once, and puts each update through the stages of a mode."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, Protocol
 
+from parity.compare import coverage, modes
 from parity.compare.allowances import Allowance
-from parity.compare.circumstances import add_circumstances
-from parity.compare.closeness import LAST_BITS, Envelope, Tolerance
-from parity.compare.comparison import Comparison
+from parity.compare.causes import CAUSES
 from parity.compare.context import Context
 from parity.compare.curves import Curves
-from parity.compare.depth import Depth, FirstCause
-from parity.compare.evidence import Found
-from parity.compare.floor import Floor
-from parity.compare.pairing.micro import micro_batches
-from parity.compare.pairing.pair import Pair
-from parity.compare.pairing.ranks import Pairing, Pairs, RankWithRank
-from parity.compare.runs import Run
-from parity.compare.table import ANY_CAUSE, STAGES, By, On, Replay, Stage, When
+from parity.compare.evidence import Evidence
+from parity.compare.explainers.circumstances import with_the_setup
+from parity.compare.modes import Mode
+from parity.compare.outcome import Excused, Outcome, Warned, unexplained
+from parity.compare.pairing import Pairs
+from parity.compare.pairs import GlobalUpdate, MicroPair, Pair
+from parity.compare.table import ANY_CAUSE, ANY_FINDING, GRID, OF_A_FORWARD_PASS, STAGES, Checks, On, Stage, When
 from parity.compare.warnings import Health
+from parity.console import plural
 from parity.errors import UsageError
 from parity.trace.reader import Trace
+from parity.trace.schema import Values
 
-_BY_SKETCHES = Tolerance(rtol=1e-5)
-"""Two schemes round the sketch of one tensor differently."""
+Subjects = Mapping[int, Any]
+"""What a check is given, by rank."""
 
 
 class Watcher(Protocol):
@@ -36,43 +36,59 @@ class Watcher(Protocol):
         """Called once both runs are read to their ends."""
 
 
+def _agreed(seen: Evidence, stage: Stage | None, pair: Pair | None, first_cause: bool) -> str:
+    """What was compared before a finding, and is the same. With several causes, that is known of none."""
+    if not (stage and seen.update) or seen.cause == "leftover-files":
+        return ""
+    if seen.after_training and not seen.resumed:
+        return "Every update agrees."
+    if not first_cause or seen.pattern == "later":
+        return ""
+    if seen.cause in ("evaluation", "saved-weights"):
+        return f"Training agrees for {plural(seen.update, 'update')}."
+    # A check may name the cause of an earlier stage or of a later one. Only what lies before both is known.
+    before = takewhile(lambda each: each.name not in (stage.name, CAUSES[seen.cause].stage), STAGES.values())
+    updates = [side.current for side in pair.sides if side.current] if pair else []
+    unseen: tuple[str, ...] = (
+        () if all(micro.calls for update in updates for micro in update.micro) else OF_A_FORWARD_PASS
+    )
+    unseen += ("weights",) if len({update.edited for update in updates}) > 1 else ()
+    words = [word for each in before for word in each.agrees if word not in unseen]
+    if words and seen.cause != "run-length":
+        listed = f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else words[0]
+        return f"{listed.capitalize()} agree up to here."
+    what = "Training" if seen.cause == "run-length" else "Everything"
+    return f"{what} agrees for {plural(seen.update - 1, 'update')}." if seen.update > 1 else ""
+
+
 class _Judge:
-    def __init__(self, context: Context, depth: Depth) -> None:
-        self.context, self.depth = context, depth
+    def __init__(self, context: Context, mode: Mode) -> None:
+        self.context, self.outcome, self.mode = context, context.outcome, mode
         self.broken: str | None = None
-        self.latent: list[Found] = []
-        by = By.FLOOR if context.floor else By.BITS | By.JOIN if context.join else By.BITS
-        stages = [stage for stage in STAGES if by & stage.by]
-        stages = [stage for stage in stages if not (context.alignment and stage.replay is Replay.ALONE)]
-        self.plan = {
-            when: [(on, list(group)) for on, group in groupby((s for s in stages if s.when is when), lambda s: s.on)]
-            for when in When
+        timed = {when: [each for each in mode.stages if each[1].when is when] for when in When}
+        self._groups = {
+            when: [(on, list(group)) for on, group in groupby(stages, lambda each: each[1].on)]
+            for when, stages in timed.items()
         }
 
-    def report(self, found: Found, pair: Pair | None = None) -> None:
-        context, distance = self.context, found.evidence.distance
-        found.detailed, found.resumed = context.both_current, context.join is not None
-        if found.evidence.latent:
-            self.latent.append(found)
-            return
-        if pair and found.detailed and not (context.floor or context.join) and found.cause not in context.causes:
-            add_circumstances(found, pair)
-        found.ranks = found.ranks or list(context.runs[0].ranks)
-        if context.floor:  # It is about whole updates, and has allowed for what the set-up can do.
-            found.ranks = []
-        elif distance is not None:
-            found.setup = context.setup_differences()
-            found.setup_explains = bool(found.setup) and distance < LAST_BITS and not context.closeness
-        context.findings = self.depth.add(context.findings, found)
-
-    def explain(self) -> None:
-        """Something differs, so what was latent counts. It takes the place of whatever it alone explains."""
-        explained = ("forward", "loss", "evaluation", "weight-average", "saved-weights")
-        kept = [f for f in self.context.findings if f.cause not in explained and not f.evidence.after_training]
-        self.context.findings = self.depth.add(kept, self.latent[0])
+    def report(self, seen: Evidence, stage: Stage | None = None, pair: Pair | None = None) -> None:
+        context, outcome = self.context, self.outcome
+        if seen.unexplained:
+            outcome.note(unexplained(seen.unexplained))
+        first_cause = not (outcome.every_cause or outcome.events(Excused))
+        with outcome.explaining():
+            seen = seen.but(agreed=_agreed(seen, stage, pair, first_cause))
+            if pair and self.mode.explainers and not context.format_1 and seen.cause not in context.causes:
+                seen = seen.but(own=(pair.a if seen.side == pair.a.who else pair.b).own)
+                for explainer in self.mode.explainers if pair.a.current and pair.b.current else ():
+                    seen = seen.explained(explainer(pair, seen))
+        if self.mode.pairing.by_rank:
+            seen = with_the_setup(seen.but(ranks=seen.ranks or list(context.runs[0].ranks)), context)
+        outcome.add(seen if self.mode.pairing.by_rank else seen.but(ranks=[]))
 
     def judge(self, when: When, pairs: Pairs, update: int) -> None:
-        if not self.depth.wants(self.context.findings, update):
+        first = None if self.outcome.every_cause else next(iter(self.outcome.found), None)
+        if first and not (first.gives_way_to and update == first.update + 1):
             return
         try:
             self._judge(when, pairs, update)
@@ -82,124 +98,141 @@ class _Judge:
             problem = f"Parity failed to compare update {update}: {error!r}. Please report it, with both traces."
             self.broken = self.broken or problem
 
-    def _subjects(self, on: On, pairs: Pairs) -> Iterable[Mapping[int, Any]]:
+    def _subjects(self, on: On, pairs: Pairs) -> Iterable[Subjects]:
         if on is On.MICRO:
-            return micro_batches(pairs)
-        return [pairs] if on is On.RANK else [{0: self.context}]
+            counts = {rank: min(len(side.update.micro) for side in pair.sides) for rank, pair in pairs.items()}
+            places = range(max(counts.values(), default=0))
+            return ({rank: MicroPair(pairs[rank], n) for rank in pairs if n < counts[rank]} for n in places)
+        if on is On.WHOLE:
+            scored = self.context.comparator.scores(self.context.update)
+            return [{0: GlobalUpdate(self.context, scored)} if scored else {}]
+        return [pairs if on is On.RANK else {0: self.context}]
 
     def _judge(self, when: When, pairs: Pairs, update: int) -> None:
         differing: set[str] = set()
-        for on, stages in self.plan[when]:
+        for on, stages in self._groups[when]:
             earlier = frozenset(differing)
             for subjects in self._subjects(on, pairs):
                 here = set(earlier)
-                for stage in stages:
-                    if self._can_judge(stage, subjects, here) and (found := self._check(stage, subjects, update, here)):
-                        here.update([] if found.evidence.latent else [stage.name])
+                for stage, checks in stages:
+                    judged = self._can_judge(stage, checks, subjects, here)
+                    if judged and (seen := self._check(stage, checks, subjects, update, here)):
+                        here.update([] if seen.latent else [stage.name])
                         if not (stage.by_epoch and self._out_of_step(update)):
-                            self.report(found, pairs.get(found.rank))
-                        if self.depth.stops_at_first:
+                            self.report(seen, stage, pairs.get(seen.rank))
+                        if not self.outcome.every_cause:
                             return
                 differing |= here
 
-    def _can_judge(self, stage: Stage, subjects: Mapping[int, Any], differing: set[str]) -> bool:
+    def _can_judge(self, stage: Stage, checks: Checks, subjects: Subjects, differing: set[str]) -> bool:
         context, causes = self.context, self.context.causes
-        if context.join and context.findings and stage.by is not By.JOIN:
+        if ANY_FINDING in checks.follows and self.outcome.found:
             return False
-        if differing.intersection(stage.depends) and not (stage.unless and all(map(stage.unless, subjects.values()))):
-            if stage.unchecked and context.alignment:
-                context.alignment.leave(stage.unchecked)
-        elif not (causes and stage.follows) or (ANY_CAUSE not in stage.follows and causes.isdisjoint(stage.follows)):
+        if differing.intersection(checks.depends) and not (
+            checks.unless and all(map(checks.unless, subjects.values()))
+        ):
+            if checks.unchecked and context.plan:
+                context.leave_replaced(checks.unchecked)
+        elif causes.isdisjoint(checks.follows) and not (causes and ANY_CAUSE in checks.follows):
             return True
-        if context.spreading and not stage.unchecked:
+        if context.spreading and not checks.unchecked:
             context.unjudged[stage.name] = None
         return False
 
     def _out_of_step(self, update: int) -> bool:
         """Epochs of other lengths shift windows and per-epoch schedules, which is a consequence and not a cause."""
-        until = self.context.alignment.in_step_until if self.context.alignment else None
+        until = self.context.plan.in_step_until if self.context.plan else None
         return until is not None and update >= max(until, 2) and "data-order" in self.context.causes
 
-    def _check(self, stage: Stage, subjects: Mapping[int, Any], update: int, differing: set[str]) -> Found | None:
+    def _check(
+        self, stage: Stage, checks: Checks, subjects: Subjects, update: int, differing: set[str]
+    ) -> Evidence | None:
         """The first check that objects on any rank, with every rank on which it does. An allowed difference is none."""
         self.context.enter(update, stage.name)
-        for check in stage.checks:
-            objections = {rank: evidence for rank, subject in subjects.items() if (evidence := check(subject))}
-            for rank, evidence in list(objections.items()):
-                if self.context.excuses(evidence):
+        for detector in checks.detectors:
+            objections = {rank: seen for rank, subject in subjects.items() if (seen := detector(subject))}
+            for rank, seen in list(objections.items()):
+                if self.context.excuses(seen):
                     differing.update([] if objections.pop(rank).given else [stage.name])
-            if objections:
-                rank, evidence = next(iter(objections.items()))
-                if stage.on is On.RUNS:
-                    return Found(evidence, self.context.sides, evidence.update or update, evidence.rank)
-                ranks = [other for other in objections if objections[other].cause == evidence.cause]
-                return Found(evidence, self.context.sides, update, rank, ranks)
+            for rank, seen in objections.items():
+                ranks = [other for other in objections if objections[other].cause == seen.cause]
+                return self.context.placed(seen if checks.on is On.RUNS else seen.but(rank=rank, ranks=ranks), update)
         return None
+
+    def at_the_end(self, pairs: Pairs) -> None:
+        context, runs = self.context, self.context.runs
+        if context.parted and not min(runs, key=lambda run: run.updates).halted:
+            self.judge(When.PARTED, pairs, context.update)
+        elif (context.update or context.inference) and not any(run.halted or run.cut for run in runs):
+            if context.update and not any(run.stopped for run in runs):
+                self.judge(When.BETWEEN, pairs, context.update)
+            self.judge(When.EXIT, pairs, context.update)
+
+
+def _open(a: Trace, b: Trace, mode: Mode, labels: tuple[str, str] | None, allowances: Sequence[Allowance]) -> Context:
+    labels = labels or (a.manifest.label, b.manifest.label)
+    if labels[0] == labels[1]:
+        labels = f"{labels[0]} (A)", f"{labels[1]} (B)"
+    pairing, comparator = mode.pairing, mode.comparator if a.scheme == b.scheme else mode.comparator.across_schemes()
+    outcome = Outcome(pairing.runs(a, b, labels), mode.every_cause, allowances)
+    context = Context(outcome, comparator, pairing.plan, pairing.resume_point, pairing.offset)
+    if a.scheme != b.scheme and pairing.by_rank:
+        context.note("schemes", "The traces digest tensors by two schemes, so only sketches are compared.")
+    if pairing.plan:
+        pairing.plan.tell(outcome)
+    return context
 
 
 def compare(
     a: Trace,
     b: Trace,
-    closeness: Tolerance | Envelope | Floor | None = None,
-    pairing: Pairing | None = None,
-    depth: Depth | None = None,
+    mode: Mode | None = None,
     labels: tuple[str, str] | None = None,
     watchers: Sequence[Watcher] = (),
     allowances: Sequence[Allowance] = (),
-) -> Comparison:
-    """By default: exactly, rank with rank, up to the first cause."""
-    labels = labels or (a.manifest.label, b.manifest.label)
-    if labels[0] == labels[1]:
-        labels = f"{labels[0]} (A)", f"{labels[1]} (B)"
-    pairing = pairing or RankWithRank()
-    runs = (
-        Run(a, labels[0], pairing.limit),
-        Run(b, labels[1], pairing.limit, pairing.join.update if pairing.join else 0),
-    )
-    floor = closeness if isinstance(closeness, Floor) else None
-    envelope = closeness if isinstance(closeness, Envelope) else None
-    tolerance = closeness if isinstance(closeness, Tolerance) else Tolerance()
-    context = Context(runs, tolerance, pairing.alignment, floor, pairing.join, allowances, envelope)
-    if a.scheme != b.scheme and not floor:
-        context.closeness = tolerance or _BY_SKETCHES
-        context.note("schemes", "The traces digest tensors by two schemes, so only sketches are compared.")
-    judge, curves, health = _Judge(context, depth or FirstCause()), Curves(), [Health(run) for run in runs]
-    pairs = pairing.pairs(context)
+    by_themselves: Outcome | None = None,
+) -> Outcome:
+    """By default: exactly, rank with rank, up to the first cause.
 
-    for found in pairing.alignment.findings if pairing.alignment else ():
-        if not context.excuses(found.evidence):
-            judge.report(found)
+    Where the second run followed a tape, `by_themselves` is of the scripts as they ran without one. Warnings and final
+    digests come from that, since they are about what each script really does.
+    """
+    mode = mode or modes.plain()
+    context = _open(a, b, mode, labels, allowances)
+    outcome, runs, pairs = context.outcome, context.runs, mode.pairing.pairs(context)
+    judge, curves, health = _Judge(context, mode), Curves(), [Health(run) for run in runs if not by_themselves]
+    last_common: tuple[Pair, Values, Values] | None = None
+
+    for seen in context.plan.findings if context.plan else ():
+        if not context.excuses(seen):
+            judge.report(context.placed(seen))
     judge.judge(When.START, pairs, 1)
-    for current in pairing.walk(context, pairs):
-        if current and context.update > context.joined + 1:  # An evaluation before any training is a sanity check.
+    for current in mode.pairing.walk(context, pairs):
+        if current and context.update > context.resumed_after + 1:  # An evaluation before training is a sanity check.
             judge.judge(When.BETWEEN, current, context.update - 1)
-        if current:
+        for pair in list(current.values())[:1]:
             judge.judge(When.UPDATE, current, context.update)
-        for watcher in (curves, *watchers):
+            last_common = pair, pair.a.update.weights, pair.b.update.weights
+        both = [pair for pair in pairs.values() if pair.a.current and pair.b.current]
+        curves.add(context.update, runs, {name for name, differs in GRID.items() if any(map(differs, both))})
+        for watcher in watchers:
             watcher.watch(context, pairs)
         for each in health:
             each.watch()
-    for watcher in (curves, *watchers):
+    for watcher in watchers:
         watcher.finish(context, pairs)
 
-    problems = [run.tell(problem) for run in runs if (problem := run.problem())]
-    if not problems and not judge.broken:
-        if context.parted and not min(runs, key=lambda run: run.updates).halted:
-            judge.judge(When.PARTED, pairs, context.update)
-        elif (context.update or context.inference) and not any(run.halted or run.cut for run in runs):
-            if not context.update:
-                judge.judge(When.INFERENCE, pairs, 0)
-            elif not any(run.stopped for run in runs):
-                judge.judge(When.BETWEEN, pairs, context.update)
-            judge.judge(When.EXIT, pairs, context.update)
-    if judge.latent and context.findings:
-        judge.explain()
-    if context.join and context.join.obstacle and not problems:
-        problems, context.findings = [runs[1].tell(context.join.obstacle)], []
-    for pair in pairs.values():
-        pair.count_tensors()
-    if judge.broken:
-        problems.append(judge.broken)
-    warnings = [found for each in health for found in each.warnings()]
-    furthest = curves.furthest() if context.findings and not floor else []
-    return Comparison(context, problems, warnings, curves.points, furthest)
+    if coverage.vouch(outcome) and not judge.broken:
+        judge.at_the_end(pairs)
+    coverage.count_tensors(context, pairs.values())
+    if last_common and outcome.found and mode.pairing.by_rank:
+        outcome.furthest = [gap for gap in last_common[0].gaps(*last_common[1:], weights=True)[:10] if gap.name]
+    mode.pairing.finish(context)
+    coverage.close(context, judge.broken)
+    outcome.curves = curves.points
+    if mode.pairing.by_rank:  # The other modes switch dropout off, so that none of their runs is a real one.
+        outcome.final_digests = by_themselves.final_digests if by_themselves else coverage.final_digests(runs)
+    warnings = [Warned(warning) for each in health for warning in each.warnings()]
+    for warned in by_themselves.events(Warned) if by_themselves else warnings:
+        outcome.add(warned)
+    return outcome

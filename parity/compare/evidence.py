@@ -1,12 +1,12 @@
-"""What checks return. Evidence is data: it can put itself into a sentence, and nothing reads that back."""
+"""What a check finds. It is data: `causes` puts it into words, and nothing reads those back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
-from typing import Any, ClassVar
+from functools import wraps
+from typing import Any, TypeVar
 
-from msgspec import Struct
-
+Subject = TypeVar("Subject")
 Row = Sequence[Any]
 """A name, and each side's value."""
 
@@ -18,6 +18,9 @@ class Who:
 
     def __str__(self) -> str:
         return self.label
+
+
+Sides = tuple[Who, Who]
 
 
 @dataclass(frozen=True)
@@ -40,97 +43,111 @@ class Focus(Enum):
     EVALUATION = auto()
 
 
-class Evidence(Struct, kw_only=True):
-    """Each subclass is one pattern of difference, with the facts that tell it."""
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """A difference, a warning, or something that explains one. Make it with `found`."""
 
-    cause: ClassVar[str]
-    gives_way_to: ClassVar[tuple[type, ...]] = ()
-    """Patterns that explain this one, if they show at the next update."""
-
-    vouches: ClassVar[bool] = True
-    """Whether the stages before it are known to agree."""
-
-    latent: ClassVar[bool] = False
-    """Whether it counts only if something else is found to differ."""
-
+    cause: str
+    pattern: str
+    """Names one of the cause's sentences."""
+    facts: Mapping[str, Any]
+    """Whatever else that sentence and the fixes' conditions need."""
     side: Who | None = None
     """Whose script is to change."""
     subject: str | None = None
     """The tensor, layer or setting."""
-    rows: list[Row] = []
+    rows: Sequence[Row] = ()
     distance: float | None = None
     """Where only numbers differ: their estimated distance, relative to their size."""
-    alternatives: list[str] = []
+    alternatives: Sequence[str] = ()
     """Other causes that fit."""
-    where: list[str] = []
+    where: Sequence[str] = ()
     """Lines of the user's own code."""
-    lines: list[SourceLine] = []
+    lines: Sequence[SourceLine] = ()
     focus: Focus | None = None
     """Given if a single operation may lie behind it."""
     given: bool = False
     """Whether, if it is allowed, the second run is given the first one's, so that nothing follows from it."""
-    update: int | None = None
-    """Given only if it is not the update that the engine is at."""
-    rank: int = 0
     after_training: bool = False
     """Whether it shows only once the script has run to its end."""
+    latent: bool = False
+    """Whether it counts only if something else is found to differ."""
+    gives_way_to: Sequence[str] = ()
+    """Patterns that explain this one, if they show at the next update."""
+    displaces: Callable[["Evidence"], bool] | None = None
+    """Picks the earlier findings that are only its consequences."""
+    explanations: Mapping[str, "Evidence"] = field(default_factory=dict)
+    """By their kind, such as `layer`."""
+    unexplained: str | None = None
+    """The error of an explainer that failed on it."""
 
-    def sentence(self, a: Who, b: Who) -> str:
-        raise NotImplementedError
+    # The engine fills in the rest. A check gives an update or a rank only if the engine is at another.
 
-
-@dataclass
-class Found:
-    """Evidence in its place, with what has been learned of it since."""
-
-    evidence: Evidence
-    sides: tuple[Who, Who]
-    update: int
+    update: int = 0
     rank: int = 0
-    ranks: list[int] = field(default_factory=list)
-    setup: dict[str, list[Any]] = field(default_factory=dict)
-    """Differences in threads, hardware and the like, where only numbers differ."""
-    setup_explains: bool = False
-    layer: Evidence | None = None
-    operation: Evidence | None = None
-    circumstances: Evidence | None = None
-    """The order of events, or the settings, where those differ too."""
+    ranks: Sequence[int] = ()
+    sides: Sides = (Who("A"), Who("B"))
+    agreed: str = ""
+    """What was compared before it, and is the same."""
     own: frozenset[str] = frozenset()
     """What the side at fault does itself, and not through its framework."""
-    detailed: bool = False
-    """Whether both traces are new enough to hold those."""
     resumed: bool = False
-    repeating: int = 0
-    """How many of the runs were run again, and repeated themselves."""
+    """Whether it comes from something that a resumed run did not restore."""
+    format_1: bool = False
+    """Whether a trace is of format 1, which holds less to go by."""
+
+    def but(self, **values: Any) -> "Evidence":
+        """A copy with other fields, or more facts."""
+        facts = {name: values.pop(name) for name in values.keys() - _FIELDS}
+        return replace(self, facts={**self.facts, **facts}, **values)
+
+    def explained(self, by: "Evidence | None") -> "Evidence":
+        return self.but(explanations={**self.explanations, by.cause: by}) if by else self
 
     @property
-    def cause(self) -> str:
-        return "topology" if self.setup_explains else self.evidence.cause
+    def shown_subject(self) -> str | None:
+        layer = self.explanations.get("layer")
+        return (layer and layer.subject) or self.subject
 
     @property
-    def subject(self) -> str | None:
-        return (self.layer and self.layer.subject) or self.evidence.subject
+    def shown_rows(self) -> list[Row]:
+        more = self.explanations
+        first = [more[kind] for kind in ("layer", "setup") if kind in more]
+        last = [more[kind] for kind in ("operation", "events", "loaders", "scalers") if kind in more]
+        return [row for each in (*first, self, *last) for row in each.rows]
 
     @property
-    def rows(self) -> list[Row]:
-        setup = [[name, *values] for name, values in self.setup.items()]
-        more = [row for each in (self.operation, self.circumstances) if each for row in each.rows]
-        return [*(self.layer.rows if self.layer else ()), *setup, *self.evidence.rows, *more]
-
-    @property
-    def where(self) -> list[str]:
-        return list(dict.fromkeys([*self.evidence.where, *(self.circumstances.where if self.circumstances else ())]))
-
-    def text(self) -> str:
-        parts = [self.evidence.sentence(*self.sides)]
-        if self.setup:
-            parts.append(f"The runs also differ in {' and '.join(self.setup)}, which alone can change last bits.")
-        details = (each.sentence(*self.sides) for each in (self.layer, self.operation, self.circumstances) if each)
-        parts += filter(None, details)
-        if self.repeating:
-            parts.append(f"{'Each' if self.repeating == 2 else 'The'} run repeats itself, so this is not noise.")
-        return " ".join(parts)
+    def shown_where(self) -> list[str]:
+        return list(dict.fromkeys(line for each in (self, *self.explanations.values()) for line in each.where))
 
 
-def in_micro_batch(number: int | None) -> str:
-    return f" in micro-batch {number}" if number else ""
+_FIELDS = {each.name for each in fields(Evidence)}
+
+
+def found(cause: str, pattern: str, **values: Any) -> Evidence:
+    """Each keyword is a field of `Evidence`, or else a fact."""
+    return Evidence(cause, pattern, {}).but(**values)
+
+
+Detector = Callable[[Subject], Evidence | None]
+"""Says whether a stage differs."""
+Explainer = Callable[[Subject, Evidence], Evidence | None]
+"""Given what a detector found, says more exactly what it is, or returns None."""
+
+
+def explained_by(*explainers: Explainer[Subject]) -> Callable[[Detector[Subject]], Detector[Subject]]:
+    """The first explainer that has something to say speaks for the detector. None of them can make it say nothing."""
+
+    def decorate(detector: Detector[Subject]) -> Detector[Subject]:
+        @wraps(detector)
+        def check(subject: Subject) -> Evidence | None:
+            if (seen := detector(subject)) is None:
+                return None
+            try:
+                return next(filter(None, (explainer(subject, seen) for explainer in explainers)), seen)
+            except Exception as error:
+                return seen.but(unexplained=repr(error))
+
+        return check
+
+    return decorate

@@ -1,22 +1,27 @@
-"""Walks a trace one update at a time, keeping only what the records leave out because it has not changed."""
+"""A run, read one update at a time, and which of its ranks holds which part of which tensor.
+
+Only what the records leave out, because it has not changed, is kept.
+"""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from msgspec import UNSET, structs
 
 from parity.compare.evidence import Who
 from parity.console import plural, some
-from parity.trace.format import unspan
+from parity.trace.format import Summary, unspan
 from parity.trace.reader import Part, Trace, damaged
 from parity.trace.schema import (
     UNCHANGED,
     End,
     Evaluation,
     Event,
-    Promise,
+    LoaderInfo,
+    Micro,
     RankRecord,
     Saved,
     Schedule,
@@ -32,9 +37,51 @@ NO_SCHEDULER = "no scheduler"
 _NO_START = Start(rank=0, world=1, framework="torch", setup={}, versions={})
 
 
-class Known(Tensor, kw_only=True):
+class ParamId(NamedTuple):
+    """A parameter or buffer of a run, on whichever ranks hold it."""
+
+    model: str
+    name: str
+    namesakes: int = 0
+    """How many of that name its rank had shown before it."""
+
+
+class TensorSpec(Tensor, kw_only=True):
+    """One rank's part of a tensor."""
+
+    id: ParamId
+    number: int
+    """What the records of that rank call it."""
     seen: int
     """How many updates had been made when it first showed."""
+
+    @property
+    def summary(self) -> Summary:
+        """Of its starting value."""
+        return int(self.digest, 16), self.sketch
+
+
+class ParallelLayout:
+    """A rank may hold any part of a model: all of it, a slice of each tensor, some layers or some experts."""
+
+    def __init__(self, tensor_parallel: bool) -> None:
+        self.tensor_parallel = tensor_parallel
+        """Whether some ranks are meant to work on the same examples."""
+        self.sharded = False
+        """Whether any rank holds only a slice of a tensor."""
+        self.parts: dict[ParamId, dict[int, TensorSpec]] = {}
+        """For each tensor: the ranks that hold any of it."""
+        self._first_shown: dict[int, list[tuple[str, str]]] = {}
+
+    def add(self, rank: int, tensor: TensorSpec) -> None:
+        self.parts.setdefault(tensor.id, {})[rank] = tensor
+        self.sharded = self.sharded or bool(tensor.shard)
+        self._first_shown.setdefault(rank, []).extend([] if tensor.seen else [(tensor.name, tensor.layout)])
+
+    @property
+    def split(self) -> bool:
+        """Whether ranks begin with other layers, as in a pipeline."""
+        return len(set(map(tuple, self._first_shown.values()))) > 1
 
 
 @dataclass
@@ -72,7 +119,9 @@ class Optimizer:
 
 class Rank:
     def __init__(self, number: int, part: Part[RankRecord], label: str, limit: int | None, after: int) -> None:
-        self._limit, self._after, self.cut = limit, after, False
+        self._limit, self._after = limit, after
+        self.cut = False
+        """Whether it has reached the limit of this reading."""
         self.number, self._part, self._records = number, part, iter(part)
         start = next(self._records, _NO_START)
         if not isinstance(start, Start):
@@ -87,16 +136,16 @@ class Rank:
         self.updates = after
         self.trainings = [after + 1]
         """The first update of each, where one process trains several models in turn."""
-        self.tensors: list[Known] = []
+        self.tensors: list[TensorSpec] = []
         self.optimizer = Optimizer()
         """The one that made the current update."""
         self.trained: set[int] = set()
-        self.sharded = False
         self._models: set[str] = set()
+        self._names: Counter[tuple[str, str]] = Counter()
         self.seeds: list[Seed] = []
         self.own: frozenset[str] = frozenset()
         self.scaler: dict[str, Value] = {}
-        self.passes: dict[str, Promise] = {}
+        self.passes: dict[str, LoaderInfo] = {}
         """The latest passes over loaders that fed training."""
         self.optimizers: dict[int, Optimizer] = {}
 
@@ -123,9 +172,8 @@ class Rank:
                 self.saves.append(record)
                 continue
             known = len(self.tensors)
-            self.tensors += [Known(**structs.asdict(tensor), seen=self.updates) for tensor in record.tensors]
-            self.sharded = self.sharded or any(tensor.shard for tensor in record.tensors)
-            self._models.update(tensor.model for tensor in record.tensors)
+            for tensor in record.tensors:
+                self._add(tensor)
             if isinstance(record, End):
                 self.end = record
                 continue
@@ -139,13 +187,24 @@ class Rank:
             self._note_details(record)
             return
 
+    def _add(self, tensor: Tensor) -> None:
+        key = tensor.model, tensor.name
+        place: dict[str, Any] = {
+            "id": ParamId(*key, self._names[key]),
+            "number": len(self.tensors),
+            "seen": self.updates,
+        }
+        self.tensors.append(TensorSpec(**structs.asdict(tensor) | place))
+        self._names[key] += 1
+        self._models.add(tensor.model)
+
     def _note_details(self, update: Update) -> None:
         self.own, self.scaler = frozenset(update.detail.own or self.own), update.detail.scaler or self.scaler
         for batch in (batch for micro in update.micro for batch in micro.batches):
             if batch.detail and batch.detail.opens:
                 self.passes = dict([*self.passes.items(), (batch.source, batch.detail.opens)][-8:])
 
-    def loader(self) -> Promise | None:
+    def loader(self) -> LoaderInfo | None:
         """The one that feeds the current update."""
         return next((self.passes.get(batch.source) for micro in self.update.micro for batch in micro.batches), None)
 
@@ -157,6 +216,22 @@ class Rank:
                 self.trainings.append(self.updates)
             optimizer.training = len(self.trainings)
         del self.trainings[optimizer.training :]
+
+    @property
+    def went_on(self) -> bool:
+        """Whether it made more updates than this reading took."""
+        return self.cut and self.end is not None and self.end.updates + self._after > self.updates
+
+    def final_values(self) -> dict[int, Summary]:
+        """Ask once it has been read to its end."""
+        return self.end.weights.detail.summaries() if self.end and self.end.weights.detail else {}
+
+    def unchanged(self) -> set[int]:
+        """The tensors that end as they began."""
+        final = self.final_values()
+        return {
+            each.number for each in self.tensors if each.number in final and final[each.number][0] == each.summary[0]
+        }
 
     def name(self, number: int) -> str:
         tensor = self.tensors[number]
@@ -180,6 +255,7 @@ class Run:
         self.first = next(iter(self.ranks.values()), None)
         self.who = self.first.who if self.first else Who(self.label)
         self.setup = self.first.start.setup if self.first else {}
+        self.layout = ParallelLayout("tensor parallel" in self.setup)
         self.world = max((rank.start.world for rank in self.ranks.values()), default=0)
         self.active: list[Rank] = []
         """The ranks that have a current update."""
@@ -198,7 +274,10 @@ class Run:
         """Move every rank on to its next update. Returns whether any has one."""
         begins = self.updates == self.after
         for rank in self.ranks.values():
+            known = len(rank.tensors)
             rank.advance()
+            for tensor in rank.tensors[known:]:
+                self.layout.add(rank.number, tensor)
         if begins and not (self.early_evaluations or self.early_saves):
             self.early_evaluations = self.evaluations
             self.early_saves = [saved for rank in self.ranks.values() for saved in rank.saves]
@@ -214,16 +293,30 @@ class Run:
                 self.not_finite = update.update
         return bool(updates)
 
+    def read_to_the_end(self) -> "Run":
+        while self.advance():
+            pass
+        return self
+
+    def name(self, tensor: ParamId) -> str:
+        holders = self.layout.parts.get(tensor, {})
+        return next((self.ranks[rank].name(part.number) for rank, part in holders.items()), tensor.name)
+
+    def micro_batches(self) -> Iterator[Micro]:
+        """Of the current update, on all ranks."""
+        return (micro for rank in self.active for micro in rank.update.micro)
+
     def odd_rank(self, stages: list[Values]) -> tuple[Rank, Rank] | None:
         """Given a stage of each active rank: one whose copy of a tensor, or of a shard, differs from another's."""
         ranks = list(zip(self.active, stages, strict=True))
-        if not any(rank.sharded for rank in self.active):
+        if not self.layout.sharded:
             return next(((rank, self.active[0]) for rank, stage in ranks if stage.digest != stages[0].digest), None)
-        holders: dict[tuple[int, str], tuple[int, Rank]] = {}
+        holders: dict[tuple[ParamId, str], tuple[int, Rank]] = {}
         for rank, stage in ranks:
             for number, (digest, _) in stage.detail.summaries().items() if stage.detail else ():
-                if rank.tensors[number].shard or "tensor parallel" not in self.setup or stage is rank.update.weights:
-                    first = holders.setdefault((number, rank.tensors[number].shard), (digest, rank))
+                tensor = rank.tensors[number]
+                if tensor.shard or not self.layout.tensor_parallel or stage is rank.update.weights:
+                    first = holders.setdefault((tensor.id, tensor.shard), (digest, rank))
                     if first[0] != digest:
                         return rank, first[1]
         return None

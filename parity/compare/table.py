@@ -1,42 +1,33 @@
-"""The stages, in order. The engine, the report's grid and the manual's table all come from here."""
+"""The stages, in order. Every mode, the report's grid and the manual's table come from here.
+
+A portable baseline stores its tolerances by the names of the stages, so a stage is never renamed.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum, Flag, auto
+from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any
 
-from parity.compare.context import Context
-from parity.compare.evidence import Evidence
-from parity.compare.pairing.micro import MicroPair
-from parity.compare.pairing.pair import Pair
+from parity.compare.evidence import Detector
+from parity.compare.pairs import MicroPair, Pair
 from parity.compare.stages import (
     accumulation,
-    data,
-    dealt,
-    edits,
+    batches,
     evaluation,
     forward,
     gradients,
-    inference,
-    initial,
-    leftovers,
-    length,
     loss,
     metrics,
-    modes,
     optimizer,
-    overflow,
+    position,
     preparation,
     randomness,
     saved,
     schedule,
-    scored,
-    state,
-    steps,
-    topology,
-    trainable,
+    shape,
+    step_size,
+    weights,
 )
-from parity.compare.stages.resuming import position, stepping, streams, weights
 from parity.trace.schema import Micro
 
 
@@ -44,56 +35,27 @@ class When(Enum):
     START = "before training"
     UPDATE = "in each update"
     BETWEEN = "after each update"
-    INFERENCE = "with --inference"
     PARTED = "when one run ends"
     EXIT = "at exit"
 
 
 class On(Enum):
-    """What a check is given: the `Context`, or for each rank a `Pair`, or a `MicroPair` for each micro-batch."""
+    """What a check is given."""
 
-    RUNS = "whole runs"
-    RANK = "each rank"
-    MICRO = "each micro-batch"
-
-
-class Replay(Enum):
-    """How replay keeps a difference here from reaching the stages after it."""
-
-    NOTHING = ""
-    GIVEN = "B is given A's"
-    RESTORED = "B's is recorded, then replaced by A's"
-    ALONE = "judged as each run goes by itself"
-
-
-class By(Flag):
-    """The closeness that a stage goes with."""
-
-    BITS = auto()
-    """Exact, or the user's tolerance."""
-    FLOOR = auto()
-    ANY = BITS | FLOOR
-    JOIN = auto()
-    """Only where one run resumes the other. Once anything is found there, no other stage is judged."""
+    RUNS = "the `Context`"
+    RANK = "a `Pair` for each rank"
+    MICRO = "a `MicroPair` for each micro-batch"
+    WHOLE = "a `GlobalUpdate`"
 
 
 @dataclass(frozen=True)
-class Stage:
-    name: str
-    checks: tuple[Callable[[Any], Evidence | None], ...]
+class Checks:
+    """How one pairing judges a stage."""
+
+    detectors: tuple[Detector[Any], ...]
     """The first that objects, on any rank, speaks for the stage."""
-    reads: str
-    """The fields of the trace's records that it answers for."""
-    causes: tuple[str, ...] = ()
-    """The causes that belong here. A check may also name another stage's, when that explains what it sees."""
-    when: When = When.UPDATE
     on: On = On.RANK
-    replay: Replay = Replay.NOTHING
-    by: By = By.BITS
-    agrees: tuple[str, ...] = ()
-    """What a later finding may say is the same, once this stage is passed."""
-    grid: tuple[str, Callable[[Pair], bool]] | None = None
-    """Its row in the report's grid, and whether an update has other bits there."""
+    when: When = When.UPDATE
 
     # These matter when the engine goes on past the first cause.
     depends: tuple[str, ...] = ()
@@ -104,6 +66,33 @@ class Stage:
     """What the result then lists as not checked."""
     follows: tuple[str, ...] = ()
     """Once one of these causes is found, a difference here is its consequence for the rest of the run."""
+
+
+def check(*detectors: Detector[Any], **how: Any) -> Checks:
+    return Checks(detectors, **how)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One link in the chain of an update, with its checks for each way of pairing two runs."""
+
+    name: str
+    reads: str
+    """The fields of the trace's records that it answers for."""
+    plain: Checks | None = None
+    """Rank with rank."""
+    replayed: Checks | None = None
+    """In place of those, where the second run follows a tape."""
+    whole: Checks | None = None
+    """Global batch with global batch, if the plain ones will not do."""
+    resumed: Checks | None = None
+    """Where a resumed run takes up the whole one..."""
+    resharded: Checks | None = None
+    """...and where it does so on another layout."""
+    agrees: tuple[str, ...] = ()
+    """What a later finding may say is the same, once this stage is passed."""
+    grid: tuple[str, Callable[[Pair], bool]] | None = None
+    """Its row in the report's grid, and whether an update has other bits there."""
     by_epoch: bool = False
     """Whether epochs of other lengths make it differ."""
 
@@ -112,211 +101,186 @@ def _any_micro(differs: Callable[[Micro, Micro], bool]) -> Callable[[Pair], bool
     return lambda pair: any(map(differs, pair.a.update.micro, pair.b.update.micro))
 
 
-def _other_losses(pair: Pair) -> bool:
-    mine, theirs = ([micro.loss.digest for micro in side.update.micro] for side in pair.sides)
-    return mine != theirs
-
-
-def _whole(
-    name: str,
-    check: Callable[[Context], Evidence | None],
-    reads: str,
-    causes: tuple[str, ...] = (),
-    depends: tuple[str, ...] = (),
-    follows: tuple[str, ...] = (),
-) -> Stage:
-    """A stage of --equivalent, which takes each update whole."""
-    return Stage(name, (check,), reads, causes, on=On.RUNS, by=By.FLOOR, depends=depends, follows=follows)
-
-
-def _resumed(name: str, check: Callable[[Any], Evidence | None], reads: str, on: On = On.RANK) -> Stage:
-    return Stage(name, (check,), reads, on=on, by=By.JOIN, follows=("topology",))
-
-
 ANY_CAUSE = "any"
+"""For `follows`: every cause, and every allowed difference that reaches other stages."""
+ANY_FINDING = "found"
+OF_A_FORWARD_PASS = ("batches", "modes", "random state", "outputs")
+"""What cannot be said to agree where no call of a model was seen."""
+
 _INPUTS = ("batch", "edits", "mode", "precision")
 _FORWARD = (*_INPUTS, "random state", "model inputs", "forward")
-
-_DEALT = ("trained tensors", "dealing", "replicas", "given weights")
+_GIVEN = ("trained tensors", "batch", "averaging", "edits")
 _STEP_CAUSES = ("trainable", "accumulation", "learning-rate", "optimizer")
+_AT_START = check(on=On.RUNS, when=When.START)
+_AT_EXIT = check(on=On.RUNS, when=When.EXIT, follows=(ANY_CAUSE,))
 
-STAGES = (
-    Stage("fresh start", (leftovers.leftovers,), "leftovers", ("leftover-files",), When.START, On.RUNS, by=By.ANY),
-    Stage("ranks", (topology.world,), "rank world setup", ("topology",), When.START, On.RUNS),
-    Stage("shards", (topology.shards,), "tensors"),
-    _resumed("resumed weights", weights.restored, "tensors"),
-    _resumed("resumed copies", weights.copies, "tensors"),
-    _resumed("resumed state", stepping.state, "state"),
-    _resumed("resumed schedule", stepping.rate, "optimizer"),
-    _resumed("resumed settings", stepping.settings, "optimizer"),
-    _resumed("resumed loss scale", stepping.loss_scale, "loss"),
-    _resumed("resumed streams", streams.streams, "rng drawn", On.MICRO),
-    _resumed("resumed position", position.position, "batches", On.MICRO),
-    Stage("group", (topology.independent_processes,), "setup", replay=Replay.ALONE),
-    Stage("architecture", (initial.architecture, initial.not_another_draw), "tensors unlike", by=By.ANY),
+
+def _like(checks: Checks, *detectors: Detector[Any]) -> Checks:
+    return replace(checks, detectors=detectors)
+
+
+_TABLE = (
+    Stage("fresh start", "leftovers", _like(_AT_START, shape.leftovers)),
+    Stage("ranks", "rank world setup", _like(_AT_START, shape.world)),
+    Stage("shards", "tensors", check(shape.shards)),
+    Stage("group", "setup", check(shape.independent_processes), replayed=check()),
+    Stage("architecture", "tensors unlike", check(weights.architecture, weights.not_another_draw)),
     Stage(
         "starting weights",
-        (initial.starting_values,),
         "tensors",
-        ("initial-weights",),
-        replay=Replay.GIVEN,
+        check(weights.starting_values),
+        resumed=check(weights.restored),
+        resharded=_like(_AT_START, weights.restored_on_another_layout),
         agrees=("weights",),
     ),
-    Stage("trained tensors", (trainable.trainable,), "optimizer", ("trainable",), by=By.ANY),
-    Stage("window", (accumulation.window,), "micro", ("accumulation",), by_epoch=True),
-    Stage("preparation", (preparation.substitution, preparation.preparation), "batches swapped", on=On.MICRO),
+    Stage("copies", "tensors", resumed=check(weights.restored_copies)),
+    Stage("trained tensors", "optimizer", check(weights.trainable)),
+    Stage("window", "micro", check(accumulation.window), by_epoch=True),
+    Stage(
+        "preparation", "batches swapped", replayed=check(preparation.substitution, preparation.preparation, on=On.MICRO)
+    ),
     Stage(
         "batch",
-        (data.batch,),
         "batches inputs",
-        ("data-order", "data-content"),
-        on=On.MICRO,
-        replay=Replay.GIVEN,
+        check(batches.batch, on=On.MICRO),
+        whole=check(preparation.resharding, on=On.WHOLE),
+        resumed=check(position.position, on=On.MICRO),
+        resharded=_like(_AT_START, position.position_on_another_layout),
         agrees=("batches",),
-        grid=("batch", _any_micro(data.other_bits)),
+        grid=("batch", _any_micro(batches.other_bits)),
     ),
-    Stage("edits", (edits.between_updates,), "edited", on=On.MICRO),
     Stage(
-        "mode", (modes.train_mode,), "modes", ("train-mode",), on=On.MICRO, grid=("mode", _any_micro(modes.other_bits))
+        "edits", "edited", check(weights.edits, on=On.MICRO), whole=check(weights.edits_of_given_weights, on=On.WHOLE)
     ),
-    Stage("precision", (modes.precision,), "autocast", ("precision",), on=On.MICRO, agrees=("modes",)),
+    Stage("mode", "modes", check(forward.train_mode, on=On.MICRO), grid=("mode", _any_micro(forward.other_modes))),
+    Stage(
+        "precision",
+        "autocast",
+        check(forward.precision, on=On.MICRO),
+        resumed=check(loss.restored_scale),
+        agrees=("modes",),
+    ),
     Stage(
         "random state",
-        (randomness.random_state,),
         "seeds drawn rng",
-        ("rng",),
-        on=On.MICRO,
-        replay=Replay.GIVEN,
+        check(randomness.random_state, on=On.MICRO, depends=_INPUTS),
+        resumed=check(randomness.restored, on=On.MICRO),
         agrees=("random state",),
         grid=("random state", _any_micro(lambda a, b: a.rng != b.rng)),
-        depends=_INPUTS,
     ),
-    Stage("model inputs", (data.model_inputs,), "inputs chain", on=On.MICRO, depends=("random state",)),
+    Stage("model inputs", "inputs chain", check(batches.model_inputs, on=On.MICRO, depends=("random state",))),
     Stage(
         "forward",
-        (forward.outputs,),
         "calls outputs last lasts sketch",
-        ("forward",),
-        on=On.MICRO,
-        replay=Replay.RESTORED,
+        check(
+            forward.outputs,
+            on=On.MICRO,
+            depends=_FORWARD[:-1],
+            unchecked="the model's own code, at updates where its inputs, modes or precision differ",
+        ),
+        whole=check(forward.whole_outputs, on=On.WHOLE, depends=_GIVEN),
         grid=("forward", _any_micro(lambda a, b: a.last != b.last)),
-        depends=_FORWARD[:-1],
-        unchecked="the model's own code, at updates where its inputs, modes or precision differ",
     ),
     Stage(
         "loss",
-        (loss.loss,),
         "loss outputs_restored",
-        ("loss",),
-        on=On.MICRO,
+        check(loss.scale, loss.loss, on=On.MICRO, depends=("window", *_FORWARD), unless=loss.given_the_same_outputs),
+        whole=check(loss.whole_loss, on=On.WHOLE, depends=(*_GIVEN, "forward")),
         agrees=("outputs", "losses"),
-        grid=("loss", _other_losses),
-        depends=("window", *_FORWARD),
-        unless=loss.given_the_same_outputs,
+        grid=("loss", lambda pair: not pair.same_losses),
     ),
-    Stage("later micro-batches", (overflow.past_the_limit,), "later", depends=("window", *_FORWARD, "loss")),
-    Stage("zeroing", (accumulation.zeroing,), "kept"),
-    Stage("averaging", (gradients.averaging,), "gradients", ("gradient-sync",), replay=Replay.ALONE),
+    Stage("later micro-batches", "later", check(accumulation.past_the_limit, depends=("window", *_FORWARD, "loss"))),
+    Stage("zeroing", "kept", check(accumulation.zeroing)),
+    Stage(
+        "averaging",
+        "gradients",
+        check(gradients.averaging),
+        replayed=check(),
+        whole=check(gradients.whole_averaging, on=On.WHOLE),
+    ),
     Stage(
         "backward",
-        (gradients.backward,),
         "gradients raw",
-        ("gradient",),
-        replay=Replay.RESTORED,
+        check(
+            gradients.backward,
+            depends=("window", *_FORWARD, "loss", "later micro-batches", "zeroing"),
+            unchecked="the backward pass, at updates where an earlier stage differs",
+            follows=("gradient-sync",),
+        ),
+        whole=check(
+            accumulation.whole_zeroing,
+            gradients.whole_backward,
+            on=On.WHOLE,
+            depends=(*_GIVEN, "forward", "loss"),
+            follows=("forward", "loss"),
+        ),
         grid=("gradients", lambda pair: not pair.same_gradients),
-        depends=("window", *_FORWARD, "loss", "later micro-batches", "zeroing"),
-        unchecked="the backward pass, at updates where an earlier stage differs",
-        follows=("gradient-sync",),
     ),
     Stage(
         "clipping",
-        (gradients.clipping,),
         "gradients raw_restored",
-        ("clipping",),
-        replay=Replay.RESTORED,
+        replayed=check(gradients.clipping, depends=("trained tensors",)),
+        whole=check(gradients.whole_clipping, on=On.WHOLE, depends=("trained tensors", "averaging")),
         agrees=("gradients",),
-        depends=("trained tensors",),
     ),
-    _whole("dealing", dealt.dealing, "batches swapped"),
-    _whole("dropout", dealt.dropout, "modes", ("dropout",)),
-    _whole("replicas", dealt.replicas, "gradients"),
-    _whole("given weights", scored.given_weights, "edited"),
-    _whole("scored forward", scored.forward, "outputs", depends=_DEALT),
-    _whole("scored loss", scored.loss, "loss", depends=(*_DEALT, "scored forward")),
-    _whole(
-        "scored backward",
-        scored.backward,
-        "gradients kept",
-        depends=(*_DEALT, "scored forward", "scored loss"),
-        follows=("forward", "loss"),
-    ),
-    _whole("scored clipping", scored.clipping, "gradients", depends=("trained tensors", "replicas")),
+    Stage("dropout", "modes", whole=check(randomness.dropout, on=On.WHOLE)),
     Stage(
         "learning rate",
-        (schedule.learning_rate,),
         "optimizer",
-        ("learning-rate",),
+        check(schedule.learning_rate),
+        resumed=check(schedule.restored),
         grid=("learning rate", lambda pair: set(pair.a.optimizer.lr) != set(pair.b.optimizer.lr)),
-        by=By.ANY,
         by_epoch=True,
     ),
-    Stage("settings", (optimizer.settings,), "optimizer", ("optimizer",), by=By.ANY),
-    Stage("optimizer state", (state.before_the_step,), "state", ("optimizer-state",), follows=_STEP_CAUSES),
+    Stage("settings", "optimizer", check(optimizer.settings), resumed=check(optimizer.restored_settings)),
+    Stage(
+        "optimizer state",
+        "state",
+        check(optimizer.state, follows=_STEP_CAUSES),
+        resumed=check(optimizer.restored_state),
+        resharded=_like(_AT_START, optimizer.restored_state_on_another_layout),
+    ),
     Stage(
         "step",
-        (optimizer.weights, steps.step),
         "weights skipped unusual",
-        replay=Replay.RESTORED,
+        check(
+            optimizer.step,
+            step_size.step_size,
+            depends=("trained tensors", "learning rate"),
+            follows=("optimizer-state",),
+        ),
+        whole=check(optimizer.whole_step, on=On.WHOLE, depends=("trained tensors", "learning rate", "edits")),
         grid=("weights", lambda pair: pair.a.update.weights.digest != pair.b.update.weights.digest),
-        depends=("trained tensors", "learning rate"),
-        follows=("optimizer-state",),
     ),
     Stage(
         "buffers",
-        (forward.buffers,),
         "buffers",
-        replay=Replay.RESTORED,
-        follows=(*evaluation.FORWARD_CAUSES, "accumulation"),
+        check(forward.buffers, follows=(*evaluation.FORWARD_CAUSES, "accumulation")),
+        whole=check(forward.buffers, on=On.WHOLE, follows=(*evaluation.FORWARD_CAUSES, "data-order")),
     ),
-    _whole(
-        "scored step", scored.step, "weights skipped", depends=("trained tensors", "learning rate", "given weights")
-    ),
-    _whole("scored buffers", scored.buffers, "buffers", follows=(*evaluation.FORWARD_CAUSES, "data-order")),
+    Stage("finite", "weights loss", check(shape.finite)),
     Stage(
-        "evaluation", (evaluation.evaluation,), "evaluation", ("evaluation", "weight-average"), When.BETWEEN, On.RUNS
+        "evaluation",
+        "evaluation",
+        check(evaluation.evaluation, on=On.RUNS, when=When.BETWEEN),
+        replayed=check(evaluation.replayed_evaluation, on=On.RUNS, when=When.BETWEEN),
     ),
-    Stage(
-        "saved files",
-        (saved.at_the_same_update,),
-        "saved",
-        ("saved-weights",),
-        When.BETWEEN,
-        On.RUNS,
-        follows=(ANY_CAUSE,),
-    ),
-    Stage("predictions", (inference.inference,), "evaluation", when=When.INFERENCE),
-    Stage("length", (length.run_length,), "update", ("run-length",), When.PARTED, On.RUNS, by=By.ANY),
+    Stage("saved files", "saved", check(saved.at_the_same_update, on=On.RUNS, when=When.BETWEEN, follows=(ANY_CAUSE,))),
+    Stage("length", "update", check(shape.length, on=On.RUNS, when=When.PARTED)),
+    Stage("predictions", "evaluation", check(evaluation.inference, when=When.EXIT)),
     Stage(
         "final state",
-        (edits.at_exit, state.at_exit, overflow.unused_passes),
         "end",
-        when=When.EXIT,
-        follows=(ANY_CAUSE,),
+        check(
+            weights.at_exit, optimizer.state_at_exit, accumulation.unused_passes, when=When.EXIT, follows=(ANY_CAUSE,)
+        ),
     ),
     Stage(
         "the rest",
-        (evaluation.before_training, evaluation.on_other_threads, saved.left_behind),
         "evaluation saved end",
-        when=When.EXIT,
-        on=On.RUNS,
-        follows=(ANY_CAUSE,),
+        _like(_AT_EXIT, evaluation.before_training, evaluation.on_other_threads, saved.left_behind),
     ),
-    Stage("metrics", (metrics.metrics,), "metrics", when=When.EXIT, on=On.RUNS, follows=(ANY_CAUSE,)),
+    Stage("metrics", "metrics", _like(_AT_EXIT, metrics.metrics)),
 )
-GRID = dict(stage.grid for stage in STAGES if stage.grid)
-
-
-def agreed_before(cause: str) -> list[str]:
-    """What is known to be the same in an update whose first difference has this cause."""
-    place = next(place for place, stage in enumerate(STAGES) if cause in stage.causes)
-    return [word for stage in STAGES[:place] for word in stage.agrees]
+STAGES = {stage.name: stage for stage in _TABLE}
+GRID = dict(stage.grid for stage in _TABLE if stage.grid)

@@ -1,63 +1,48 @@
-"""Turns a comparison into the result that users get: the verdict, and the evidence in words, with advice."""
+"""Turns an outcome into the result that users get: the verdict, and the evidence in words, with its fixes."""
 
 import shlex
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from typing import Any
 
-from parity.compare.comparison import PASSES, Comparison, Verdict, judge
-from parity.compare.context import Context, differences
-from parity.compare.evidence import Found
+from parity.compare import causes
+from parity.compare.evidence import Evidence
+from parity.compare.outcome import Excused, NotCovered, Note, Outcome, Warned, unexplained
 from parity.compare.runs import Run
-from parity.compare.table import agreed_before
-from parity.console import plural
-from parity.report import coverage
-from parity.report.advice import advise
-from parity.report.result import About, Allowed, Finding, Result
+from parity.report.result import About, Allowed, Coverage, Finding, Result
 
 Keys = tuple[str, str]
 
 
-def _agreed(found: Found, first_cause: bool) -> str:
-    """What is known to be the same before a finding. With several causes, that is known of none."""
-    cause, before = found.evidence.cause, found.update - 1
-    if not found.update or cause == "leftover-files":
-        return ""
-    if found.evidence.after_training and cause != "nondeterminism" and not found.resumed:
-        return "Every update agrees."
-    if not first_cause or cause == "nondeterminism" or not found.evidence.vouches:
-        return ""
-    if cause in ("evaluation", "saved-weights"):
-        return f"Training agrees for {plural(found.update, 'update')}."
-    if stages := [] if cause == "run-length" else agreed_before(cause):
-        listed = f"{', '.join(stages[:-1])} and {stages[-1]}" if len(stages) > 1 else stages[0]
-        return f"{listed.capitalize()} agree up to here."
-    if not before:
-        return ""
-    return f"{'Training' if cause == 'run-length' else 'Everything'} agrees for {plural(before, 'update')}."
+def _worded(words: Callable[[Evidence], str], seen: Evidence) -> str:
+    try:
+        return words(seen)
+    except Exception as error:  # A sentence that cannot be made must not hide the verdict.
+        return unexplained(repr(error))
 
 
-def _finding(found: Found, agreed: str = "", side: str | None = None) -> Finding:
-    evidence = found.evidence
+def _finding(seen: Evidence, side: str | None = None) -> Finding:
+    operation = seen.explanations.get("operation")
     return Finding(
-        found.cause,
-        found.text(),
-        advise(found),
-        found.update,
-        found.rank,
-        found.ranks,
-        found.subject,
-        values=list(map(list, found.rows)),
-        agreed=agreed,
-        alternatives=[evidence.cause] if found.setup_explains else evidence.alternatives,
-        where=found.where,
-        distance=evidence.distance,
+        seen.cause,
+        _worded(causes.text, seen),
+        _worded(causes.fix, seen),
+        seen.update,
+        seen.rank,
+        list(seen.ranks),
+        seen.shown_subject,
+        values=list(map(list, seen.shown_rows)),
+        agreed=seen.agreed,
+        alternatives=list(seen.alternatives),
+        where=seen.shown_where,
+        distance=seen.distance,
         side=side,
-        lines=found.operation.lines if found.operation else [],
+        lines=list(operation.lines) if operation else [],
     )
 
 
-def warning(found: Found) -> Finding:
-    return _finding(found, side=found.sides[0].label)
+def warning(seen: Evidence) -> Finding:
+    return _finding(seen, side=seen.sides[0].label)
 
 
 def describe(run: Run) -> dict[str, Any]:
@@ -79,88 +64,50 @@ def describe(run: Run) -> dict[str, Any]:
     }
 
 
-def _notes(comparison: Comparison, verdict: Verdict) -> list[str]:
-    context, passed = comparison.context, verdict in PASSES
-    notes = list(context.notes.values()) if passed else []
-    for run in context.runs:
-        notes += [f"{run.label}: {note}" for note in run.trace.manifest.notes]
-        if run.halted:
-            why = "after it had diverged. --keep-going lets it finish" if verdict == "diverged" else "early"
-            notes.append(f"{run.label} was ended {why}.")
-        if run.trace.idle and run.ranks:
-            notes.append(coverage.idle_note(run))
-    if passed and any(run.stopped for run in context.runs) and not context.alignment:
-        notes.append(coverage.stop_note(context))
-    if (
-        not context.update
-        and not context.inference
-        and all(run.trace.idle for run in context.runs)
-        and context.both_current
-    ):
-        notes.append("If the scripts only predict, compare them with --inference.")
-    if passed and (setup := " and ".join(context.setup_differences())):
-        harmless = ", which changed no bit" if verdict == "identical" else ""
-        notes.append(f"The runs differ in {setup}{harmless}.")
-    if verdict == "close" and context.needed and context.both_current:
-        (update, stage), distance = max(context.needed.items(), key=lambda item: item[1])
-        beyond = " beyond --atol" if context.closeness.atol else ""
-        notes.append(
-            f"The largest gap{beyond} is {distance:.2g} of the size, at update {update}, in the stage '{stage}'."
-        )
-    used = {allowance for allowance, *_ in context.allowed}
-    notes += [f"--allow {each} was not needed." for each in context.allowances if passed and each not in used]
-    return notes + comparison.remarks
-
-
-def _updates_agreed(comparison: Comparison) -> int | None:
-    runs = comparison.context.runs
+def _updates_agreed(outcome: Outcome) -> int | None:
+    runs = outcome.runs
     if any(run.blind_spots() or run.trace.manifest.leftovers or len(run.ranks) < run.world for run in runs):
         return None
-    made = (
-        min((rank.updates for run in runs for rank in run.ranks.values()), default=0)
-        if all(r.ranks for r in runs)
-        else 0
-    )
-    return min([made, *(found.update - 1 for found in comparison.findings)])
+    made = [min((rank.updates for rank in run.ranks.values()), default=0) for run in runs]
+    return min([*made, *(each.update - 1 for each in outcome.findings)])
 
 
-def _about(context: Context) -> About:
-    found = [Allowed(str(key[0]), each.cause, each.update, each.text()) for key, each in context.allowed.items()]
-    joined = context.join.update if context.join and context.join.exact else None
-    gap = max(context.needed.values(), default=None) if context.both_current and not context.findings else None
-    return About(allowed=found if context.allowances else None, resumed_after=joined, largest_gap=gap)
+def _about(outcome: Outcome, about: About) -> About:
+    excused = ((each.allowance, each.evidence) for each in outcome.events(Excused))
+    allowed = [Allowed(str(by), seen.cause, seen.update, _worded(causes.text, seen)) for by, seen in excused]
+    gap = None if outcome.format_1 or outcome.found else max(outcome.tolerated.values(), default=None)
+    about = replace(about, resumed_after=outcome.resumed_after, largest_gap=gap)
+    return replace(about, allowed=allowed) if outcome.allowances else about
 
 
-def conclude(comparison: Comparison, keys: Keys = ("a", "b")) -> Result:
-    """`keys` name the sides in the JSON."""
-    context, (verdict, reason) = comparison.context, judge(comparison)
-    runs = dict(zip(keys, context.runs, strict=True))
-    sides = {key: describe(run) for key, run in runs.items()}
-    for key, seconds in zip(keys, comparison.seconds or (), strict=False):
-        sides[key]["seconds"] = round(seconds, 1) or None
-    crashed = [run.label for run in context.runs if run.trace.manifest.status == "failed" and not run.cut]
+def _coverage(outcome: Outcome) -> Coverage:
+    covered, unseen = outcome.covered, sorted(outcome.events(NotCovered), key=lambda each: each.reach)
+    counts = covered.updates, covered.tensors, covered.examples, len(covered.files), len(covered.metrics)
+    return Coverage(*counts, [each.what for each in unseen])
+
+
+def conclude(outcome: Outcome, keys: Keys = ("a", "b"), about: About | None = None) -> Result:
+    """`keys` name the sides in the JSON, and `about` has what only the caller knows."""
+    runs, verdict = dict(zip(keys, outcome.runs, strict=True)), outcome.verdict
+    digests = dict(zip(keys, outcome.final_digests, strict=True))
+    notes = [note for note in outcome.events(Note) if verdict in note.verdicts]
+    crashed = [run.label for run in outcome.runs if run.trace.manifest.status == "failed" and not run.cut]
     return Result(
         verdict,
-        updates=context.update,
-        ranks=max(len(run.ranks) for run in context.runs),
-        findings=[
-            _finding(found, _agreed(found, not (context.alignment or context.floor or context.join or context.allowed)))
-            for found in comparison.findings
-        ],
-        reason=reason,
+        updates=outcome.updates,
+        ranks=max(len(run.ranks) for run in outcome.runs),
+        findings=list(map(_finding, outcome.findings)),
+        reason=outcome.reason,
         metrics={key: run.last_metrics() for key, run in runs.items()},
-        warnings=list(map(warning, comparison.warnings)),
-        notes=_notes(comparison, verdict),
-        sides=sides,
-        differences={
-            "versions": differences(*(run.versions for run in context.runs)),
-            "setup": context.setup_differences(),
-        },
-        tensors=list(map(asdict, comparison.furthest)),
-        curves=comparison.curves,
+        warnings=[warning(each.evidence) for each in outcome.events(Warned)],
+        notes=[note.text for note in notes],
+        sides={key: describe(run) | {"weights": digests[key]} for key, run in runs.items()},
+        differences={"versions": outcome.version_differences(), "setup": outcome.setup_differences()},
+        tensors=[] if outcome.obstacle else list(map(asdict, outcome.furthest)),
+        curves=outcome.curves,
         crashed=crashed,
-        updates_agreed=_updates_agreed(comparison) if crashed else None,
-        coverage=coverage.of(context) if comparison.passed else None,
-        about=_about(context),
-        restated=coverage.restated(context) if comparison.passed else [],
+        updates_agreed=_updates_agreed(outcome) if crashed else None,
+        coverage=_coverage(outcome) if outcome.passed else None,
+        about=_about(outcome, about or About()),
+        restated=[note.text for note in notes if note.restates and outcome.passed],
     )

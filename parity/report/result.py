@@ -3,10 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from parity.compare.alignment import Neutralised
-from parity.compare.comparison import PASSES, Verdict
 from parity.compare.curves import Point
 from parity.compare.evidence import SourceLine
+from parity.compare.outcome import PASSES, Neutralised, Verdict
 
 _NOT_IN_JSON = ("extra", "curves", "about", "restated")
 EXIT_STATUS: dict[Verdict, int] = {"identical": 0, "close": 0, "equivalent": 0, "diverged": 1, "inconclusive": 3}
@@ -72,14 +71,14 @@ class Allowed:
 
 @dataclass(frozen=True)
 class Sharpness:
-    """What --equivalent measured. A score is a tensor's gap over its floor."""
+    """What --equivalent measured. A score is a tensor's gap over its noise floor."""
 
     score_limit: float
     highest_score: float | None
     smallest_fault: float | None
     """The share of a gradient that a fault must have to be caught for sure, in the median update..."""
     smallest_fault_at_worst: float | None
-    """...and in the bluntest."""
+    """...and in the least sensitive."""
     scores_by_update: list[tuple[int, float]]
     scores_by_layer: list[tuple[str, float]]
     equivalent: bool = True

@@ -148,7 +148,7 @@ class Field(Strict, array_like=True):
     digest: Digest
 
 
-class Promise(Strict):
+class LoaderInfo(Strict):
     """What a loader's settings say of a pass over it."""
 
     where: str | None
@@ -170,7 +170,7 @@ class BatchDetail(Strict):
     """Under replay: each example's digest in each field that has one integer for it."""
     ignored: dict[str, int] = {}
     """By field: how many of its values are -100."""
-    opens: Promise | None = None
+    opens: LoaderInfo | None = None
     """In a pass's first batch..."""
     spreads: dict[str, tuple[float, float]] = {}
     """...with each field's mean and standard deviation."""
@@ -298,6 +298,10 @@ class Micro(Strict):
 
     def input_fields(self) -> list[Field]:
         return self.batches[0].fields if isinstance(self.inputs, str) else self.inputs
+
+    def identity(self) -> list[object]:
+        """The same for the same examples, whatever is done to them at random: their indices, or else their content."""
+        return [batch.indices or batch.fields for batch in self.batches] or [*self.input_fields()]
 
     def example_digests(self) -> list[int]:
         """Empty where the trace has only its summary level."""

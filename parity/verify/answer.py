@@ -1,31 +1,27 @@
-"""A comparison that is still open to more evidence, and what to make of several."""
+"""An outcome that is still open to more evidence, and what to make of several."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from parity.compare.closeness import LAST_BITS
-from parity.compare.comparison import Comparison
+from parity.compare.causes import CAUSES
+from parity.compare.outcome import Outcome
+from parity.compare.sketches import LAST_BITS
 from parity.report.conclusion import Keys, conclude
 from parity.report.result import About, Cell, Finding, Result
 
-LUCK = ("initial-weights", "data-order", "rng")
-"""Causes that an unseeded script would show against itself."""
 _WORST_FIRST = ("inconclusive", "diverged", "equivalent", "close", "identical")
 
 
 @dataclass
 class Answer:
-    comparison: Comparison
+    outcome: Outcome
     about: About = field(default_factory=About)
+    seconds: tuple[float, float] | None = None
 
     def result(self, keys: Keys = ("a", "b")) -> Result:
-        result = conclude(self.comparison, keys)
-        own = result.about
-        result.about = replace(
-            self.about, allowed=own.allowed, resumed_after=own.resumed_after, largest_gap=own.largest_gap
-        )
-        if result.coverage and self.about.replayed:
-            result.coverage.not_covered[:0] = self.about.replayed.unchecked
+        result = conclude(self.outcome, keys, self.about)
+        for side, seconds in zip(result.sides.values(), self.seconds or (), strict=False):
+            side["seconds"] = round(seconds, 1) or None
         return result
 
 
@@ -41,10 +37,11 @@ def suggest(result: Result) -> Result:
             "If the runs are meant to differ in layout, precision or kernels, run again with --equivalent: "
             "it asks whether they are still the same training."
         )
-    by_luck = any(f.cause in LUCK or (f.cause == "nondeterminism" and f.subject in LUCK) for f in result.findings)
-    if by_luck and not (result.about.replayed and result.about.replayed.replay):
+    causes = (each.subject if each.cause == "nondeterminism" else each.cause for each in result.findings)
+    by_seed = any(CAUSES[cause].seed_dependent for cause in causes if cause in CAUSES)
+    if by_seed and not (result.about.replayed and result.about.replayed.replay):
         result.notes.append(
-            "If this is only luck, run again with --replay: it takes luck out, and lists every other difference."
+            "If only the seeds differ, run again with --replay: it takes them out, and lists every other difference."
         )
     return result
 

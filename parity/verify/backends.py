@@ -2,7 +2,7 @@
 
 from parity.record.config import RecordConfig
 from parity.report.result import Result
-from parity.verify.duel import judge
+from parity.verify.reference import judge
 from parity.verify.runner import Recorded, Runner
 from parity.workload_command import BACKENDS, Training
 

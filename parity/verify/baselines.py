@@ -5,13 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from parity.compare.closeness import Envelope
-from parity.compare.comparison import Comparison
-from parity.compare.context import differences
+from parity.compare import modes
+from parity.compare.comparators import Envelope
 from parity.compare.engine import compare
-from parity.compare.pairing.ranks import RankWithRank
+from parity.compare.outcome import NotCovered, Outcome
 from parity.compare.warnings import inspect
-from parity.console import plural, short, some
+from parity.console import plural, short
 from parity.errors import UsageError
 from parity.launch.sides import command_side
 from parity.report.conclusion import conclude
@@ -22,8 +21,8 @@ from parity.trace.format import FORMAT, VERSION
 from parity.trace.reader import Trace, open_baseline
 from parity.verify.answer import Answer, worst_of
 from parity.verify.backends import record_backends
-from parity.verify.duel import judge
-from parity.verify.rounding import NUDGES, measure_envelope
+from parity.verify.reference import judge
+from parity.verify.rounding import PERTURBATIONS, measure_envelope
 from parity.verify.rules import Rules
 from parity.verify.runner import Recorded, Runner
 from parity.verify.targets import Target
@@ -94,61 +93,57 @@ def _record(runner: Runner, target: Target, like: Trace | None = None) -> list[R
     return record_backends(runner, target.training, halt=False, config=replace(runner.rules.config, scheme=scheme))
 
 
-def _record_nudged(runner: Runner, target: Target, nudge: int) -> list[Recorded]:
-    purpose = f" on slightly moved weights, {nudge + 1} of {NUDGES}"
+def _record_perturbed(runner: Runner, target: Target, seed: int) -> list[Recorded]:
+    purpose = f" on slightly moved weights, {seed + 1} of {PERTURBATIONS}"
     if target.command:
-        config = replace(runner.config, perturb_start=nudge, rerun=True)
-        return [runner.record(f"nudged-{nudge + 1}", command_side(target.command), config, purpose=purpose)]
+        config = replace(runner.config, perturb_start=seed, rerun=True)
+        return [runner.record(f"perturbed-{seed + 1}", command_side(target.command), config, purpose=purpose)]
     assert target.training
-    config = replace(runner.rules.config, perturb_start=nudge)
-    return record_backends(runner, target.training, False, config, f"-nudged-{nudge + 1}", purpose)
+    config = replace(runner.rules.config, perturb_start=seed)
+    return record_backends(runner, target.training, False, config, f"-perturbed-{seed + 1}", purpose)
 
 
 def _with_envelopes(runner: Runner, target: Target, firsts: list[Recorded]) -> tuple[list[Trace], list[str]]:
     """The traces, and why one of them cannot be made portable."""
     traces = [first.trace for first in firsts]
-    if strays := [name for first in firsts for name in first.strays]:
-        return traces, [f"--portable runs it again, and Parity could not undo a change to {some(strays)}."]
-    nudged = [[each.trace for each in _record_nudged(runner, target, nudge)] for nudge in range(NUDGES)]
+    perturbed = [[each.trace for each in _record_perturbed(runner, target, seed)] for seed in range(PERTURBATIONS)]
     write_baseline(traces, summary := runner.out / "summary.jsonl")
-    measured = list(map(measure_envelope, open_baseline(summary), map(list, zip(*nudged, strict=True))))
+    measured = list(map(measure_envelope, open_baseline(summary), map(list, zip(*perturbed, strict=True))))
     summary.unlink()
     problems = [f"Not even its first update is portable. {why}" for envelope, why in measured if not envelope.updates]
     return [trace.amended(envelope=each.stages) for trace, (each, _) in zip(traces, measured, strict=True)], problems
 
 
-def _on_other_hardware(runner: Runner, past: Trace, now: Trace) -> Answer | None:
+def _on_other_hardware(runner: Runner, past: Trace, now: Trace, limit: int | None) -> Answer | None:
     """None unless the baseline is portable, and has to be."""
     envelope, rules = Envelope(past.manifest.envelope), runner.rules
     if not envelope.updates or rules.tolerance:
         return None
     exact = compare(past, now, allowances=rules.replay.allowances)
-    if exact.verdict != "diverged" or _HARDWARE.isdisjoint(exact.context.setup_differences()):
+    if exact.verdict != "diverged" or _HARDWARE.isdisjoint(exact.setup_differences()):
         return None
-    made, reach = exact.context.runs[0].updates, min(envelope.updates, rules.max_steps or envelope.updates)
-    pairing = RankWithRank(limit=reach if reach < made else None)
-    comparison = compare(past, now, envelope, pairing, allowances=rules.replay.allowances)
-    comparison.remarks.append(
+    made, reach = exact.runs[0].updates, min(envelope.updates, rules.max_steps or envelope.updates)
+    outcome = compare(past, now, modes.plain(envelope, reach if reach < made else None), allowances=exact.allowances)
+    if outcome.passed:  # Past the envelope the numbers may be anything, but the run must still be sound and whole.
+        for seen in compare(past, now, modes.beyond_rounding(limit), allowances=exact.allowances).findings:
+            outcome.add(seen.but(agreed=""))
+    outcome.note(
         f"This is other hardware than the baseline's, so {reach} of its {plural(made, 'update')} were held to its "
-        f"envelope, which is at most {envelope.at(reach).rtol:g} wide."
+        f"envelope, which is at most {envelope.for_inputs(reach).rtol:g} wide."
     )
-    return Answer(comparison, About(portable_updates=reach))
+    return Answer(outcome, About(portable_updates=reach))
 
 
 def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
     results = {}
     runner.commands.append(stored[0].manifest.command)
     shorter = runner.rules.max_steps not in (None, _limit(stored[0])) and not runner.rules.starts.finish
+    limit = runner.rules.max_steps if shorter else None
     for past, now in zip(stored, _record(runner, target, stored[0]), strict=True):
         label = "baseline" if target.command else f"{now.name} baseline"
         past = past.amended(label=label)
-        answer = _on_other_hardware(runner, past, now.trace) or judge(
-            runner,
-            Recorded(label, past),
-            now,
-            same_script=True,
-            limit=runner.rules.max_steps if shorter else None,
-        )
+        answer = _on_other_hardware(runner, past, now.trace, limit)
+        answer = answer or judge(runner, Recorded(label, past), now, same_script=True, limit=limit)
         results[f"{now.name} against its baseline"] = answer.result(_KEYS)
     result = worst_of(results)
     if result.verdict == "diverged":
@@ -162,14 +157,13 @@ def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
     return result
 
 
-def _says_the_same(comparison: Comparison) -> bool:
+def _says_the_same(outcome: Outcome) -> bool:
     """Not if something was left out of the comparison, such as a metric that is new."""
-    context = comparison.context
-    other_context = context.setup_differences() or differences(*(run.versions for run in context.runs))
-    left_out = any(unseen.one_sided for unseen in context.unseen.values())
-    old, new = (run.trace.manifest for run in context.runs)
+    other_context = outcome.setup_differences() or outcome.version_differences()
+    left_out = any(each.one_sided for each in outcome.events(NotCovered))
+    old, new = (run.trace.manifest for run in outcome.runs)
     same_reach = (old.finish, old.inference, old.envelope) == (new.finish, new.inference, new.envelope)
-    return comparison.verdict == "identical" and same_reach and not other_context and not left_out
+    return outcome.verdict == "identical" and same_reach and not other_context and not left_out
 
 
 def _unchanged(path: Path, traces: list[Trace]) -> bool:
@@ -190,11 +184,11 @@ def _update(runner: Runner, target: Target, path: Path, portable: bool) -> Resul
     if changed:
         write_baseline(traces, path)
     stored = traces if problems else open_baseline(path)
-    comparison = compare(stored[0], traces[0], labels=("baseline", traces[0].manifest.label))
-    comparison.warnings = [found for found in comparison.warnings if found.sides[0] == comparison.context.sides[1]]
-    if problems:
-        comparison.doubts += [*problems, "The baseline was left as it was."]
-    result = conclude(comparison, _KEYS)
+    outcome = compare(stored[0], traces[0], labels=("baseline", traces[0].manifest.label))
+    for doubt in (*problems, "The baseline was left as it was.") if problems else ():
+        outcome.doubt(doubt)
+    result = conclude(outcome, _KEYS)
+    result.warnings = [each for each in result.warnings if each.side == outcome.sides[1].label]
     result.about.updated = changed
     if portable and not problems:
         result.about.portable_updates = reach = min(Envelope(trace.manifest.envelope).updates for trace in traces)

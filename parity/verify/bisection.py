@@ -10,8 +10,8 @@ from parity.launch.sides import Side
 from parity.packages.environments import Uninstallable, build_environment
 from parity.report.result import Bisection, Result, Skipped, Tested
 from parity.verify.answer import Answer, suggest
-from parity.verify.control import follow_up
-from parity.verify.duel import Reference, reference
+from parity.verify.reference import Reference, reference
+from parity.verify.reruns import follow_up
 from parity.verify.revisions import Repository
 from parity.verify.runner import Recorded, Runner
 from parity.verify.targets import Target
@@ -63,7 +63,7 @@ class Commits:
 
 def _crash(answer: Answer) -> str | None:
     """How the second run ended, if it alone failed."""
-    first, second = (run.trace.manifest for run in answer.comparison.context.runs)
+    first, second = (run.trace.manifest for run in answer.outcome.runs)
     return (second.error or "no error") if second.status == "failed" and first.status == "finished" else None
 
 
@@ -85,9 +85,9 @@ class Search:
             first = self.references[name]
             answer = first.against(f"{name}-{point[:20]}", side, control=False, halt=not self.crash, undone=True)
             self._latest = first.first, first.latest
-            if _crash(answer) or not (self.crash or answer.comparison.passed):
+            if _crash(answer) or not (self.crash or answer.outcome.passed):
                 break
-        say(f"{self.history.name(point)}: {'crashed' if _crash(answer) else answer.comparison.verdict}")
+        say(f"{self.history.name(point)}: {'crashed' if _crash(answer) else answer.outcome.verdict}")
         return answer
 
     def _is_bad(self, point: str) -> bool | None:
@@ -100,11 +100,11 @@ class Search:
             say(f"{self.history.name(point)}: skipped, as it cannot be installed")
             return None
         crashes = self.crash is not None and _crash(answer) == self.crash
-        if answer.comparison.verdict == "inconclusive" and not crashes:
+        if answer.outcome.verdict == "inconclusive" and not crashes:
             self.skipped[point] = answer.result().reason or ""
             return None
         self.tested[point] = answer
-        return crashes if self.crash else not answer.comparison.passed
+        return crashes if self.crash else not answer.outcome.passed
 
     def run(self, points: list[str]) -> Result:
         """`points` go from the good one to the bad one."""
@@ -116,15 +116,15 @@ class Search:
             answer = self.tested[points[bad]] = self._judge(points[bad], stack)
             # A script that does not repeat itself would blame whichever point came first.
             if self._latest and self._latest[1] and not self.runner.rules.replay.taped:
-                follow_up(answer.comparison, self._latest[0], self._latest[1], self.runner, same_script=True)
-            if answer.comparison.passed:
+                follow_up(answer.outcome, self._latest[0], self._latest[1], self.runner, same_script=True)
+            if answer.outcome.passed:
                 ends = " and ".join(
                     point if self.history.package else point[:10] for point in (points[good], points[bad])
                 )
-                answer.comparison.remarks.append(f"{ends} agree, so there is nothing to search for.")
+                answer.outcome.note(f"{ends} agree, so there is nothing to search for.")
                 return self._conclude(answer, points, points[bad], [])
             self.crash = _crash(answer)
-            if answer.comparison.verdict != "diverged" and not self.crash:
+            if answer.outcome.verdict != "diverged" and not self.crash:
                 return self._conclude(answer, points, None, [])
             while between := [place for place in range(good + 1, bad) if points[place] not in self.skipped]:
                 place = between[len(between) // 2]
@@ -141,7 +141,7 @@ class Search:
             first_bad_title=self.history.title(suspects[-1]) if suspects else None,
             range=suspects if len(suspects) > 1 else None,
             runs=self.runner.runs,
-            tested=[Tested(point, self.tested[point].comparison.verdict) for point in points if point in self.tested],
+            tested=[Tested(point, self.tested[point].outcome.verdict) for point in points if point in self.tested],
             skipped=[Skipped(point, self.skipped[point]) for point in points if point in self.skipped],
         )
         return suggest(answer.result(("good", "bad")))

@@ -1,165 +1,137 @@
-"""Equivalence: deal the first run's weights and examples to the second, and then to both again, slightly moved."""
+"""Equivalence: give the second run the first one's weights and examples, and then both again, slightly perturbed."""
 
-from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from parity.compare.alignment import Alignment
-from parity.compare.comparison import Comparison
-from parity.compare.depth import EveryCause
+from parity.compare import modes
+from parity.compare.context import ReplayPlan
 from parity.compare.engine import compare
-from parity.compare.equivalence.dealer import Dealer
-from parity.compare.equivalence.scores import is_coarse, measure_floor, starting_values
 from parity.compare.evidence import Who
-from parity.compare.floor import BORDERLINE, LIMIT, Floor
-from parity.compare.pairing.ranks import GlobalBatch
-from parity.compare.warnings import inspect
+from parity.compare.noise_floor import NoiseFloor, in_low_precision, starting_values
+from parity.compare.outcome import Outcome, Reach
+from parity.compare.planning.resharding import ReshardingPlanner
+from parity.compare.runs import Run
 from parity.console import plural
-from parity.launch.sides import Side
 from parity.record.config import Perturbation, RecordConfig
-from parity.report.sharpness import sharpness
+from parity.report.sensitivity import sensitivity
 from parity.verify.answer import Answer
 from parity.verify.runner import Recorded
 from parity.verify.taped import Taped
 
-_MOVE = {False: 2.0**-13, True: 2.0**-6}
-"""Enough to change the rounding, in full precision and in half."""
+_PERTURBATION = {False: 2.0**-13, True: 2.0**-6}
+"""Enough to change the rounding, in full precision and in low."""
 _MOST_PAIRS = 4
 
 
 class Equivalence(Taped):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._moved: dict[tuple[int, bool], Recorded] = {}
-        """The first run again, by the seed and size of the move. Bisection uses each many times."""
+        self._perturbed: dict[tuple[int, bool], Recorded] = {}
+        """The first run again, by the seed and size of the perturbation. Bisection uses each many times."""
 
     def config(self, name: str) -> RecordConfig:
-        """With dropout off, no run is the user's own, so all are undone."""
+        """With dropout off, no run is the user's own, so all are reruns."""
         self._measures(name).mkdir(0o700, exist_ok=True)
         return replace(super().config(name), measures=str(self._measures(name)), rerun=True, layers_at=None)
 
     def _measures(self, name: str) -> Path:
         return self.tape / f"measures-{name}"
 
-    def _survey(self, alone: Recorded) -> tuple[Dealer, Comparison]:
-        dealer = Dealer((starting_values(self._measures(self.first.name)), starting_values(self._measures(alone.name))))
-        return dealer, compare(
-            self.first.trace,
-            alone.trace,
-            Floor(),
-            GlobalBatch(),
-            EveryCause(),
-            watchers=[dealer],
-            allowances=self.runner.rules.replay.allowances,
-        )
+    def _survey(self, alone: Recorded) -> tuple[ReshardingPlanner, Outcome]:
+        mine, theirs = (starting_values(self._measures(run.name)) for run in (self.first, alone))
+        planner, mode = ReshardingPlanner((mine, theirs)), modes.equivalent(NoiseFloor(), offset=self.after)
+        allowed = self.runner.rules.replay.allowances
+        return planner, compare(self.first.trace, alone.trace, mode, watchers=[planner], allowances=allowed)
 
-    def _follow(self, name: str, side: Side | None, alignment: Alignment, seed: int, coarse: bool) -> Recorded:
-        assert side
-        after = self.after if side is self.first.side else 0
-        move = Perturbation(seed, _MOVE[coarse]) if seed else None
-        purpose = (
-            " on slightly moved weights"
-            if seed
-            else f" on the weights and examples of {self.first.trace.manifest.label}"
-        )
-        return self.runner.record(name, side, self.playback(name, alignment, move, after), purpose=purpose)
+    def _follow(self, name: str, run: Recorded, plan: ReplayPlan, seed: int = 0, low: bool = False) -> Recorded:
+        assert run.side
+        perturbation = Perturbation(seed, _PERTURBATION[low]) if seed else None
+        config = self.playback(name, plan, perturbation, self.after if run is self.first else 0)
+        weights = "slightly moved weights" if seed else f"the weights and examples of {self.first.trace.manifest.label}"
+        return self.runner.record(name, run.side, config, purpose=f" on {weights}")
 
-    def _first_again(self, seed: int, coarse: bool) -> Recorded:
-        if (seed, coarse) not in self._moved:
-            alignment = self._survey(self.first)[0].alignment
-            for script in alignment.scripts.values():
-                script.copies = True
-            name = f"{self.first.name}-moved-{len(self._moved) + 1}"
-            self._moved[seed, coarse] = self._follow(name, self.first.side, alignment, seed, coarse)
-        return self._moved[seed, coarse]
+    def _first_again(self, seed: int, low: bool) -> Recorded:
+        if (seed, low) not in self._perturbed:
+            plan = self._survey(self.first)[0].plan
+            for each in plan.ranks.values():
+                each.copies = True
+            name = f"{self.first.name}-moved-{len(self._perturbed) + 1}"
+            self._perturbed[seed, low] = self._follow(name, self.first, plan, seed, low)
+        return self._perturbed[seed, low]
 
     def against(self, name: str, alone: Recorded) -> Answer:
-        dealer, plain = self._survey(alone)
-        if plain.problems or not dealer.updates:
+        planner, plain = self._survey(alone)
+        if not plain.complete or not planner.updates:
             return Answer(plain)
-        alignment = dealer.alignment
-        if alignment.obstacle:
-            plain.context.findings = alignment.findings[:1] or plain.context.findings[:1]
-            plain.doubts = [f"The runs cannot be paired: {alignment.obstacle}."]
-            return self.answer(plain, alignment, replayed=False)
-        dealt = self._follow(name, alone.side, alignment, 0, False)
-        pairs, coarse = [(self.first, dealt)], is_coarse(self._measures(self.first.name), self._measures(name))
+        plan = planner.plan
+        if plan.obstacle:
+            known = planner.first_finding or plain.findings[:1]
+            plain.doubt(f"The runs cannot be paired: {plan.obstacle}.", instead=known)
+            return self.obstructed(plain, plan)
+        given = self._follow(name, alone, plan)
+        pairs, low = [(self.first, given)], in_low_precision(self._measures(self.first.name), self._measures(name))
         while True:
-            folders = [(self._measures(a.name), self._measures(b.name)) for a, b in pairs]
-            floor = measure_floor(dealer, folders, coarse)
-            comparison = compare(
-                self.first.trace,
-                dealt.trace,
-                floor,
-                GlobalBatch(deepcopy(alignment)),
-                EveryCause(),
-                allowances=plain.context.allowances,
+            floor = NoiseFloor.measure(
+                planner, [(self._measures(a.name), self._measures(b.name)) for a, b in pairs], low
             )
-            moved = (each for pair in pairs[1:] for each in zip(pair, comparison.context.sides, strict=True))
-            comparison.doubts = [doubt for run, who in moved if (doubt := _fell_short(run, who, dealer))]
-            if comparison.problems or comparison.doubts or not _wants_more(comparison, dealer, len(pairs)):
+            mode = modes.equivalent(floor, plan, self.after)
+            outcome = compare(self.first.trace, given.trace, mode, allowances=plain.allowances, by_themselves=plain)
+            perturbed = (each for pair in pairs[1:] for each in zip(pair, outcome.sides, strict=True))
+            short = [doubt for run, who in perturbed if (doubt := _fell_short(run, who, planner))]
+            if short or not outcome.complete or not _wants_more(outcome, floor, planner, len(pairs)):
                 break
             seed = len(pairs)
-            again = self._first_again(seed, coarse)
-            pairs.append((again, self._follow(f"{name}-moved-{seed}", alone.side, alignment, seed, coarse)))
-        comparison.remarks += dict.fromkeys(remark for pair in pairs for run in pair for remark in run.remarks)
-        comparison.warnings = plain.warnings  # These are about each script as it runs by itself.
-        return self._finish(comparison, dealer)
-
-    def _finish(self, comparison: Comparison, dealer: Dealer) -> Answer:
-        alignment, floor = comparison.context.alignment, comparison.context.floor
-        assert alignment and floor
-        dealt = [number for number, each in dealer.updates.items() if each.same_examples and number in floor.updates]
-        missed = len(dealt) - len(floor.compared)
-        if alignment.obstacle and comparison.findings:
-            alignment.leave(f"the gradients, since {alignment.obstacle}")
-        elif alignment.obstacle:
-            comparison.doubts.append(f"The runs cannot be paired: {alignment.obstacle}.")
-        elif comparison.doubts or comparison.problems:
-            pass
-        elif not comparison.findings and (not floor.compared or missed > len(dealt) / 2):
-            comparison.doubts.append(
-                f"The gradients of {missed} of {plural(len(dealt), 'update')} could not be judged: they overflowed, "
-                "or vary so much from run to run that any fault would hide."
-            )
-        elif missed:
-            alignment.leave(f"{plural(missed, 'update')} whose gradients overflowed, or vary too much to be judged")
-        if any(each.skipped[0] != each.skipped[1] for each in dealer.updates.values()):
-            alignment.leave("the optimizers' steps, once only one run has skipped one")
-        if dealer.halves & {
-            n for update in floor.updates.values() if "step" in update.stages for n in update.stages["step"].tensors
-        }:
-            alignment.leave("steps that are lost to rounding, in weights that are kept in half precision")
-        alignment.leave("evaluation, saved files and reported metrics")
-        answer = self.answer(comparison, alignment, replayed=True)
-        answer.about.sharpness = sharpness(comparison)
+            pairs.append((self._first_again(seed, low), self._follow(f"{name}-moved-{seed}", alone, plan, seed, low)))
+        for remark in (remark for pair in pairs for run in pair for remark in run.remarks):
+            outcome.note(remark)
+        for doubt in short:
+            outcome.doubt(doubt)
+        _tell_reach(outcome, floor, planner, vouched=outcome.complete and not short)
+        answer = self.answer(outcome)
+        answer.about.sharpness = sensitivity(outcome, floor)
         return answer
 
 
-def _fell_short(run: Recorded, who: Who, dealer: Dealer) -> str | None:
-    """Why a run on moved weights cannot serve."""
-    found = inspect(run.trace, who.label).run
-    if problem := found.problem():
-        return f"On slightly moved weights, {found.tell(problem)}"
-    if found.updates < len(dealer.updates):
-        return f"On slightly moved weights, {found.label} ended after {plural(found.updates, 'update')}."
+def _fell_short(recorded: Recorded, who: Who, planner: ReshardingPlanner) -> str | None:
+    """Why a run on perturbed weights cannot serve."""
+    run = Run(recorded.trace, who.label).read_to_the_end()
+    if problem := run.problem():
+        return f"On slightly moved weights, {run.tell(problem)}"
+    if run.updates < len(planner.updates):
+        return f"On slightly moved weights, {run.label} ended after {plural(run.updates, 'update')}."
     return None
 
 
-def _wants_more(comparison: Comparison, dealer: Dealer, pairs: int) -> bool:
+def _wants_more(outcome: Outcome, floor: NoiseFloor, planner: ReshardingPlanner, pairs: int) -> bool:
     """A second pair of runs for any gap at all, a third for a borderline one, and up to four for one that is brief."""
-    context = comparison.context
-    assert context.floor and context.alignment
     if pairs == 1:
-        return (
-            context.inexact
-            and not context.alignment.obstacle
-            and any(each.same_examples for each in dealer.updates.values())
+        same_examples = any(each.same_examples for each in planner.updates.values())
+        return outcome.agreement != "identical" and not outcome.obstacle and same_examples
+    return (pairs == 2 and floor.borderline) or (pairs < _MOST_PAIRS and floor.begins_briefly(outcome.covered.scored))
+
+
+def _tell_reach(outcome: Outcome, floor: NoiseFloor, planner: ReshardingPlanner, vouched: bool) -> None:
+    """What the scores could not judge."""
+    given = [number for number, each in planner.updates.items() if each.same_examples and number in floor.updates]
+    missed, unseen = len(given) - len(outcome.covered.scored), []
+    if outcome.obstacle and outcome.findings:
+        unseen.append(f"the gradients, since {outcome.obstacle}")
+    elif outcome.obstacle:
+        outcome.doubt(f"The runs cannot be paired: {outcome.obstacle}.")
+    elif vouched and not outcome.findings and (not outcome.covered.scored or missed > len(given) / 2):
+        outcome.doubt(
+            f"The gradients of {missed} of {plural(len(given), 'update')} could not be judged: they overflowed, "
+            "or vary so much from run to run that any fault would hide."
         )
-    highest: dict[str, float] = {}
-    for update in context.floor.updates.values():
-        for stage, scores in update.stages.items():
-            highest[stage] = max(highest.get(stage, 0.0), scores.highest)
-    borderline = any(LIMIT < score < BORDERLINE for score in highest.values())
-    return (pairs == 2 and borderline) or (pairs < _MOST_PAIRS and context.floor.begins_briefly)
+    elif vouched and missed:
+        unseen.append(f"{plural(missed, 'update')} whose gradients overflowed, or vary too much to be judged")
+    if any(each.skipped[0] != each.skipped[1] for each in planner.updates.values()):
+        unseen.append("the optimizers' steps, once only one run has skipped one")
+    stepped = {
+        tensor for each in floor.updates.values() if "step" in each.moments for tensor in each.moments["step"].tensors
+    }
+    if any(planner.ids[0][number] in stepped for number in planner.halves):
+        unseen.append("steps that are lost to rounding, in weights that are kept in half precision")
+    for what in (*unseen, "evaluation, saved files and reported metrics"):
+        outcome.leave(what, Reach.REPLAY)

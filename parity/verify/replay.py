@@ -2,110 +2,88 @@
 
 from dataclasses import replace
 
-from parity.compare.alignment import Alignment
-from parity.compare.comparison import Comparison
-from parity.compare.depth import EveryCause
+from parity.compare import modes
+from parity.compare.causes import text
 from parity.compare.engine import compare
 from parity.compare.evidence import Who
-from parity.compare.layers import first_layer
-from parity.compare.noise import noise_under_replay
-from parity.compare.operations import update_in_question
-from parity.compare.pairing.ranks import RankWithRank
-from parity.compare.replay.aligner import Aligner
-from parity.compare.replay.allowing import count_luck
+from parity.compare.explainers.operations import update_in_question
+from parity.compare.outcome import Obstructed, Outcome
+from parity.compare.planning.replay import ReplayPlanner
 from parity.record.config import RecordConfig
 from parity.report.result import About, Replayed
 from parity.verify.answer import Answer
-from parity.verify.locating import locator
+from parity.verify.reruns import locator, name_the_layer, repeat, run_again, unproven
 from parity.verify.runner import Recorded
 from parity.verify.taped import Taped
+
+_SAME_RANKS = "replay needs two runs that train on the same ranks"
 
 
 class Replay(Taped):
     def against(self, name: str, alone: Recorded) -> Answer:
-        answer = self._against(name, alone, Aligner())
-        alignment = answer.comparison.context.alignment
-        if alignment and alignment.wants_swapping:  # The random state alone did not bring the same batches.
-            return self._against(f"{name}-swapped", alone, Aligner(swaps=True))
+        answer = self._against(name, alone, ReplayPlanner())
+        if any(each.by_inline_batches for each in answer.outcome.events(Obstructed)):
+            # The random state alone did not bring the same batches.
+            return self._against(f"{name}-swapped", alone, ReplayPlanner(swaps=True))
         return answer
 
-    def _against(self, name: str, alone: Recorded, aligner: Aligner) -> Answer:
-        runner, first, side = self.runner, self.first, alone.side
-        assert side is not None
-        allowed = runner.rules.replay.allowances
-        plain = compare(first.trace, alone.trace, runner.rules.tolerance, watchers=[aligner], allowances=allowed)
+    def _against(self, name: str, alone: Recorded, planner: ReplayPlanner) -> Answer:
+        rules, first, plan = self.runner.rules, self.first, planner.plan
+        allowed = rules.replay.allowances
+        plain = compare(first.trace, alone.trace, modes.plain(rules.tolerance), watchers=[planner], allowances=allowed)
         other_ranks = first.trace.ranks.keys() != alone.trace.ranks.keys() or any(
-            found.evidence.cause == "topology" for found in plain.findings
+            each.cause == "topology" and each.pattern != "setup" for each in plain.findings
         )
-        if plain.problems or not all(run.updates for run in plain.context.runs) or other_ranks:
-            unchecked = "everything after this, since replay needs two runs that train on the same ranks"
+        if not plain.complete or not all(run.updates for run in plain.runs) or other_ranks:
             if plain.passed:  # Only by what was allowed.
-                plain.doubts.append(f"Nothing was checked: {unchecked.partition(', since ')[2]}.")
-            return Answer(plain, About(Replayed([], [unchecked])))
-        alignment = aligner.alignment
-        if alignment.obstacle:
-            return self._finish(plain, alignment, replayed=False)
-        config = self.playback(name, alignment)
-        purpose = f" on {plain.context.sides[0]}'s weights, batches and random state"
-        replayed = runner.record(name, side, config, purpose=purpose)
-        comparison = compare(
-            first.trace,
-            replayed.trace,
-            runner.rules.tolerance,
-            RankWithRank(alignment),
-            EveryCause(),
-            allowances=allowed,
-        )
-        comparison.remarks += replayed.remarks
-        comparison.warnings = plain.warnings  # These are about each script as it runs by itself.
-        self._look_closer(comparison, replayed, config)
-        self._locate(comparison, replayed, config)
-        if not runner.rules.replay.replay:
-            count_luck(comparison.context, alignment)
-        return self._finish(comparison, alignment, replayed=True)
+                plain.doubt(f"Nothing was checked: {_SAME_RANKS}.")
+            return Answer(plain, About(Replayed([], [f"everything after this, since {_SAME_RANKS}"])))
+        if plan.obstacle:
+            plain.doubt(f"Replay is not possible: {plan.obstacle}.", instead=planner.first_finding)
+            return self.obstructed(plain, plan)
+        config = self.playback(name, plan)
+        assert alone.side
+        purpose = f" on {plain.sides[0]}'s weights, batches and random state"
+        replayed = self.runner.record(name, alone.side, config, purpose=purpose)
+        mode = modes.replayed(plan, rules.tolerance, neutralises=rules.replay.replay)
+        outcome = compare(first.trace, replayed.trace, mode, allowances=allowed, by_themselves=plain)
+        for remark in replayed.remarks:
+            outcome.note(remark)
+        self._look_closer(outcome, replayed, config)
+        self._locate(outcome, replayed, config)
+        return self.answer(outcome)
 
-    def _look_closer(self, comparison: Comparison, replayed: Recorded, config: RecordConfig) -> None:
+    def _look_closer(self, outcome: Outcome, replayed: Recorded, config: RecordConfig) -> None:
         """Where only numbers differ, replay once more: from the same state, a script must repeat itself."""
-        findings = comparison.findings
-        found = next((f for f in findings if f.evidence.distance is not None and f.cause != "evaluation"), None)
-        if found is None or comparison.verdict != "diverged" or replayed.side is None:
+        findings = outcome.findings
+        seen = next((each for each in findings if each.distance is not None and each.cause != "evaluation"), None)
+        if seen is None or outcome.verdict != "diverged" or replayed.side is None:
             return
-        config = replace(config, max_steps=found.update, layers_at=found.update)
-        again = self.runner.record(f"{replayed.name}-again", replayed.side, config, purpose=" on the tape again")
-        control = compare(replayed.trace, again.trace, self.runner.rules.tolerance)
-        if control.problems or control.context.runs[1].updates < found.update:
-            return
-        if any(each.evidence.distance is not None for each in control.findings):
-            unsteady = findings[findings.index(found)] = noise_under_replay(found, Who(replayed.side.label))
-            comparison.doubts.append(unsteady.text())
-        elif found.cause in ("forward", "gradient") and found.update == 1:
-            found.layer = first_layer(found, self.first.trace, again.trace)
+        config = replace(config, max_steps=seen.update, layers_at=seen.update)
+        again = run_again(self.runner, outcome, f"{replayed.name}-again", replayed, config, " on the tape again")
+        second = repeat(self.runner, replayed, again, seen, numbers_only=True)
+        if second.unsteady:
+            noise = unproven(seen, "same-state", Who(replayed.side.label))
+            noise = noise.but(subject=seen.shown_subject, rows=seen.shown_rows, alternatives=seen.alternatives)
+            outcome.doubt(text(noise), instead=[noise if each is seen else each for each in findings])
+        elif not second.moot and seen.cause in ("forward", "gradient") and seen.update == 1:
+            name_the_layer(outcome, seen.cause, self.first.trace, again.trace)
 
-    def _locate(self, comparison: Comparison, replayed: Recorded, config: RecordConfig) -> None:
+    def _locate(self, outcome: Outcome, replayed: Recorded, config: RecordConfig) -> None:
         """The first run need not be seeded, so it follows its own tape for this."""
         runner, first = self.runner, self.first
-        with locator(comparison.findings if comparison.verdict == "diverged" else [], runner.out) as where:
-            if not (where.findings and first.side and replayed.side) or first.strays:
+        with locator(outcome.findings if outcome.verdict == "diverged" else [], runner.out) as where:
+            if not (where.findings and first.side and replayed.side):
                 return
-            itself = Aligner(swaps=True)
+            itself = ReplayPlanner(swaps=True)
             compare(first.trace, first.trace, watchers=[itself])
             steps = min(self.steps, max(map(update_in_question, where.findings)))
-            sides = (first.side, self.playback(f"{replayed.name}-first", itself.alignment)), (replayed.side, config)
-            a, b = (
-                runner.record(
-                    f"{replayed.name}-operations-{n + 1}",
-                    side,
-                    replace(own, max_steps=steps, operations=where.config(n)),
-                    purpose=" for its operations",
-                )
-                for n, (side, own) in enumerate(sides)
-            )
-            if not compare(first.trace, a.trace, pairing=RankWithRank(limit=steps)).findings:
-                where.read(compare(a.trace, b.trace))
-
-    def _finish(self, comparison: Comparison, alignment: Alignment, replayed: bool) -> Answer:
-        if alignment.obstacle:
-            comparison.doubts = [f"Replay is not possible: {alignment.obstacle}."]
-            comparison.context.alignment = alignment
-            comparison.context.findings, comparison.furthest = alignment.findings[:1], []
-        return self.answer(comparison, alignment, replayed)
+            traces = []
+            for side, (run, own) in enumerate(
+                ((first, self.playback(f"{replayed.name}-first", itself.plan)), (replayed, config))
+            ):
+                name = f"{replayed.name}-operations-{side + 1}"
+                own = replace(own, max_steps=steps, operations=where.config(side))
+                traces.append(run_again(runner, outcome, name, run, own, " for its operations").trace)
+            if not compare(first.trace, traces[0], modes.plain(limit=steps)).findings:
+                where.read(outcome, compare(traces[0], traces[1]))

@@ -2,27 +2,32 @@
 
 from dataclasses import replace
 
+from parity.compare import modes
 from parity.compare.allowances import Allowance
-from parity.compare.closeness import Tolerance
-from parity.compare.comparison import Comparison
-from parity.compare.depth import EveryCause
 from parity.compare.engine import compare
-from parity.compare.noise import noise
-from parity.compare.pairing.joining import AfterJoin, find_join
+from parity.compare.outcome import Outcome, Reach
+from parity.compare.resume_point import comes_to_it_again, find_resume_point
+from parity.compare.sketches import Tolerance
 from parity.errors import UsageError
 from parity.launch.sides import Side
 from parity.report.result import Result
 from parity.trace.reader import Trace
 from parity.verify.answer import Answer
+from parity.verify.reference import reference
+from parity.verify.reruns import repeat, run_again, tell_noise
 from parity.verify.rules import Rules
 from parity.verify.runner import Recorded, Runner
+
+_RESTORED = ("initial-weights", "data-order", "optimizer-state")
+"""What a resume onto another layout is asked about, and equivalence would give back."""
 
 
 def check_rules(rules: Rules, rev: str | None) -> None:
     if rev or rules.starts.finish or rules.starts.inference:
         raise UsageError("--resumed takes no --rev, --finish or --inference.")
-    if rules.replay.taped and not rules.replay.equivalent:
-        raise UsageError(f"--resumed takes no {rules.replay.taped}: a tape would give back what was not restored.")
+    refused = [f"--allow {each}" for each in rules.replay.allowances if each.cause in _RESTORED]
+    if flag := next(iter(refused), None) if rules.replay.equivalent else rules.replay.taped:
+        raise UsageError(f"--resumed takes no {flag}: a tape would give back what was not restored.")
 
 
 def compare_resumed(
@@ -32,41 +37,58 @@ def compare_resumed(
     limit: int | None,
     allowances: list[Allowance],
     labels: tuple[str, str] | None = None,
-) -> Comparison:
-    join = find_join(whole, resumed)
-    if limit and join.update >= limit:
-        join.obstacle = f"starts after update {join.update}. Raise --max-steps, which counts as the whole run does"
-    pairing = AfterJoin(limit=limit, join=join)
-    return compare(whole, resumed, tolerance, pairing, EveryCause(), labels, allowances=allowances)
+) -> Outcome:
+    point = find_resume_point(whole, resumed)
+    if limit and point.update >= limit:
+        point.obstacle = f"starts after update {point.update}. Raise --max-steps, which counts as the whole run does"
+    return compare(whole, resumed, modes.resumed(point, tolerance, limit), labels, allowances=allowances)
 
 
-def _tell_noise(comparison: Comparison, resumed: Recorded, runner: Runner) -> None:
+def _tell_noise_apart(outcome: Outcome, resumed: Recorded, runner: Runner) -> None:
     """Where only numbers differ, the resumed run must repeat itself from the same checkpoint."""
-    found = comparison.findings[0] if comparison.verdict == "diverged" else None
-    if not (found and found.evidence.distance is not None and resumed.side) or runner.rules.starts.no_reruns:
+    if outcome.verdict != "diverged" or runner.rules.starts.no_reruns:
         return
-    if resumed.strays or found.cause not in ("forward", "loss", "gradient", "optimizer"):
+    seen, after = outcome.findings[0], outcome.resumed_after or 0
+    if seen.distance is None or seen.cause not in ("forward", "loss", "gradient", "optimizer"):
         return
-    steps = found.update - comparison.context.joined
-    again = runner.record(
-        "b-again", resumed.side, replace(runner.config, rerun=True, max_steps=steps), purpose=" again"
+    again = run_again(
+        runner, outcome, "b-again", resumed, replace(runner.config, max_steps=seen.update - after), " again"
     )
-    comparison.remarks += again.remarks
-    control = compare(resumed.trace, again.trace, runner.rules.tolerance, labels=("first run", "second run"))
-    if unsteady := next((each for each in control.findings if each.evidence.distance is not None), None):
-        unsteady.update += comparison.context.joined
-        comparison.context.findings = [noise(unsteady, found.sides[1])]
-        comparison.doubts.append(f"{found.sides[1]} does not repeat itself, so a difference proves nothing.")
+    if unsteady := repeat(runner, resumed, again, seen, after, numbers_only=True).unsteady:
+        tell_noise(outcome, unsteady, outcome.sides[1])
 
 
 def diff_resumed(whole: Side, resumed: Side, runner: Runner) -> Result:
     rules, first = runner.rules, runner.record("a", whole)
     runner.let_read(resumed, first)
     second = runner.record("b", resumed)
-    comparison = compare_resumed(first.trace, second.trace, rules.tolerance, rules.max_steps, rules.replay.allowances)
-    comparison.seconds = first.seconds, second.seconds
-    _tell_noise(comparison, second, runner)
-    result = Answer(comparison).result()
-    if any(finding.cause == "topology" for finding in result.findings):
-        result.notes.append("To resume on another number of ranks, add --equivalent.")
-    return result
+    outcome = compare_resumed(first.trace, second.trace, rules.tolerance, rules.max_steps, rules.replay.allowances)
+    _tell_noise_apart(outcome, second, runner)
+    if any(each.cause == "topology" for each in outcome.findings):
+        outcome.note("To resume on another number of ranks, add --equivalent.")
+    return Answer(outcome, seconds=(first.seconds, second.seconds)).result()
+
+
+def diff_resharded(whole: Side, resumed: Side, runner: Runner) -> Result:
+    """On another layout: equivalence between the resumed run and the whole one from its checkpoint on."""
+    first = runner.record("whole", whole)
+    runner.let_read(resumed, first)
+    config = replace(runner.config, rerun=True, max_steps=1)
+    second = runner.record("resumed", resumed, config, purpose=", to see where it starts")
+    point = find_resume_point(first.trace, second.trace)
+    start = compare(first.trace, second.trace, modes.resharded(point))
+    if point.obstacle or not point.exact or first.trace.manifest.failure:
+        return Answer(start).result()
+    with reference(runner, "a", whole, after=point.update) as taped:
+        answer = taped.against("b", resumed)
+    outcome = answer.outcome
+    for lost in start.found:
+        outcome.add(lost)
+    if not comes_to_it_again(first.trace, taped.first.trace, point):
+        outcome.doubt(
+            f"{whole.label} does not come to the same weights again by update {point.update}, so it cannot be taken up "
+            "there. Seed it, and on a GPU add --deterministic.",
+            instead=[],
+        )
+    outcome.leave("the random streams, which cannot be resharded", Reach.RUN)
+    return answer.result()

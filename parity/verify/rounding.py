@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterable
 from itertools import accumulate, takewhile
 
-from parity.compare.closeness import LAST_BITS, Envelope, Tolerance
-from parity.compare.comparison import Comparison
+from parity.compare import modes
+from parity.compare.causes import text
+from parity.compare.comparators import Envelope
 from parity.compare.engine import compare
-from parity.compare.pairing.ranks import RankWithRank
+from parity.compare.outcome import Outcome
+from parity.compare.sketches import LAST_BITS, Tolerance
 from parity.trace.reader import Trace
 
-NUDGES = 4
+PERTURBATIONS = 4
 _MARGIN, _LEAST = 3, 1e-5
 _TIGHT, _TIGHT_LOSS = 0.02, 1e-3
 """The widest tolerance that is still worth a pass, and the same for the loss."""
@@ -26,45 +28,44 @@ def _by_update(needed: Iterable[tuple[int, float]], updates: int) -> list[float]
     """Never narrowing, since each is only an estimate."""
     widest = [0.0] * updates
     for update, distance in needed:
-        if update <= updates:
+        if max(update, 1) <= updates:
             widest[max(update, 1) - 1] = max(widest[max(update, 1) - 1], distance)
     return list(accumulate(widest, max))
 
 
-def _agreed(comparison: Comparison) -> int:
-    made = min(run.updates for run in comparison.context.runs)
-    return min([made, *(max(0, found.update - 1) for found in comparison.context.findings)])
+def _agreed(outcome: Outcome) -> int:
+    return min([*(run.updates for run in outcome.runs), *(max(0, each.update - 1) for each in outcome.found)])
 
 
-def measure_envelope(baseline: Trace, nudged: list[Trace]) -> tuple[Envelope, str]:
+def measure_envelope(baseline: Trace, perturbed: list[Trace]) -> tuple[Envelope, str]:
     """For as many updates as it stays tight, with the reason why it ends there."""
-    comparisons = [compare(baseline, trace, Envelope({"": [_ANY.rtol or 0]})) for trace in nudged]
-    updates = min(0 if each.problems else _agreed(each) for each in comparisons)
-    needed = [(*key, distance) for each in comparisons for key, distance in each.context.needed.items()]
+    outcomes = [compare(baseline, trace, modes.plain(Envelope({"": [_ANY.rtol or 0]}))) for trace in perturbed]
+    updates = min(_agreed(each) if each.complete else 0 for each in outcomes)
+    needed = [(*key, distance) for each in outcomes for key, distance in each.tolerated.items()]
     stages = {}
     for stage in sorted({stage for _, stage, _ in needed} | {"loss"}):
         row = _by_update(((update, distance) for update, name, distance in needed if name == stage), updates)
         widths = (_rounded_up(max(_LEAST, _MARGIN * distance)) for distance in row)
         stages[stage] = list(takewhile((_TIGHT_LOSS if stage == "loss" else _TIGHT).__ge__, widths))
     tight, loosest = min((len(row), stage) for stage, row in stages.items())
-    reasons = [text for each in comparisons for text in (*each.problems, *(found.text() for found in each.findings))]
+    reasons = [each.reason for each in outcomes if each.reason and not each.complete]
+    reasons += [text(seen) for each in outcomes for seen in each.findings]
     reason = reasons[0] if reasons and tight == updates else f"Rounding alone moves the stage '{loosest}' too far."
     return Envelope({stage: row[:tight] for stage, row in stages.items() if tight}), reason
 
 
-def passing_tolerance(comparison: Comparison) -> str | None:
-    """For a difference in the last bits: a tolerance that has been tried, and passes."""
-    context, distances = comparison.context, [found.evidence.distance for found in comparison.findings]
-    if comparison.verdict != "diverged" or context.closeness or not context.both_current:
-        return None
-    if distances[0] is None or distances[0] >= LAST_BITS:
-        return None
-    a, b = (run.trace for run in context.runs)
-    loose = compare(a, b, _ANY)
-    row = _by_update(((update, distance) for (update, _), distance in loose.context.needed.items()), _agreed(loose))
-    if not (row := list(takewhile(_TIGHT_LOSS.__ge__, row))):
-        return None
-    rtol, whole = _rounded_up(max(2 * row[-1], 1e-7)), loose.passed and len(row) == loose.context.update
-    if not compare(a, b, Tolerance(rtol), RankWithRank(limit=None if whole else len(row))).passed:
-        return None
-    return f"--rtol {rtol:g}{'' if whole else f' --max-steps {len(row)}'} would pass."
+def suggest_a_tolerance(outcome: Outcome) -> None:
+    """For a difference in the last bits of an exact comparison: note a tolerance that has been tried, and passes."""
+    a, b = (run.trace for run in outcome.runs)
+    if outcome.verdict != "diverged" or outcome.format_1 or a.scheme != b.scheme:
+        return
+    if (distance := outcome.findings[0].distance) is None or distance >= LAST_BITS:
+        return
+    with outcome.explaining():
+        wide = compare(a, b, modes.plain(_ANY))
+        row = _by_update(((update, gap) for (update, _), gap in wide.tolerated.items()), _agreed(wide))
+        if not (row := list(takewhile(_TIGHT_LOSS.__ge__, row))):
+            return
+        rtol, whole = _rounded_up(max(2 * row[-1], 1e-7)), wide.passed and len(row) == wide.updates
+        if compare(a, b, modes.plain(Tolerance(rtol), None if whole else len(row))).passed:
+            outcome.note(f"--rtol {rtol:g}{'' if whole else f' --max-steps {len(row)}'} would pass.")

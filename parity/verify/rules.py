@@ -8,14 +8,14 @@ import tyro
 
 from parity.cli import OutputOptions
 from parity.compare.allowances import Allowance
-from parity.compare.closeness import Tolerance
+from parity.compare.sketches import Tolerance
 from parity.errors import UsageError
 from parity.record.config import RecordConfig
 
 
 @dataclass(frozen=True)
 class ReplayOptions:
-    """Tell luck and rounding from real differences."""
+    """Tell seeds and rounding from real differences."""
 
     replay: bool = False
     """Give the second run the first one's weights, batches and random state, and list every other difference."""

@@ -7,9 +7,8 @@ from parity.launch.sides import CommandLine, Side, command_side, split_command, 
 from parity.report.result import Result
 from parity.storage import new_run_folder, refuse_used
 from parity.verify.answer import suggest
-from parity.verify.duel import reference
-from parity.verify.resharding import diff_resharded
-from parity.verify.resuming import check_rules, diff_resumed
+from parity.verify.reference import reference
+from parity.verify.resuming import check_rules, diff_resharded, diff_resumed
 from parity.verify.revisions import Repository
 from parity.verify.rules import Rules
 from parity.verify.runner import Runner

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from parity.compare.closeness import Tolerance
+from parity.compare import modes
 from parity.compare.engine import compare
-from parity.compare.pairing.ranks import RankWithRank
+from parity.compare.sketches import Tolerance
 from parity.console import short
 from parity.errors import UsageError
 from parity.report.conclusion import conclude
@@ -12,7 +12,7 @@ from parity.report.result import Result
 from parity.trace.reader import MANIFEST, Trace, open_baseline
 from parity.verify.answer import worst_of
 from parity.verify.resuming import compare_resumed
-from parity.verify.rounding import passing_tolerance
+from parity.verify.rounding import suggest_a_tolerance
 from parity.verify.rules import AllowOptions
 from parity.workload_command import BACKENDS
 
@@ -41,7 +41,9 @@ def compare_stored(
     allowances = allow.untaped().allowances if allow else []
     mine, theirs = _traces(path_a), _traces(path_b)
     if resumed and any(trace.manifest.parts is not None for trace in (*mine, *theirs)):
-        raise UsageError("--resumed joins runs by each tensor's own digest, and a baseline has none. Give two traces.")
+        raise UsageError(
+            "--resumed lines runs up by each tensor's own digest, and a baseline has none. Give two traces."
+        )
     pairs = list(zip(mine, theirs, strict=False))
     if len(mine) != len(theirs):
         labelled = [(a, b) for a in mine for b in theirs if a.manifest.label == b.manifest.label]
@@ -50,17 +52,18 @@ def compare_stored(
     for a, b in pairs:
         labels = (short(path_a), short(path_b)) if a.manifest.label == b.manifest.label else None
         if resumed:  # It is meant to read what an earlier start wrote.
-            comparison = compare_resumed(a, b.amended(leftovers=[]), tolerance, max_steps, allowances, labels)
+            outcome = compare_resumed(a, b.amended(leftovers=[]), tolerance, max_steps, allowances, labels)
         else:
-            comparison = compare(a, b, tolerance, RankWithRank(limit=max_steps), labels=labels, allowances=allowances)
-            comparison.remarks += filter(None, [passing_tolerance(comparison)])
+            outcome = compare(a, b, modes.plain(tolerance, max_steps), labels, allowances=allowances)
+            if not tolerance:
+                suggest_a_tolerance(outcome)
         for path, traces in ((path_a, mine), (path_b, theirs)):
             if _lacks_a_backend(traces):
-                comparison.doubts.append(f"{short(path)} is cut short: it lacks the trace of {BACKENDS[1]}.")
+                outcome.doubt(f"{short(path)} is cut short: it lacks the trace of {BACKENDS[1]}.")
             for other in traces if len(pairs) < len(traces) else ():
                 if other not in (a, b):
-                    comparison.context.leave(f"the trace of {other.manifest.label} in {short(path)}")
-        results[f"{len(results) + 1}. {a.manifest.label}"] = conclude(comparison)
+                    outcome.leave(f"the trace of {other.manifest.label} in {short(path)}")
+        results[f"{len(results) + 1}. {a.manifest.label}"] = conclude(outcome)
     result = worst_of(results)
     if result.findings and result.findings[0].distance is not None:
         result.notes.append("Stored traces cannot show whether each run repeats itself. `parity diff` runs them again.")

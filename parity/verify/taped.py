@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from parity.compare.alignment import Alignment
-from parity.compare.comparison import Comparison
-from parity.compare.warnings import inspect
+from parity.compare.context import ReplayPlan
+from parity.compare.outcome import Neutralised, NotCovered, Outcome, Reach
+from parity.compare.runs import Run
 from parity.console import plural, short
 from parity.launch.sides import Side
 from parity.record.config import Perturbation, RecordConfig, TapeConfig
@@ -26,7 +26,7 @@ class Taped:
         size = int((options.replay_size or DEFAULT_GIGABYTES) * 1e9)
         config = replace(self.config(name), max_steps=self.limit, tape=TapeConfig(str(tape), size, begin_after=after))
         self.first = runner.record(name, side, config, purpose=", onto the tape", undone=undone)
-        run = inspect(self.first.trace).run
+        run = Run(self.first.trace).read_to_the_end()
         self.stopped = run.stopped
         # One update more than a finished first run made, to see whether the second would go on.
         self.steps = run.updates if run.stopped else run.updates + 1
@@ -44,25 +44,32 @@ class Taped:
         raise NotImplementedError
 
     def playback(
-        self, name: str, alignment: Alignment, perturbation: Perturbation | None = None, after: int = 0
+        self, name: str, plan: ReplayPlan, perturbation: Perturbation | None = None, after: int = 0
     ) -> RecordConfig:
         """For a run that follows the tape."""
-        plan = self.tape / f"{name}.json"
-        plan.touch(0o600)
-        plan.write_text(plans_to_json(alignment.scripts))
-        tape = TapeConfig(str(self.tape), plan=str(plan), perturbation=perturbation, begin_after=after)
+        file = self.tape / f"{name}.json"
+        file.touch(0o600)
+        file.write_text(plans_to_json(plan.ranks))
+        tape = TapeConfig(str(self.tape), plan=str(file), perturbation=perturbation, begin_after=after)
         return replace(self.config(name), max_steps=self.steps, tape=tape, rerun=True)
 
-    def answer(self, comparison: Comparison, alignment: Alignment, replayed: bool) -> Answer:
-        unchecked, updates = list(alignment.unchecked), self.steps
-        if self.stopped:
-            bound = "--replay-size" if updates < self.limit else "--replay-updates"
-            unchecked.insert(0, f"everything after {plural(updates, 'update')}, the run's length included ({bound})")
-        faults = {found.cause for found in comparison.findings}
-        neutralised = [entry for cause, entry in alignment.neutralised.items() if replayed and cause not in faults]
+    def obstructed(self, outcome: Outcome, plan: ReplayPlan) -> Answer:
+        """For the runs as they went by themselves, where the second cannot follow the first."""
+        outcome.obstruct(plan.obstacle or "")
+        for what in plan.not_covered:
+            outcome.leave(what, Reach.REPLAY)
+        return self.answer(outcome)
+
+    def answer(self, outcome: Outcome) -> Answer:
         options = self.runner.rules.replay
-        about = About(Replayed(neutralised, unchecked, options.replay or options.equivalent))
-        if self.runner.rules.replay.keep_tape:
-            about.tape = str(self.tape)
-            comparison.remarks.append(f"The tape in {short(self.tape)} holds real data and weights.")
-        return Answer(comparison, about)
+        if self.stopped:
+            bound = "--replay-size" if self.steps < self.limit else "--replay-updates"
+            what = f"everything after {plural(self.steps, 'update')}, the run's length included ({bound})"
+            outcome.leave(what, Reach.TAPE)
+        if options.keep_tape:
+            outcome.note(f"The tape in {short(self.tape)} holds real data and weights.")
+        unseen = sorted(outcome.events(NotCovered), key=lambda each: each.reach)
+        neutralises, faults = options.replay or options.equivalent, {each.cause for each in outcome.findings}
+        neutralised = [each for each in outcome.events(Neutralised) if neutralises and each.cause not in faults]
+        replayed = Replayed(neutralised, [each.what for each in unseen if each.reach <= Reach.REPLAY], neutralises)
+        return Answer(outcome, About(replayed, tape=str(self.tape) if options.keep_tape else None))

@@ -3,7 +3,7 @@
 from parity.packages.environments import Environment
 from parity.report.result import Result, Upgraded
 from parity.verify.answer import suggest, worst_of
-from parity.verify.duel import judge, reference
+from parity.verify.reference import judge, reference
 from parity.verify.runner import Runner
 from parity.verify.targets import Target
 

@@ -1,38 +1,70 @@
-"""Stored traces of every cause and mode give the JSON that they gave when format 1 was released.
+"""Stored traces of every cause and mode give the JSON that they gave when their format was released.
 
-The archive has traces and baselines of the scripts in tests/scripts, written by commit 8a8c038.
+The archives have traces and baselines of the scripts in tests/scripts: format 1 as commit 8a8c038 wrote and judged
+them, and format 2 as commit 7d1de92 did.
 """
 
 import json
+import shutil
 import tarfile
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 from conftest import FIXTURES
 
 import parity
-from parity.compare.table import STAGES
+from parity.compare.causes import CAUSES
+from parity.compare.sketches import Tolerance
+from parity.compare.warnings import inspect
 from parity.launch.nodes import Peers
 from parity.launch.sides import Side
+from parity.report.conclusion import warning
 from parity.storage import to_json
 from parity.trace.reader import Trace
 from parity.verify.answer import suggest
-from parity.verify.duel import reference
-from parity.verify.rules import ReplayOptions, Rules
+from parity.verify.reference import reference
+from parity.verify.resuming import diff_resharded, diff_resumed
+from parity.verify.rules import ReplayOptions, Rules, StartOptions
 from parity.verify.runner import Recorded
 
-COMPARED, DIFFED = (
-    [json.loads(line) for line in (FIXTURES / "pinned-1" / name).read_text().splitlines()]
-    for name in ("compare.jsonl", "diff.jsonl")
-)
+WORDING = {
+    "deal batches to ranks": "share batches among ranks",
+    "it deals whole batches": "it gives whole batches",
+    "sampler deal by rank": "sampler shard by rank",
+    "prepare deals the batches": "prepare shards the batches",
+    "another deal to ranks": "another split among ranks",
+    "If this is only luck": "If only the seeds differ",
+    "it takes luck out": "it takes them out",
+    "cannot be dealt to other ranks": "cannot be resharded",
+    "cannot be dealt": "cannot be resharded",
+    "scored backward": "backward",
+    "scored buffers": "buffers",
+}
+
+
+def cases(name):
+    text = (FIXTURES / name).read_text()
+    for then, now in WORDING.items():
+        text = text.replace(then, now)
+    return list(map(json.loads, text.splitlines()))
+
+
+COMPARED, DIFFED, FORMAT_2 = map(cases, ("pinned-1/compare.jsonl", "pinned-1/diff.jsonl", "pinned-2/cases.jsonl"))
 
 
 @pytest.fixture(scope="module")
-def stored(tmp_path_factory):
+def archives(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pinned")
-    with tarfile.open(FIXTURES / "pinned-1/traces.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    for name in ("pinned-1", "pinned-2"):
+        with tarfile.open(FIXTURES / name / "traces.tar.xz") as archive:
+            archive.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def stored(archives, monkeypatch):
+    monkeypatch.chdir(archives)
 
 
 def known_part(got, pinned):
@@ -44,30 +76,63 @@ def known_part(got, pinned):
     return got
 
 
-def assert_pinned(result, case):
-    assert known_part(json.loads(to_json(result.to_json())), case["result"]) == case["result"]
+CORRECTED = {
+    ("loss", "Weights agree up to here."),
+    ("optimizer", "Batches agree up to here."),
+    ("optimizer", "Weights, losses and gradients agree up to here."),
+    ("trainable", ""),
+}
+"""For these findings, those releases also said that stages agree which they had not compared."""
 
 
-@pytest.mark.parametrize("case", COMPARED, ids=lambda case: f"{case['a']} {case['b']} {case['options'] or ''}")
-def test_compare(stored, monkeypatch, case):
-    monkeypatch.chdir(stored)
-    assert_pinned(parity.compare_traces(f"traces/{case['a']}", f"traces/{case['b']}", **case["options"]), case)
+def assert_pinned(result, pinned):
+    got = json.loads(to_json(result.to_json()))
+    for finding, then in zip(got["findings"], pinned["findings"], strict=False):
+        if (finding["cause"], finding["agreed"]) in CORRECTED and len(finding["agreed"]) < len(then["agreed"]):
+            then["agreed"] = finding["agreed"]
+    assert known_part(got, pinned) == pinned
+
+
+def final_digest(name):
+    return inspect(Trace.open(Path("traces", name))).run.first.end.weights.digest
+
+
+def with_real_digests(case):
+    """Those releases showed the final digests of runs that were on a tape, or had their dropout switched off."""
+    sides, traces = case["result"]["sides"], case["traces"]
+    if "b-alone" in traces and case["replay"].get("equivalent"):
+        sides["a"]["weights"] = sides["b"]["weights"] = None
+    elif "b-alone" in traces:
+        sides["b"]["weights"] = final_digest(traces["b-alone"])
+    return case["result"]
 
 
 class StoredRuns:
-    """Stands in for the runner, and gives the trace that each start wrote."""
+    """Stands in for the runner, and gives what each start wrote."""
 
     def __init__(self, out, rules, case):
         self.out, self.rules, self.case, self.peers, self.runs = out, rules, case, Peers(), 0
         self.config = rules.config
 
+    def let_read(self, side, earlier):
+        pass
+
     def record(self, name, side, config=None, **_):
         self.runs += 1
-        if config and config.tape and config.tape.plan:
-            assert (
-                known_part(json.loads(Path(config.tape.plan).read_text()), self.case["script"]) == self.case["script"]
-            )
-        return Recorded(name, Trace.open(Path("traces", self.case["traces"][name])), side)
+        folder, config = Path("traces", self.case["traces"][name]), config or self.config
+        if config.tape and config.tape.plan and (plan := self.case.get("script")):
+            assert known_part(json.loads(Path(config.tape.plan).read_text()), plan) == plan
+        wanted = {"measures": config.measures, "operations": config.operations and config.operations.folder}
+        for kind, target in wanted.items():
+            if target and (folder / kind).exists():
+                shutil.copytree(folder / kind, target, dirs_exist_ok=True)
+        return Recorded(name, Trace.open(folder), side)
+
+
+@pytest.mark.parametrize("case", COMPARED, ids=lambda case: f"{case['a']} {case['b']} {case['options'] or ''}")
+def test_compare(case):
+    result = parity.compare_traces(f"traces/{case['a']}", f"traces/{case['b']}", **case["options"])
+    assert_pinned(result, case["result"])
 
 
 # Replay can swap batches that come from no DataLoader, which takes a start that is not in the archive.
@@ -76,19 +141,55 @@ class StoredRuns:
     [case for case in DIFFED if "no DataLoader" not in str(case["result"]["reason"])],
     ids=lambda case: f"{case['b']} {case['replay']}",
 )
-def test_diff_with_its_reruns(stored, monkeypatch, tmp_path, case):
-    monkeypatch.chdir(stored)
+def test_diff_with_its_reruns(tmp_path, case):
     runner = StoredRuns(tmp_path, Rules(max_steps=case["max_steps"], replay=ReplayOptions(**case["replay"])), case)
     first, second = (Side(case[key].split()[0], case[key].split(), None) for key in "ab")
     with reference(runner, "a", first) as recorded:
         answer = recorded.against("b", second, same_script=case["a"] == case["b"])
     result = suggest(answer.result())
     result.notes = [note for note in result.notes if "--equivalent" not in note]
-    assert_pinned(result, case)
+    assert_pinned(result, with_real_digests(case))
     assert runner.runs == len(case["traces"])
 
 
-def test_every_cause_of_format_1_is_pinned():
-    pinned = {finding["cause"] for case in (*COMPARED, *DIFFED) for finding in case["result"]["findings"]}
-    causes = {"nondeterminism", *(cause for stage in STAGES for cause in stage.causes)}
-    assert causes - pinned == {"dropout", "leftover-files", "optimizer-state", "saved-weights", "weight-average"}
+def of_format_2(kind):
+    chosen = [case for case in FORMAT_2 if case["kind"] == kind]
+    return pytest.mark.parametrize("case", chosen, ids=lambda case: case["about"] or case["trace"])
+
+
+@of_format_2("compare")
+def test_compare_in_format_2(case):
+    test_compare(case)
+
+
+@of_format_2("record")
+def test_warnings_in_format_2(case):
+    warnings = inspect(Trace.open(Path("traces", case["trace"]))).warnings
+    assert [asdict(warning(each)) for each in warnings] == case["result"]["warnings"]
+
+
+@of_format_2("diff")
+def test_diff_in_format_2(tmp_path, case):
+    replay = ReplayOptions(**case["replay"] | {"allow": tuple(case["replay"].get("allow", ()))})
+    options = {"max_steps": case["max_steps"], "replay": replay, "starts": StartOptions(**case["starts"])}
+    runner = StoredRuns(tmp_path, Rules(tolerance=Tolerance(**case["tolerance"]), **options), case)
+    first, second = (Side(label, [label], None) for label in case["labels"])
+    if case["resumed"]:
+        result = (diff_resharded if replay.equivalent else diff_resumed)(first, second, runner)
+    else:
+        with reference(runner, "a", first) as recorded:
+            result = suggest(recorded.against("b", second, same_script=case["same_script"]).result())
+    assert_pinned(result, with_real_digests(case))
+
+
+def causes_in(pinned):
+    return {
+        each["cause"] for case in pinned for kind in ("findings", "warnings") for each in case["result"].get(kind, ())
+    }
+
+
+def test_every_cause_is_pinned():
+    released = causes_in(FORMAT_2)
+    since = {"dropout", "leftover-files", "optimizer-state", "saved-weights", "weight-average"}
+    assert (len(released), released <= CAUSES.keys()) == (35, True)
+    assert {cause for cause in released if not CAUSES[cause].warning} - causes_in([*COMPARED, *DIFFED]) == since

@@ -3,17 +3,26 @@
 import base64
 import re
 import shutil
-from types import SimpleNamespace
+import tomllib
+from dataclasses import replace
 
+import jinja2
+import msgspec
+import pytest
 from conftest import ROOT, compare
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from parity.compare.evidence import Evidence, Found
-from parity.compare.table import STAGES
-from parity.compare.warnings import WATCHES
-from parity.report.advice import advise
+from parity.compare import causes, engine, modes
+from parity.compare.causes import CAUSES, EXPLANATIONS
+from parity.compare.comparators import Comparator
+from parity.compare.evidence import explained_by, found
+from parity.compare.noise_floor import NoiseFloor
+from parity.compare.sketches import Tolerance
+from parity.compare.stages import loss
+from parity.compare.table import STAGES, On, Stage, check
+from parity.report.conclusion import conclude
 from parity.trace import schema
 from parity.trace.format import decode, encode, pack
 from parity.trace.reader import Trace
@@ -21,39 +30,111 @@ from parity.trace.reader import Trace
 
 def test_every_field_of_an_update_belongs_to_a_stage():
     recorded = {field.name for kind in (schema.Update, schema.Micro) for field in structs.fields(kind)}
-    assert recorded - {name for stage in STAGES for name in stage.reads.split()} == {"n", "detail"}
+    assert recorded - {name for stage in STAGES.values() for name in stage.reads.split()} == {"n", "detail"}
 
 
-def test_stages_depend_only_on_earlier_ones():
-    for place, stage in enumerate(STAGES):
-        assert set(stage.depends) <= {earlier.name for earlier in STAGES[:place]}
+KINDS = ("plain", "replayed", "whole", "resumed", "resharded")
 
 
-def patterns(kind=Evidence):
-    return [each for child in kind.__subclasses__() for each in (child, *patterns(child))]
+@pytest.mark.parametrize("mode", [modes.replayed(None, Tolerance(), True), modes.equivalent(NoiseFloor())])
+def test_stages_depend_only_on_earlier_ones(mode):
+    for place, (_, checks) in enumerate(mode.stages):
+        assert set(checks.depends) <= {earlier.name for earlier, _ in mode.stages[:place]}
 
 
-def bare(cause):
-    return SimpleNamespace(cause=cause, side=None)
-
-
-def test_every_cause_has_advice_and_a_row_in_the_manual():
-    causes = {kind.cause for kind in patterns() if hasattr(kind, "cause")}
-    assert all(advise(Found(bare(cause), None, 1)) for cause in causes)
+def test_every_cause_has_a_fix_and_a_row_in_the_manual():
     documented = re.findall(r"^\| `([\w-]+)` \|", (ROOT / "docs/causes.md").read_text(), re.M)
-    in_order = [cause for stage in STAGES for cause in stage.causes]
+    in_order = [cause for stage in STAGES for cause, spec in CAUSES.items() if spec.stage == stage]
     assert documented[: len(in_order)] == in_order
-    assert set(documented) == causes
-    assert len(documented) == len({*in_order, "nondeterminism"}) + len(WATCHES)
+    assert sorted(documented) == sorted(CAUSES)
+    assert all(spec.fixes for spec in CAUSES.values())
+
+
+def test_the_specs_name_only_what_exists():
+    specs = CAUSES | EXPLANATIONS
+    for spec in specs.values():
+        for source in spec.patterns.values():
+            assert jinja2.Environment().parse(source)
+        for fix in spec.fixes.values():
+            cause, _, name = (fix.like or "").partition(".")
+            assert set(fix.patterns) <= spec.patterns.keys()
+            assert name in ("", *specs[cause].fixes) if fix.like else fix.torch
+    source = "".join(file.read_text() for file in (ROOT / "parity").rglob("*.py"))
+    for cause, pattern in re.findall(r'found\(\s*"([\w-]+)",\s*"([\w-]+)"', source):
+        assert pattern in specs[cause].patterns
 
 
 def test_the_manual_has_this_table():
-    rows = (
-        [stage.name, stage.when.value, stage.on.value, ", ".join(f"`{c}`" for c in stage.causes), stage.replay.value]
-        for stage in STAGES
-    )
-    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    def row(stage):
+        kinds = {kind: checks for kind in KINDS if (checks := getattr(stage, kind)) and checks.detectors}
+        return f"| {stage.name} | {next(iter(kinds.values())).when.value} | {', '.join(kinds)} |"
+
+    table = "\n".join(map(row, STAGES.values()))
     assert table in (ROOT / "docs/architecture.md").read_text(), f"It should read:\n{table}"
+
+
+def with_a_stage(*detectors, **how):
+    mode = modes.plain()
+    return replace(mode, stages=[(Stage("forward", ""), check(*detectors, **how)), *mode.stages])
+
+
+def test_the_manuals_new_cause_works(traces, monkeypatch, tmp_path):
+    spec, source = re.findall(r"```\w+\n(.*?)```", manual("Adding a cause"), re.S)
+    for table in (CAUSES, causes._SPECS):
+        monkeypatch.setitem(table, "loss-sign", msgspec.convert(tomllib.loads(spec)["loss-sign"], causes.CauseSpec))
+    exec(source, scope := dict(vars(loss)))
+    sound = traces("images_torch.py")
+    file = shutil.copytree(sound.path, tmp_path / "negated") / "rank-0.jsonl"
+    records = list(map(decode, file.read_bytes().splitlines()))
+    first = next(record for record in records if record["kind"] == "update")["micro"][0]["loss"]
+    first.update(value=-first["value"], digest=other_digest(first["digest"], 0))
+    file.write_bytes(b"".join(map(encode, records)))
+    mode = with_a_stage(explained_by(scope["_negated"])(loss.loss), on=On.MICRO)
+    finding = conclude(engine.compare(sound, Trace.open(file.parent), mode, ("A", "B"))).findings[0]
+    assert (finding.cause, finding.evidence) == ("loss-sign", "B gives backward the negative of the loss of A.")
+    assert finding.fix == "minimise the same quantity in both."
+
+
+def test_the_manuals_new_comparator_works(traces):
+    source = re.search(r"```python\n(.*?)```", manual("Adding a comparator"), re.S)[1]
+    exec(source, scope := {"Comparator": Comparator, "Tolerance": Tolerance})
+    plain, mode = traces("images_torch.py"), modes.plain(scope["Growing"]())
+    verdicts = [engine.compare(plain, traces("images_torch.py", c), mode).verdict for c in ("rounding", "nesterov")]
+    assert verdicts == ["close", "diverged"]
+
+
+def manual(heading):
+    return (ROOT / "docs/architecture.md").read_text().split(f"### {heading}\n")[1].split("\n#")[0]
+
+
+def fails(*given):
+    raise KeyError("broken")
+
+
+def test_an_explainer_that_fails_hides_no_verdict(traces):
+    sound, changed = traces("images_torch.py"), traces("images_torch.py", "nesterov")
+    detector = explained_by(fails)(lambda pair: found("topology", "each-alone", side=pair.b.who))
+    later = engine.compare(sound, changed)
+    later.explain("optimizer", fails)
+    outcomes = [
+        engine.compare(sound, sound, with_a_stage(detector)),
+        engine.compare(sound, changed, replace(modes.plain(), explainers=(fails,))),
+        later,
+    ]
+    for result in map(conclude, outcomes):
+        assert (result.verdict, "KeyError('broken')" in " ".join(result.notes)) == ("diverged", True)
+    unworded = conclude(engine.compare(sound, sound, with_a_stage(lambda pair: found("topology", "no-group"))))
+    assert (unworded.verdict, "Parity failed to explain" in unworded.findings[0].evidence) == ("diverged", True)
+
+
+def test_a_check_that_fails_is_no_pass(traces):
+    result = conclude(engine.compare(*[traces("images_torch.py")] * 2, with_a_stage(fails)))
+    assert (result.verdict, "KeyError('broken')" in result.reason) == ("inconclusive", True)
+
+
+def test_only_what_was_compared_is_said_to_agree(traces):
+    result = compare(traces("images_torch.py"), traces("images_torch.py", "clamps-weights"))
+    assert (result.findings[0].cause, result.findings[0].agreed) == ("optimizer", "Batches agree up to here.")
 
 
 def other_digest(digest, bit):

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import parity
 from parity.commands.main import main
-from parity.compare.pairing.tensors import match_tensors
+from parity.compare.matching import match_tensors
 from parity.report import html, terminal
 from parity.report.junit import write_junit
 from parity.trace import format as trace_format

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parity.compare.closeness import Tolerance, gap
+from parity.compare.sketches import Tolerance, gap
 from parity.record.digest.fields import FieldDigest
 from parity.record.digest.summaries import summarise
 from parity.record.digest.tensors import copied_together, digests

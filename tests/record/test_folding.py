@@ -9,7 +9,7 @@ from conftest import compare, outcome
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parity.compare.closeness import relative
+from parity.compare.sketches import relative
 from parity.record.digest import summaries
 from parity.record.digest import tensors as reading
 from parity.record.digest.sketches import WIDTH

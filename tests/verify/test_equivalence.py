@@ -9,7 +9,8 @@ import pytest
 from conftest import ROOT, cli, command, compare, outcome, script, slow
 
 import parity
-from parity.compare.floor import Floor, Habits, Judged, Score, Scores
+from parity.compare.comparators import Observed, Score, ScoredUpdate, Scores
+from parity.compare.noise_floor import NoiseFloor
 from parity.packages.environments import build_environment
 from parity.report.terminal import render
 from parity.verify.answer import suggest
@@ -40,10 +41,10 @@ def said(result):
 @pytest.mark.parametrize(
     ("a", "b"),
     [
-        ("train", "train window=3 other-luck"),
+        ("train", "train window=3 other-seeds"),
         slow("train window=2", "train 3 fixed-width"),
-        slow("train 2", "train other-luck"),
-        ("train", "train 2 fsdp window=2 recompute evaluates other-luck"),
+        slow("train 2", "train other-seeds"),
+        ("train", "train 2 fsdp window=2 recompute evaluates other-seeds"),
         ("train 2 fsdp", "train 2 flat"),
         slow("train 2 flat orig evaluates", "train window=2"),
         slow("train", "train 4 fsdp"),
@@ -58,7 +59,7 @@ def said(result):
         slow("train", "train bf16-weights"),
         slow("train masks", "train 2 masks"),
         slow("train stream", "train 2 stream"),
-        ("train masters", "train masters window=2 other-luck"),
+        ("train masters", "train masters window=2 other-seeds"),
         ("frameworks plain", "frameworks 2 lightning fsdp window=2"),
         slow("frameworks plain", "frameworks 2 fabric fsdp window=2"),
         ("frameworks lightning", "frameworks 2 accelerate window=2"),
@@ -75,9 +76,9 @@ def test_the_same_training_is_equivalent(tmp_path, a, b):
     result = equivalent(tmp_path, a, b)
     assert outcome(result) == ("equivalent",), render(result)
     assert not result.warnings or "stream" in a, render(result)
-    sharpness, coarse = result.about.sharpness, "bf16" in b or "compressed" in b
+    sharpness, low_precision = result.about.sharpness, "bf16" in b or "compressed" in b
     assert sharpness.highest_score < 3
-    assert 0 < sharpness.smallest_fault < (0.3 if coarse else 1e-4)
+    assert 0 < sharpness.smallest_fault < (0.3 if low_precision else 1e-4)
 
 
 @pytest.mark.thorough(after=5)
@@ -157,7 +158,7 @@ def test_what_cannot_be_paired_is_inconclusive(tmp_path, a, b, options, reason):
     ("words", "expected"),
     [
         ("stage=0", "EQUIVALENT"),
-        ("stage=1 window=2 luck=1", "EQUIVALENT"),
+        ("stage=1 window=2 seed=1", "EQUIVALENT"),
         ("stage=2 bf16", "EQUIVALENT"),
         ("stage=2 window=2 divided=2 decay=0.1", "DIVERGED in 2 ways: loss, optimizer"),
         ("stage=0 bf16", "only B steps on master weights"),
@@ -199,7 +200,7 @@ def test_a_plain_comparison_suggests_it(traces):
 
 
 def test_the_same_bits_need_no_more_runs(tmp_path):
-    assert outcome(equivalent(tmp_path, "train dropout=0.1", "train dropout=0.1 other-luck")) == ("identical",)
+    assert outcome(equivalent(tmp_path, "train dropout=0.1", "train dropout=0.1 other-seeds")) == ("identical",)
     assert not list(tmp_path.glob("*moved*"))
 
 
@@ -219,7 +220,7 @@ def test_sharded_runs_compare_bit_for_bit(traces, layout):
 
 
 def test_sharded_runs_are_replayed(tmp_path):
-    a, b = (side(f"train fsdp dropout=0.1 {words}")[0] for words in ("", "other-luck decay=0.1 tanh"))
+    a, b = (side(f"train fsdp dropout=0.1 {words}")[0] for words in ("", "other-seeds decay=0.1 tanh"))
     result = forked.diff(a, b, tmp_path, Rules(replay=ReplayOptions(True)), 2)
     assert [finding.cause for finding in result.findings] == ["forward", "optimizer"], render(result)
 
@@ -253,5 +254,7 @@ def test_replay_swaps_batches_that_come_from_no_loader(tmp_path, words, changes,
 )
 def test_a_brief_gap_wants_more_runs(faulty, brief):
     scores = (Scores({0: Score(100.0 * (mark == "x"), 0.0, 1.0, (1.0, 1.0))}) for mark in faulty)
-    updates = {number: Judged((Habits(), Habits()), {"applied": each}) for number, each in enumerate(scores, 1)}
-    assert Floor(updates, compared=list(updates)).begins_briefly == brief
+    updates = {
+        number: ScoredUpdate((Observed(), Observed()), {"applied": each}) for number, each in enumerate(scores, 1)
+    }
+    assert NoiseFloor(updates).begins_briefly(list(updates)) == brief

@@ -11,7 +11,7 @@ from parity.report.terminal import render
 pytestmark = [pytest.mark.slow, pytest.mark.network]
 
 TAGGER = [
-    ("train", "train 2 other-luck"),
+    ("train", "train 2 other-seeds"),
     ("train", "train window=3 plain-attention fused"),
     ("train window=2", "train 2 fsdp recompute"),
     ("train", "train 2 flat orig"),

@@ -8,7 +8,7 @@ import forked
 import pytest
 from conftest import SCRIPTS, compare, outcome, script
 
-from parity.compare.closeness import Tolerance
+from parity.compare.sketches import Tolerance
 from parity.report.terminal import render
 from parity.trace.baseline import write_baseline
 from parity.trace.reader import Trace

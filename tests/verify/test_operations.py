@@ -9,8 +9,7 @@ import pytest
 from conftest import SCRIPTS, compare, outcome, script
 
 import parity
-from parity.compare import engine
-from parity.compare.pairing.ranks import RankWithRank
+from parity.compare import engine, modes
 from parity.report.files import write_reports
 from parity.report.terminal import render
 from parity.verify.rules import ReplayOptions, Rules
@@ -100,7 +99,7 @@ def test_replay_locates_each_cause_and_the_page_shows_the_lines(tmp_path):
 
 def test_a_prefix_of_a_run_that_shows_more_tensors_later(traces):
     trace = traces("reported.py")
-    assert engine.compare(trace, trace, pairing=RankWithRank(limit=1)).verdict == "identical"
+    assert engine.compare(trace, trace, modes.plain(limit=1)).verdict == "identical"
 
 
 @pytest.mark.parametrize(

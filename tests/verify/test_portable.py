@@ -7,12 +7,14 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from conftest import cli, compare, outcome, script, slow
+from conftest import FIXTURES, cli, compare, outcome, script, slow
 
-from parity.compare import engine
-from parity.compare.closeness import Envelope, Tolerance
+from parity.compare import engine, modes
+from parity.compare.comparators import Envelope
+from parity.compare.sketches import Tolerance
 from parity.report.conclusion import conclude
-from parity.verify.rounding import NUDGES, measure_envelope, passing_tolerance
+from parity.trace.reader import Trace
+from parity.verify.rounding import PERTURBATIONS, measure_envelope, suggest_a_tolerance
 
 vectorised = pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs a CPU with two sets of kernels"
@@ -76,9 +78,11 @@ def test_on_the_same_hardware_it_is_exact_and_stays_portable():
 )
 def test_an_envelope_allows_rounding_and_nothing_else(traces, change, expected):
     plain = traces("images_torch.py")
-    envelope, _ = measure_envelope(plain, [traces("images_torch.py", nudge=nudge) for nudge in range(NUDGES)])
+    envelope, _ = measure_envelope(
+        plain, [traces("images_torch.py", perturb_start=seed) for seed in range(PERTURBATIONS)]
+    )
     assert envelope.updates == 8
-    assert outcome(conclude(engine.compare(plain, traces("images_torch.py", change), envelope))) == expected
+    assert outcome(compare(plain, traces("images_torch.py", change), envelope)) == expected
 
 
 def test_an_envelope_never_narrows_for_a_stage_that_it_has_not_met():
@@ -86,10 +90,34 @@ def test_an_envelope_never_narrows_for_a_stage_that_it_has_not_met():
     assert [envelope.at(*where).rtol for where in ((0, "loss"), (2, "loss"), (1, "other"))] == [1e-5, 1e-4, 1e-3]
 
 
+def test_a_released_baseline_holds_each_stage_to_its_own_tolerance():
+    """A stage that the envelope does not name gets its widest tolerance, so a renamed one would pass more."""
+    past, now = (Trace.open(FIXTURES / "portable-2" / name) for name in ("baseline.jsonl", "other-cpu"))
+    stored = past.manifest.envelope
+    assert engine.compare(past, now, modes.plain(Envelope(stored), limit=3)).verdict == "close"
+    for stage, cause in (("starting weights", "initial-weights"), ("forward", "forward"), ("backward", "gradient")):
+        narrowed = Envelope(stored | {stage: [1e-12] * 3})
+        assert engine.compare(past, now, modes.plain(narrowed, limit=3)).findings[0].cause == cause
+
+
+def test_no_stage_that_a_baseline_may_name_is_renamed():
+    released = (
+        "starting weights, batch, model inputs, forward, loss, later micro-batches, zeroing, backward, "
+        "optimizer state, step, buffers, evaluation, saved files, predictions, final state, the rest, metrics"
+    )
+    assert set(released.split(", ")) <= {stage.name for stage, _ in modes.plain().stages}
+
+
+def suggested(a, b):
+    outcome = engine.compare(a, b)
+    suggest_a_tolerance(outcome)
+    return conclude(outcome).notes
+
+
 def test_a_last_bit_difference_names_a_tolerance_that_passes(traces):
     plain, rounded = traces("images_torch.py"), traces("images_torch.py", "rounding")
-    rtol = float(re.fullmatch(r"--rtol (\S+) would pass\.", passing_tolerance(engine.compare(plain, rounded)))[1])
+    rtol = float(re.fullmatch(r"--rtol (\S+) would pass\.", suggested(plain, rounded)[0])[1])
     result = compare(plain, rounded, Tolerance(rtol))
     assert (result.verdict, rtol / 10 < result.about.largest_gap <= rtol) == ("close", True)
     assert "The largest gap is" in " ".join(result.notes)
-    assert passing_tolerance(engine.compare(plain, traces("images_torch.py", "label-smoothing"))) is None
+    assert not suggested(plain, traces("images_torch.py", "label-smoothing"))

@@ -1,4 +1,4 @@
-"""Replay takes luck out, and leaves every real difference in."""
+"""Replay takes the seeds out, and leaves every real difference in."""
 
 import random
 import stat
@@ -10,13 +10,13 @@ import torch
 from conftest import SCRIPTS, script
 
 from parity.compare.evidence import Who
-from parity.compare.replay.epochs import Epoch, order_fault
+from parity.compare.planning.epochs import Epoch, order_fault
 from parity.record.intervene.distributions import same_distribution
 from parity.report.terminal import render
 from parity.verify.rules import ReplayOptions, Rules
 
 TORCH, LIGHTNING = "images_torch.py", "images_lightning.py"
-LUCK = ("unseeded", "tutorial")
+UNSEEDED = ("unseeded", "tutorial")
 
 
 def replay(a, b, out, ranks=None, **options):
@@ -30,8 +30,8 @@ def causes(result):
 @pytest.mark.parametrize(
     "port", [(LIGHTNING,), (LIGHTNING, "inlined"), ("images_wrapped.py", "accelerate")], ids=" ".join
 )
-def test_unseeded_tutorial_scripts_differ_only_by_luck(tmp_path, port):
-    result = replay(script(TORCH, *LUCK), script(*port, *LUCK), tmp_path)
+def test_unseeded_tutorial_scripts_differ_only_by_seed(tmp_path, port):
+    result = replay(script(TORCH, *UNSEEDED), script(*port, *UNSEEDED), tmp_path)
     assert (result.verdict, result.findings, result.updates) == ("identical", [], 8), render(result)
     assert {entry.cause for entry in result.about.replayed.neutralised} == {"initial-weights", "data-order", "rng"}
     assert "given the same" in render(result).splitlines()[0]
@@ -63,7 +63,7 @@ def test_default_samplers_on_two_ranks(tmp_path):
     ],
 )
 def test_every_difference_is_listed_once(tmp_path, changes, expected):
-    result = replay(script(TORCH, *LUCK), script(TORCH, *LUCK, *changes.split()), tmp_path)
+    result = replay(script(TORCH, *UNSEEDED), script(TORCH, *UNSEEDED, *changes.split()), tmp_path)
     assert (result.verdict, causes(result)) == ("diverged", expected), render(result)
 
 
@@ -84,8 +84,10 @@ def test_random_preparation_hides_nothing(tmp_path, a, b, expected):
     assert (result.verdict, set(causes(result))) == ("diverged" if expected else "identical", expected), render(result)
 
 
-def test_an_epoch_that_repeats_its_order_is_not_luck(tmp_path):
-    assert causes(replay(script(TORCH, *LUCK), script(TORCH, "unseeded", "stale-epoch"), tmp_path)) == {"data-order": 5}
+def test_an_epoch_that_repeats_its_order_is_more_than_a_seed(tmp_path):
+    assert causes(replay(script(TORCH, *UNSEEDED), script(TORCH, "unseeded", "stale-epoch"), tmp_path)) == {
+        "data-order": 5
+    }
 
 
 def test_unsynced_gradients_are_not_hidden(tmp_path):
@@ -106,7 +108,7 @@ def test_two_models_with_no_loader(tmp_path, change, expected):
 
 
 def test_the_tape_is_bounded_and_private(tmp_path):
-    pair = script(TORCH, *LUCK), script(TORCH, *LUCK, "other-decay")
+    pair = script(TORCH, *UNSEEDED), script(TORCH, *UNSEEDED, "other-decay")
     result = replay(*pair, tmp_path / "few", replay_updates=3, keep_tape=True)
     assert (result.verdict, result.updates) == ("identical", 3)
     assert "after 3 updates" in result.about.replayed.unchecked[0]
@@ -120,7 +122,7 @@ def test_the_tape_is_bounded_and_private(tmp_path):
 
 
 @pytest.mark.parametrize("size", [2, 10, 100, 5000])
-def test_two_draws_are_luck(size):
+def test_two_draws_differ_only_by_seed(size):
     generator = torch.Generator().manual_seed(size)
     for draw in (torch.rand, torch.randn):
         assert all(same_distribution(*draw(2, size, generator=generator)) for _ in range(200))
@@ -146,9 +148,9 @@ def test_another_distribution_is_not():
     ],
 )
 def test_the_known_ports_under_replay(tmp_path, changes, expected):
-    folder, luck = SCRIPTS / "ports", ["other-init", "same-seed-on-all-ranks", "validation-draws-rng"]
+    folder, seeds = SCRIPTS / "ports", ["other-init", "same-seed-on-all-ranks", "validation-draws-rng"]
     result = replay(
-        [str(folder / "reference.py")], [str(folder / "port.py"), *luck, *changes.split()], tmp_path, ranks=2
+        [str(folder / "reference.py")], [str(folder / "port.py"), *seeds, *changes.split()], tmp_path, ranks=2
     )
     assert (result.verdict, set(causes(result))) == ("diverged" if expected else "identical", expected), render(result)
 
@@ -162,7 +164,7 @@ def epochs(*orders):
     return [Epoch(1, 100, 5, 10, {0: list(order)}, {0: list(order)}) for order in orders]
 
 
-def test_leaving_examples_out_is_luck_only_when_it_is_random():
+def test_leaving_examples_out_is_harmless_only_when_it_is_random():
     rng = random.Random(0)
 
     def fault(a, b):

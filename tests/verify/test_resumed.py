@@ -9,7 +9,7 @@ import pytest
 from conftest import cli, script, slow
 
 import parity
-from parity.compare.closeness import Tolerance
+from parity.compare.sketches import Tolerance
 from parity.report.conclusion import conclude
 from parity.report.terminal import render
 from parity.verify.resuming import compare_resumed

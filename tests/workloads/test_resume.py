@@ -14,7 +14,7 @@ import torch
 from conftest import FIXTURES, recipe_options, slow
 from safetensors.torch import load_file
 
-from parity.compare.closeness import Tolerance
+from parity.compare.sketches import Tolerance
 from parity.errors import RunFailed, UsageError
 from parity.report.conclusion import conclude
 from parity.report.terminal import render

@@ -1,1 +1,1 @@
-"""The checks of each stage, with the evidence that they give. `compare.table` puts them in order."""
+"""The checks, by what they look at. `table.py` says which stage each belongs to, and what it is given."""

@@ -1,62 +1,22 @@
-"""How many backward passes make an update, and when their gradients are cleared."""
+"""How many backward passes make an update, when their gradients are cleared, and those known only in sum."""
 
 from itertools import takewhile
 
-from parity.compare.context import Context
-from parity.compare.evidence import Evidence, Who
-from parity.compare.pairing.pair import Pair
+from parity.compare.evidence import Evidence, found
+from parity.compare.pairs import GlobalUpdate, Pair
 from parity.compare.runs import Rank
+from parity.compare.sketches import relative
 from parity.compare.stages.gradients import gradient_gaps, raw_gaps
-from parity.console import plural
-
-
-class OtherWindow(Evidence):
-    cause = "accumulation"
-    passes: tuple[int, int]
-    first_update: bool
-
-    def sentence(self, a: Who, b: Who) -> str:
-        text = f"{a} makes this update from {plural(self.passes[0], 'backward pass')}, and {b} from {self.passes[1]}."
-        if self.first_update:
-            return text
-        return f"{text} If an epoch ends here, the epochs may have other lengths, as drop_last causes."
-
-
-class OtherZeroing(Evidence):
-    cause = "accumulation"
-    micro: int
-
-    def sentence(self, a: Who, b: Who) -> str:
-        if self.micro == 1:
-            return f"{self.side} starts this update with gradients left over from before."
-        return f"{self.side} clears its gradients before micro-batch {self.micro}, and loses the earlier ones."
-
-
-class ClearsBeforeTheStep(Evidence):
-    cause = "accumulation"
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return f"{self.side} clears its gradients between backward and the step, so it steps on none."
-
-
-class Leaked(Evidence):
-    cause = "accumulation"
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return f"{self.side} starts this update with gradients that the other optimizer's backward pass left here."
-
-
-def _later(side: Rank, context: Context) -> int:
-    return side.update.later.count if side.update.later and context.both_current else 0
+from parity.trace.format import MAX_MICRO_BATCHES
 
 
 def window(pair: Pair) -> Evidence | None:
-    mine, theirs = (len(side.update.micro) + _later(side, pair.context) for side in pair.sides)
-    passes, first = (mine, theirs), pair.a.updates == 1
-    if passes[0] == passes[1]:
+    later = (side.update.later.count if side.update.later and not pair.context.format_1 else 0 for side in pair.sides)
+    mine, theirs = (len(side.update.micro) + more for side, more in zip(pair.sides, later, strict=True))
+    if mine == theirs:
         return None
-    unsure = [] if first else ["data-order"]
-    return OtherWindow(passes, first, side=pair.b.who, rows=[["micro-batches", *passes]], alternatives=unsure)
+    unsure = [] if pair.a.updates == 1 else ["data-order"]
+    return found("accumulation", "window", side=pair.b.who, rows=[["micro-batches", mine, theirs]], alternatives=unsure)
 
 
 def _steps_on_nothing(side: Rank) -> bool:
@@ -67,15 +27,62 @@ def _steps_on_nothing(side: Rank) -> bool:
 def zeroing(pair: Pair) -> Evidence | None:
     if len(idle := [side for side in pair.sides if _steps_on_nothing(side)]) == 1 and gradient_gaps(pair):
         row = ["gradient norm at the step", *(side.update.gradients.sketch[0] for side in pair.sides)]
-        return ClearsBeforeTheStep(side=idle[0].who, rows=[row])
+        return found("accumulation", "clears-before-the-step", side=idle[0].who, rows=[row])
     for number, (mine, theirs) in enumerate(zip(pair.a.update.micro, pair.b.update.micro, strict=False), 1):
         if mine.kept == theirs.kept:
             continue
-        if not (raw_gaps(pair) if pair.context.alignment else gradient_gaps(pair)):
+        if not (raw_gaps(pair) if pair.context.plan else gradient_gaps(pair)):
             return None
         keeps, clears = pair.ordered(mine.kept)
         row = [f"gradients before micro-batch {number}", *("kept" if x.kept else "cleared" for x in (mine, theirs))]
+        seen = found("accumulation", "zeroing", micro=number, side=keeps.who if number == 1 else clears.who, rows=[row])
         if number == 1 and keeps.update.detail.leaked:
-            return Leaked(side=keeps.who, rows=[row], where=keeps.at("builds this optimizer", keeps.optimizer.where))
-        return OtherZeroing(number, side=keeps.who if number == 1 else clears.who, rows=[row])
+            return seen.but(pattern="leaked", where=keeps.at("builds this optimizer", keeps.optimizer.where))
+        return seen
     return None
+
+
+def whole_zeroing(whole: GlobalUpdate) -> Evidence | None:
+    if not whole.proven_gap():
+        return None
+    left = [any(rank.update.micro[0].kept for rank in run.active if rank.update.micro) for run in whole.runs]
+    if left[0] != left[1]:
+        return found("accumulation", "zeroing", micro=1, side=whole.context.sides[left[1]])
+    for run in whole.runs:
+        later = run.active[0].update.micro[1:]
+        # A sharded run may keep a window's earlier gradients out of sight.
+        if later and not run.layout.sharded and not any(micro.kept for micro in later):
+            return found("accumulation", "zeroing", micro=2, side=run.who)
+    return None
+
+
+def past_the_limit(pair: Pair) -> Evidence | None:
+    mine, theirs = pair.a.update.later, pair.b.update.later
+    if min(len(side.update.micro) for side in pair.sides) < MAX_MICRO_BATCHES:
+        return None
+    seen = found("gradient", "later", limit=MAX_MICRO_BATCHES, what=None, alternatives=["data-content", "loss"])
+    if pair.context.format_1:
+        return seen if gradient_gaps(pair) else None
+    if not (mine and theirs) or mine.losses == theirs.losses:
+        return None
+    if mine.data != theirs.data:
+        return seen.but(cause="data-content", what="inputs", alternatives=["data-order"])
+    if pair.context.tolerance and not gradient_gaps(pair):
+        pair.context.tolerate()
+        return None
+    return seen.but(cause="loss", what="losses", alternatives=["forward", "rng"])
+
+
+def unused_passes(pair: Pair) -> Evidence | None:
+    assert pair.a.end and pair.b.end
+    mine, theirs = pair.a.end.unused, pair.b.end.unused
+    if not (mine or theirs):
+        return None
+    if not (mine and theirs) or mine.count != theirs.count or pair.context.plan:
+        pair.context.leave("the backward passes after the last update")
+        return None
+    pair.context.leave("the gradients of the backward passes after the last update, and any step made from them")
+    if mine.digest == theirs.digest or pair.context.close([mine.loss], [theirs.loss]):
+        return None
+    row, distance = ["sum of the losses", mine.loss, theirs.loss], relative([mine.loss], [theirs.loss])
+    return found("evaluation", "unused-passes", count=mine.count, rows=[row], distance=distance, after_training=True)

@@ -1,81 +1,21 @@
-"""What the runs evaluate between updates, summed over ranks."""
+"""What the runs evaluate between updates, or predict where they do not train."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 
-from parity.compare.closeness import LAST_BITS, apart, relative
 from parity.compare.context import Context
-from parity.compare.evidence import Evidence, Focus, Row, Who
-from parity.compare.pairing.totals import Totals
-from parity.compare.stages.averages import other_average
-from parity.compare.stages.data import OtherBatchSize, ShortBatch
-from parity.compare.stages.predictions import Misplaced, predictions
+from parity.compare.evidence import Evidence, Focus, Row, explained_by, found
+from parity.compare.pairs import Pair
+from parity.compare.runs import Rank, Run
+from parity.compare.sketches import LAST_BITS, relative
+from parity.compare.stages.predictions import Totals, predictions
 from parity.compare.stages.preparation import first_unlike
+from parity.compare.stages.weights import other_start
+from parity.trace.format import Summary
 from parity.trace.schema import Batch, Evaluation
 
 FORWARD_CAUSES = ("data-content", "train-mode", "precision", "rng", "forward")
-
-
-class EvaluatesAlone(Evidence):
-    cause = "evaluation"
-    # If only one side drops an epoch's short last batch, it evaluates early. The batch is the cause.
-    gives_way_to = (OtherBatchSize, ShortBatch)
-    evaluates: Who
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return f"Only {self.evaluates} evaluates after this update."
-
-
-class OtherExamples(Evidence):
-    cause = "evaluation"
-    same_count: bool
-
-    def sentence(self, a: Who, b: Who) -> str:
-        if self.same_count:
-            return "After this update the runs evaluate other examples, or the same ones prepared differently."
-        return "After this update the runs evaluate other numbers of examples."
-
-
-class EvaluationPrepared(Evidence):
-    cause = "evaluation"
-    field: str
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return f"The runs evaluate other examples, or prepare them differently: the field {self.field} differs."
-
-
-class EvaluatesInTrainMode(Evidence):
-    cause = "evaluation"
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return f"{self.side} evaluates in train mode, with dropout or batch statistics on."
-
-
-class OtherAutocast(Evidence):
-    cause = "evaluation"
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return "The runs evaluate under different autocast settings."
-
-
-class OtherPredictions(Evidence):
-    cause = "evaluation"
-    same_batches: bool
-
-    def sentence(self, a: Who, b: Who) -> str:
-        text = f"On the same examples, the evaluation's outputs differ {apart(self.distance)}."
-        if not self.same_batches:
-            text += " The model is called on other batches or inputs, which alone can change last bits."
-        return text
-
-
-class OutOfTurn(Evidence):
-    cause = "evaluation"
-    what: str
-    found: Evidence
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return f"The difference lies in {self.what}. {self.found.sentence(a, b)}"
 
 
 def listed_batches(records: Iterable[Evaluation | None]) -> list[Batch]:
@@ -106,83 +46,131 @@ def _same_outputs(a: Totals, b: Totals) -> bool:
     return a.last == b.last and (mine <= theirs or theirs <= mine)
 
 
-def _other_outputs(a: Totals, b: Totals, context: Context, rows: list[Row]) -> Evidence | None:
+def _other_outputs(a: Totals, b: Totals, context: Context) -> Evidence | None:
     """Where the sums of the outputs differ."""
-    first, second = context.runs
+    rows: list[Row] = [["examples evaluated", a.count, b.count]]
     if a.in_train_mode != b.in_train_mode:
-        return EvaluatesInTrainMode(side=first.who if a.in_train_mode else second.who, subject="mode", rows=rows)
+        return found("evaluation", "train-mode", side=context.sides[b.in_train_mode], subject="mode", rows=rows)
     if a.autocast != b.autocast:
-        return OtherAutocast(subject="autocast", rows=[["autocast", a.autocast, b.autocast]])
-    found, compared = predictions(a, b, context) if context.both_current else (None, 0)
+        return found("evaluation", "autocast", subject="autocast", rows=[["autocast", a.autocast, b.autocast]])
+    seen, compared = (None, 0) if context.format_1 else predictions(a, b, context)
     same_batches = a.call_sum == b.call_sum
     # These projections depend on how examples fall to batches, and the norm does not.
     mine, theirs = (a.sketch, b.sketch) if same_batches else (a.sketch[:1], b.sketch[:1])
-    masked = compared and context.closeness and not math.isfinite(mine[0]) and not math.isfinite(theirs[0])
-    if found is None and (masked or context.close(mine, theirs)):
+    masked = compared and context.tolerance and not math.isfinite(mine[0]) and not math.isfinite(theirs[0])
+    if seen is None and (masked or context.close(mine, theirs)):
         if not compared:
             context.leave("the order of the evaluation's outputs, and small ones beside large ones")
         return None
-    if isinstance(found, Misplaced) or (found and found.distance is None):
-        return found
-    rows += [["forward passes", a.calls, b.calls], ["norm of the outputs", mine[0], theirs[0]]]
-    distance = found.distance if found else relative(mine, theirs)
-    subject = "outputs" if same_batches else "batches"
-    focus = Focus.EVALUATION if same_batches else None
-    return OtherPredictions(same_batches, side=second.who, subject=subject, rows=rows, distance=distance, focus=focus)
+    if seen and seen.distance is None:
+        return seen
+    return found(
+        "evaluation",
+        "outputs",
+        same_batches=same_batches,
+        side=context.sides[1],
+        subject="outputs" if same_batches else "batches",
+        rows=[*rows, ["forward passes", a.calls, b.calls], ["norm of the outputs", mine[0], theirs[0]]],
+        distance=seen.distance if seen else relative(mine, theirs),
+        focus=Focus.EVALUATION if same_batches else None,
+    )
 
 
 def _on_the_same_examples(a: Totals, b: Totals, context: Context) -> Evidence | None:
-    context.covered.examples += a.count
+    context.outcome.covered.examples += a.count
     if not (a.examples and b.examples):
         text = "Evaluation uses no DataLoader, so labels that the model is not given were not compared."
         context.leave("the evaluation's labels, since it uses no DataLoader", note=text)
-    if not context.both_current and a.calls and not (a.last and b.last):
+    if context.format_1 and a.calls and not (a.last and b.last):
         context.leave("the evaluation under vmap, which format 1 could not read")
         return None
     if not _same_outputs(a, b):
-        return _other_outputs(a, b, context, [["examples evaluated", a.count, b.count]])
+        return _other_outputs(a, b, context)
     if a.models != b.models:
         context.leave("the evaluation past the last layers with weights, since the scripts call other modules")
-    return predictions(a, b, context)[0] if context.both_current else None
+    return None if context.format_1 else predictions(a, b, context)[0]
 
 
-def difference(context: Context) -> Evidence | None:
+def _difference(context: Context) -> Evidence | None:
     first, second = context.runs
     if not first.evaluations and not second.evaluations:
         return None
     a, b = Totals(first.evaluations), Totals(second.evaluations)
-    rows: list[Row] = [["examples evaluated", a.count, b.count]]
+    seen = found("evaluation", "examples", side=second.who, rows=[["examples evaluated", a.count, b.count]])
     if not first.evaluations or not second.evaluations:
-        return EvaluatesAlone(first.who if first.evaluations else second.who, side=second.who, rows=rows)
-    if _other_examples(a, b) and (context.both_current or (a.last and b.last)):
-        # Other hardware may round the inputs otherwise, and then the outputs are close.
-        if not (context.envelope and a.count == b.count and a.sketch != b.sketch and context.close(a.sketch, b.sketch)):
-            return OtherExamples(a.count == b.count, side=second.who, subject="examples", rows=rows)
+        # If only one side drops an epoch's short last batch, it evaluates early. The batch is then the cause.
+        evaluates = first.who if first.evaluations else second.who
+        return seen.but(pattern="alone", evaluates=evaluates, gives_way_to=("batch-size", "short-batch"))
+    if _other_examples(a, b) and (not context.format_1 or (a.last and b.last)):
+        rounded = context.comparator.for_inputs(context.update) and a.count == b.count and a.sketch != b.sketch
+        if not (rounded and context.close(a.sketch, b.sketch)):
+            return seen.but(subject="examples")
         context.leave("the evaluation's inputs and labels, whose bits differ: only the outputs vouch for them")
     return _on_the_same_examples(a, b, context)
 
 
-def evaluation(context: Context) -> Evidence | None:
-    alignment = context.alignment
-    if alignment is None:
-        found = difference(context)
-        numbers = isinstance(found, OtherPredictions) and found.same_batches and context.both_current
-        return (found and numbers and other_average(context, found)) or found
+def _trained_and_copies(rank: Rank) -> tuple[list[Summary], dict[int, Summary]]:
+    """The final values of the trained tensors, and of the others if they can be a copy of those."""
+    final, tensors = rank.final_values(), rank.tensors
+    trained = {number: final[number] for number in sorted(rank.trained) if number in final}
+    models = {tensors[number].model for number in trained}
+    copies = {n: each for n, each in final.items() if tensors[n].kind == "parameter" and tensors[n].model not in models}
+    layouts = [Counter(tensors[number].layout for number in numbers) for numbers in (trained, copies)]
+    moved = copies.keys() - rank.unchanged() or any(tensors[number].seen for number in copies)
+    return list(trained.values()), copies if layouts[0] <= layouts[1] and moved else {}
+
+
+def _by_an_average(context: Context, seen: Evidence) -> Evidence | None:
+    """A copy of the trained weights differs, as a moving average's may."""
+    if seen.focus is not Focus.EVALUATION or context.format_1:
+        return None
+    a, b = (Run(run.trace).read_to_the_end().first for run in context.runs)
+    if not (a and b):
+        return None
+    (trained, mine), (other, theirs) = _trained_and_copies(a), _trained_and_copies(b)
+    digests = {digest for digest, _ in theirs.values()}
+    odd = [a.tensors[number].name for number, (digest, _) in mine.items() if digest not in digests]
+    if sorted(trained) != sorted(other) or len(mine) != len(theirs) or not odd:
+        return None
+    seen = seen.but(cause="weight-average", pattern="evaluated", subject=odd[0])
+    return seen.but(alternatives=["evaluation"], focus=Focus.WEIGHTS)
+
+
+evaluation = explained_by(_by_an_average)(_difference)
+
+
+def replayed_evaluation(context: Context) -> Evidence | None:
+    assert context.plan
     if context.epochs_parted:
-        alignment.leave("evaluation and the run's length, since the epochs have other lengths")
+        context.leave_replaced("evaluation and the run's length, since the epochs have other lengths")
         return None
     records = context.runs[1].evaluations
     unlike = first_unlike(listed_batches(records))
-    if unlike and records[0].update not in alignment.same_examples and "data-content" not in context.causes:
-        return EvaluationPrepared(unlike[0], rows=[unlike[1]])
-    found = difference(context)
-    if isinstance(found, OtherPredictions) and not found.same_batches and (found.distance or 0) < LAST_BITS:
-        alignment.leave("the last bits of the evaluation's outputs, since the runs batch it differently")
+    if unlike and records[0].update not in context.plan.same_examples and "data-content" not in context.causes:
+        return found("evaluation", "prepared", field=unlike.subject, rows=unlike.rows)
+    if not (seen := _difference(context)):
+        return None
+    if seen.pattern == "outputs" and not seen.facts["same_batches"] and (seen.distance or 0) < LAST_BITS:
+        context.leave_replaced("the last bits of the evaluation's outputs, since the runs batch it differently")
         return None
     explained = (context.edited_apart and context.causes) or context.causes.intersection(FORWARD_CAUSES)
-    if found and explained and context.spreading:
+    if explained and context.spreading:
         context.unjudged["evaluation"] = None
-    return found if not explained or isinstance(found, EvaluatesAlone | EvaluatesInTrainMode) else None
+    return seen if not explained or seen.pattern in ("alone", "train-mode") else None
+
+
+def _by_the_weights(pair: Pair, seen: Evidence) -> Evidence | None:
+    if seen.pattern != "outputs":
+        return None
+    outputs = found("forward", "outputs", same_shapes=True, micro=None, rows=seen.rows, distance=seen.distance)
+    return other_start(pair, seen=0) or (outputs if seen.facts["same_batches"] else None)
+
+
+@explained_by(_by_the_weights)
+def inference(pair: Pair) -> Evidence | None:
+    """Of scripts that only predict, the outputs decide, and the weights explain."""
+    context = pair.context
+    return _difference(context) if not context.update and pair.a is context.runs[0].first else None
 
 
 def _if_alike(mine: list[Evaluation], theirs: list[Evaluation], what: str, context: Context) -> Evidence | None:
@@ -191,19 +179,21 @@ def _if_alike(mine: list[Evaluation], theirs: list[Evaluation], what: str, conte
         return None
     a, b = Totals(mine), Totals(theirs)
     alike = mine and theirs and a.call_sum == b.call_sum and a.models == b.models and a.in_train_mode == b.in_train_mode
-    if not alike or context.alignment or not context.both_current:
+    if not alike or context.plan or context.format_1:
         context.leave(what)
         return None
-    found = _on_the_same_examples(a, b, context)
-    return found and OutOfTurn(what, found, rows=found.rows, distance=found.distance, after_training=True)
+    if not (first := _on_the_same_examples(a, b, context)):
+        return None
+    seen = found("evaluation", "out-of-turn", what=what, first=first, rows=first.rows, distance=first.distance)
+    return seen.but(after_training=True)
 
 
 def before_training(context: Context) -> Evidence | None:
     """Lightning's sanity check is such an evaluation, and no difference."""
     a, b = context.runs
-    if context.join and b.early_evaluations:
+    if context.resume_point and b.early_evaluations:
         context.leave(f"the evaluation that {b.who} makes as it resumes")
-    if context.join or not context.update:
+    if context.resume_point or not context.update:
         return None
     return _if_alike(a.early_evaluations, b.early_evaluations, "the evaluation before the first update", context)
 

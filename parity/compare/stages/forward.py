@@ -1,70 +1,90 @@
-"""What a forward pass gives, and the buffers that it leaves."""
+"""A forward pass: its train flags and precision, what it gives, and the buffers that it leaves."""
 
 import math
 
-from parity.compare.closeness import LAST_BITS, apart, relative
-from parity.compare.evidence import Evidence, Focus, Row, Who, in_micro_batch
-from parity.compare.pairing.gaps import gap_rows
-from parity.compare.pairing.micro import MicroPair
-from parity.compare.pairing.pair import Pair
-from parity.compare.stages.initial import never_filled
+from parity.compare.comparators import LIMIT
+from parity.compare.evidence import Evidence, Focus, Row, Who, explained_by, found
+from parity.compare.pairs import GlobalUpdate, MicroPair, Pair, worst
+from parity.compare.sketches import LAST_BITS, relative
 from parity.trace.balance import elements
-from parity.trace.schema import NO_SKETCH, UNCHANGED, Packed, Values
+from parity.trace.schema import Micro, Modes
 
-_NO_TENSORS = Values(UNCHANGED, NO_SKETCH, Packed([], b""))
-
-
-class OtherOutputs(Evidence):
-    cause = "forward"
-    micro: int | None
-    same_shapes: bool
-    after_layers: bool
-
-    def sentence(self, a: Who, b: Who) -> str:
-        what = "model's outputs" if self.same_shapes else "model's outputs differ, and the losses"
-        text = (
-            f"From the same weights and inputs, the {what} differ {apart(self.distance)}{in_micro_batch(self.micro)}."
-        )
-        return f"{text} The last layer with weights still agrees." if self.after_layers else text
+OUTPUT_LIMIT = 2 * LIMIT
+"""An output is one short sketch, whose score scatters more than a tensor's."""
 
 
-class OtherBuffers(Evidence):
-    cause = "forward"
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return (
-            f"The outputs agree, but the values of {self.subject or 'the buffers'} now differ "
-            f"{apart(self.distance)}: another momentum, or an extra pass in train mode."
-        )
+def in_eval_mode(modes: Modes, side: Who) -> Evidence:
+    return found(
+        "train-mode", "eval-mode", micro=None, side=side, subject=modes.eval if isinstance(modes.eval, str) else None
+    )
 
 
-class CompilersNoise(Evidence):
-    cause = "rng"
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return (
-            f"Both models draw random numbers from the same state, but only {self.side} is compiled, "
-            "and the compiler makes its dropout masks in another way."
-        )
+def _off(modes: Modes) -> tuple[int, int, bool]:
+    return modes.dropout_off, modes.norm_off, bool(modes.eval)
 
 
-def _compiled_noise(micro: MicroPair, rows: list[Row], distance: float) -> Evidence | None:
+def train_mode(micro: MicroPair) -> Evidence | None:
+    mine, theirs = micro.a.modes, micro.b.modes
+    if _off(mine) == _off(theirs) or not micro.both_called:
+        return None
+    side, modes = (micro.pair.b, theirs) if _off(theirs) > _off(mine) else (micro.pair.a, mine)
+    if not micro.forward_suspect:
+        micro.context.note("modes", f"{side.who} trains with modules in eval mode, which changed no number.")
+        return None
+    # Without dropout or norm layers the flag matters only to functional dropout, which would show as random draws.
+    if _off(mine)[:2] == _off(theirs)[:2] and bool(micro.a.rng) == bool(micro.b.rng):
+        return None
+    counts = {"dropout": (mine.dropout_off, theirs.dropout_off), "norm": (mine.norm_off, theirs.norm_off)}
+    rows: list[Row] = [[f"{kind} layers in eval mode", *both] for kind, both in counts.items() if any(both)]
+    return in_eval_mode(modes, side.who).but(micro=micro.number, rows=rows)
+
+
+def precision(micro: MicroPair) -> Evidence | None:
+    if not micro.forward_suspect:
+        return None
+    setups = [side.start.setup for side in micro.pair.sides]
+    rows: list[Row] = [["autocast", *(record.autocast or "off" for record in micro.records)]]
+    if any(setup.get("gpu") for setup in setups):
+        name = "TF32" if all("TF32" in setup for setup in setups) else "matmul precision"
+        rows.append([name, *(setup.get(name) for setup in setups)])
+    rows = [row for row in rows if row[1] != row[2]]
+    return found("precision", "setting", side=micro.pair.b.who, subject=rows[0][0], rows=rows) if rows else None
+
+
+def other_modes(a: Micro, b: Micro) -> bool:
+    return bool(a.modes.eval) != bool(b.modes.eval) or a.autocast != b.autocast
+
+
+def _never_filled(micro: MicroPair, seen: Evidence) -> Evidence | None:
+    """Memory that was only set aside holds zeros, or numbers of no sensible size."""
+    pair = micro.pair
+    for number, other in pair.tensors.items() if pair.a.updates == 1 else ():
+        mine, theirs, name = pair.a.tensors[number], pair.b.tensors[other], pair.a.name(number)
+        empty = [not 1e-20 < tensor.sketch[0] < 1e20 for tensor in (mine, theirs)]
+        if mine.kind == theirs.kind == "cache" and mine.layout == theirs.layout and empty[0] != empty[1]:
+            unfilled = found("initial-weights", "never-filled", side=pair.sides[empty[1]].who, subject=name)
+            return unfilled.but(rows=[[f"norm of {name}", mine.sketch[0], theirs.sketch[0]]], alternatives=["forward"])
+    return None
+
+
+def _compiled_noise(micro: MicroPair, seen: Evidence) -> Evidence | None:
     compiled = [side for side in micro.pair.sides if side.update.detail.compiled is not None]
-    known = micro.context.both_current and all(side.update.gradients.detail for side in micro.pair.sides)
-    if not (known and len(compiled) == 1 and micro.a.rng and micro.b.rng and distance > LAST_BITS):
+    known = not micro.context.format_1 and all(side.update.gradients.detail for side in micro.pair.sides)
+    if not (known and len(compiled) == 1 and micro.a.rng and micro.b.rng and (seen.distance or 0) > LAST_BITS):
         return None
     where = compiled[0].at("compiles", compiled[0].update.detail.compiled)
-    return CompilersNoise(side=compiled[0].who, rows=rows, where=where, alternatives=["forward"])
+    return found("rng", "compiled", side=compiled[0].who, rows=seen.rows, where=where, alternatives=["forward"])
 
 
+@explained_by(_never_filled, _compiled_noise)
 def outputs(micro: MicroPair) -> Evidence | None:
     a, b = micro.records
+    after_layers = micro.outputs == "unknown" and micro.same_calls
     if not micro.forward_suspect:
-        if micro.outputs == "unknown" and micro.same_calls:
+        if after_layers:
             micro.context.leave("the models' outputs in training, which differ in a part that reaches no loss")
         return None
     # With the last layers agreeing, the difference is the model's only if the loss is of the same kind on both sides.
-    after_layers = micro.outputs == "unknown" and micro.same_calls
     if after_layers and a.loss.function != b.loss.function:
         return None
     last_layers_alike = a.last and b.last and a.last[0] == b.last[0]
@@ -73,28 +93,42 @@ def outputs(micro: MicroPair) -> Evidence | None:
     shapes = [sorted(field.layout for field in record.outputs if not field.layout.endswith("[]")) for record in (a, b)]
     alike = shapes[0] == shapes[1]
     masked = not math.isfinite(a.sketch[0]) and not math.isfinite(b.sketch[0])
-    if micro.context.closeness and (masked or not alike):
-        micro.context.inexact = True
+    if micro.context.tolerance and (masked or not alike):
+        micro.context.tolerate()
         return None  # Outputs of other shapes, or with infinities, cannot be measured, so the loss is the judge.
     if alike and micro.context.close(a.sketch, b.sketch, sum(map(elements, shapes[0]))):
         return None
     rows: list[Row] = [["norm of the outputs", a.sketch[0], b.sketch[0]]] if alike else []
     if a.modes.rates != b.modes.rates:
         rows.append(["dropout rates", a.modes.rates, b.modes.rates])
-    rows.append(["loss", a.loss.value, b.loss.value])
-    distance = relative(a.sketch, b.sketch) if alike else relative([a.loss.value], [b.loss.value])
-    unsure = ["loss"] if after_layers else []
-    return (
-        never_filled(micro.pair)
-        or _compiled_noise(micro, rows, distance)
-        or OtherOutputs(
-            micro.number, alike, after_layers, rows=rows, distance=distance, alternatives=unsure, focus=Focus.FORWARD
-        )
+    return found(
+        "forward",
+        "outputs",
+        micro=micro.number,
+        same_shapes=alike,
+        rows=[*rows, ["loss", a.loss.value, b.loss.value]],
+        distance=relative(a.sketch, b.sketch) if alike else relative([a.loss.value], [b.loss.value]),
+        alternatives=["loss"] if after_layers else [],
+        focus=Focus.FORWARD,
     )
 
 
-def buffers(pair: Pair) -> Evidence | None:
-    if not (gaps := pair.gaps(pair.a.update.buffers or _NO_TENSORS, pair.b.update.buffers or _NO_TENSORS)):
+def whole_outputs(whole: GlobalUpdate) -> Evidence | None:
+    """The gradients decide, and the outputs tell whether their gap arose here."""
+    if not (scores := whole.proven_gap()):
         return None
-    rows = gap_rows(gaps, "norm")
-    return OtherBuffers(subject=gaps[0].name or None, rows=rows, distance=gaps[0].distance, focus=Focus.BUFFERS)
+    scored, sides, norms = whole.scored, whole.context.sides, [each.batch_norm for each in whole.observed]
+    frozen = [next((m.modes for m in run.micro_batches() if m.modes.norm_off), None) for run in whole.runs]
+    if norms[0] != norms[1] and (modes := frozen[norms[0]]):
+        return in_eval_mode(modes, sides[norms[0]])
+    sizes, differ = whole.examples_at_once(), scored.outputs and scored.outputs.value > OUTPUT_LIMIT
+    split = sizes.index(min(sizes))
+    if sizes[0] != sizes[1] and norms[split] and (differ or not (scores.factor or scored.mean_of_means)):
+        row = ["examples in a forward pass", *sizes]
+        return found("forward", "batch-statistics", side=sides[split], **whole.measure(scores, row))
+    return found("forward", "global-batch", **whole.measure(scores)) if differ else None
+
+
+def buffers(pair: Pair) -> Evidence | None:
+    gaps = pair.changes("buffers")
+    return found("forward", "buffers", **worst(gaps, "norm"), focus=Focus.BUFFERS) if gaps else None

@@ -2,81 +2,55 @@
 
 import math
 
-from msgspec import structs
+from parity.compare.comparators import Scores
+from parity.compare.evidence import Evidence, Focus, Row, explained_by, found
+from parity.compare.pairs import GlobalUpdate, MicroPair, Pair
+from parity.compare.sketches import relative
+from parity.compare.stages.forward import OUTPUT_LIMIT
 
-from parity.compare.closeness import apart, relative
-from parity.compare.evidence import Evidence, Focus, Row, Who, in_micro_batch
-from parity.compare.pairing.micro import MicroPair
-
-
-class ScaledLoss(Evidence):
-    cause = "loss"
-    micro: int | None
-    ratio: int
-    by_the_window: bool
-
-    def sentence(self, a: Who, b: Who) -> str:
-        text = f"The loss that {self.side} gives to backward is {self.ratio} times smaller{in_micro_batch(self.micro)}."
-        return f"{text} That is the number of micro-batches in an update." if self.by_the_window else text
+_SAME_LOSS = {False: 2e-5, True: 2e-2}
+"""In full precision and in low: how far apart two layouts may round one update's loss."""
 
 
-class ShortWindow(Evidence):
-    cause = "accumulation"
-    sizes: tuple[int, int]
-    other: Who
-
-    def sentence(self, a: Who, b: Who) -> str:
-        short, full = self.sizes
-        return (
-            f"This window is short, as an epoch's last may be: {short} of {full} micro-batches. "
-            f"{self.side} still divides the loss by {full}, and {self.other} by {short}."
-        )
+def _other_scale(scales: list[float]) -> Evidence:
+    return found("precision", "loss-scale", rows=[["loss scale", *scales]], subject="loss scale")
 
 
-class OtherLossScale(Evidence):
-    cause = "precision"
-
-    def sentence(self, a: Who, b: Who) -> str:
-        _, mine, theirs = self.rows[0]
-        return f"A gradient scaler multiplies the loss by {mine:g} in {a}, and by {theirs:g} in {b}."
+def restored_scale(pair: Pair) -> Evidence | None:
+    scales = [micro.loss.scale or 1.0 for side in pair.sides for micro in side.update.micro[:1]]
+    return _other_scale(scales).but(side=pair.b.who) if pair.resumes and len(set(scales)) > 1 else None
 
 
-class OtherTargets(Evidence):
-    cause = "data-content"
-    micro: int | None
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return f"The outputs agree, but the loss is taken against other targets{in_micro_batch(self.micro)}."
+def _sizes(seen: Evidence) -> tuple[float, float, bool]:
+    """The smaller loss, the larger, and whether the first run's is the smaller."""
+    mine, theirs = map(abs, seen.rows[0][1:])
+    return min(mine, theirs), max(mine, theirs), mine < theirs
 
 
-class OtherLoss(Evidence):
-    cause = "loss"
-    micro: int | None
-    outputs_agree: bool
-
-    def sentence(self, a: Who, b: Who) -> str:
-        how = f"losses differ {apart(self.distance)}{in_micro_batch(self.micro)}"
-        if self.outputs_agree:
-            return f"The model's outputs agree, but the {how}."
-        return (
-            f"The {how}. "
-            "That arises after the last layer with weights, or in a forward pass that could not be compared."
-        )
-
-
-def _whole_ratio(mine: float, theirs: float) -> int | None:
-    small, large = sorted((abs(mine), abs(theirs)))
-    ratio = large / small if small and math.isfinite(large) else 0
-    return round(ratio) if 1.5 < ratio < 1e9 and math.isclose(ratio, round(ratio), rel_tol=1e-5) else None
-
-
-def _short_window(micro: MicroPair, rows: list[Row]) -> Evidence | None:
-    pair, values = micro.pair, (abs(micro.a.loss.value), abs(micro.b.loss.value))
+def _short_window(micro: MicroPair, seen: Evidence) -> Evidence | None:
+    pair, (small, large, first) = micro.pair, _sizes(seen)
     short, full = len(pair.a.update.micro), len(next(micro.context.runs[0].updates_of(pair.a.number)).micro)
-    if short >= full or not math.isclose(min(values) * full, max(values) * short, rel_tol=1e-5):
+    if short >= full or not math.isclose(small * full, large * short, rel_tol=1e-5):
         return None
-    smaller, other = pair.ordered(values[0] < values[1])
-    return ShortWindow((short, full), other.who, side=smaller.who, rows=rows)
+    side, other = pair.ordered(first)
+    return found("accumulation", "short-window", short=short, full=full, other=other.who, side=side.who, rows=seen.rows)
+
+
+def _whole_ratio(micro: MicroPair, seen: Evidence) -> Evidence | None:
+    small, large, first = _sizes(seen)
+    ratio = large / small if small and math.isfinite(large) else 0
+    if not (1.5 < ratio < 1e9 and math.isclose(ratio, round(ratio), rel_tol=1e-5)):
+        return None
+    by_the_window = micro.a.loss.function == micro.b.loss.function and round(ratio) == len(micro.pair.a.update.micro)
+    seen = seen.but(pattern="whole-ratio", ratio=round(ratio), by_the_window=by_the_window)
+    return seen.but(side=micro.pair.ordered(first)[0].who, distance=None, alternatives=[])
+
+
+def _other_targets(micro: MicroPair, seen: Evidence) -> Evidence | None:
+    mine, theirs = micro.a.loss, micro.b.loss
+    if mine.function != theirs.function or not (mine.target and theirs.target) or mine.target == theirs.target:
+        return None
+    return seen.but(cause="data-content", pattern="targets", distance=None, alternatives=["loss"])
 
 
 def given_the_same_outputs(micro: MicroPair) -> bool:
@@ -85,29 +59,78 @@ def given_the_same_outputs(micro: MicroPair) -> bool:
     return micro.b.outputs_restored and same_window and "precision" not in micro.context.causes
 
 
+def scale(micro: MicroPair) -> Evidence | None:
+    mine, theirs = micro.a.loss.scale, micro.b.loss.scale
+    differs = micro.loss_differs and mine != theirs and not micro.context.format_1
+    return _other_scale([mine or 1.0, theirs or 1.0]) if differs else None
+
+
+@explained_by(_short_window, _whole_ratio, _other_targets)
 def loss(micro: MicroPair) -> Evidence | None:
-    pair, mine, theirs = micro.pair, micro.a.loss, micro.b.loss
-    if not micro.loss_differs:
+    mine, theirs = micro.a.loss, micro.b.loss
+    if not micro.loss_differs or scale(micro):
         return None
-    if mine.scale != theirs.scale and micro.context.both_current:
-        return OtherLossScale(rows=[["loss scale", mine.scale or 1.0, theirs.scale or 1.0]], subject="loss scale")
-    if mine.scale != theirs.scale:  # Format 1 has the scaled value.
-        mine, theirs = (structs.replace(each, value=each.value * (each.scale or 1)) for each in (mine, theirs))
-    if micro.context.close([mine.value], [theirs.value]):
+    # Format 1 has the scaled value.
+    x, y = (each.value * (each.scale or 1) if mine.scale != theirs.scale else each.value for each in (mine, theirs))
+    if micro.context.close([x], [y]):
         return None
-    rows: list[Row] = [["loss given to backward", mine.value, theirs.value]]
-    same_function = mine.function == theirs.function
-    if not same_function:
+    rows: list[Row] = [["loss given to backward", x, y]]
+    if mine.function != theirs.function:
         rows.append(["loss function", mine.function, theirs.function])
-    if short := _short_window(micro, rows):
-        return short
-    if ratio := _whole_ratio(mine.value, theirs.value):
-        smaller = pair.b if abs(theirs.value) < abs(mine.value) else pair.a
-        by_the_window = same_function and ratio == len(pair.a.update.micro)
-        return ScaledLoss(micro.number, ratio, by_the_window, side=smaller.who, rows=rows, focus=Focus.LOSS)
-    if same_function and mine.target and theirs.target and mine.target != theirs.target:
-        return OtherTargets(micro.number, rows=rows, alternatives=["loss"], focus=Focus.LOSS)
-    agree = micro.outputs == "same" or micro.b.outputs_restored
-    distance = relative([mine.value], [theirs.value])
-    unsure = [] if agree else ["forward"]
-    return OtherLoss(micro.number, agree, rows=rows, distance=distance, alternatives=unsure, focus=Focus.LOSS)
+    unsure = [] if micro.outputs == "same" or micro.b.outputs_restored else ["forward"]
+    seen = found("loss", "value", micro=micro.number, rows=rows, distance=relative([x], [y]))
+    return seen.but(alternatives=unsure, focus=Focus.LOSS)
+
+
+def _scaled_gradients(whole: GlobalUpdate, factor: float, same_loss: bool) -> Evidence:
+    counts = [{"ranks": len(run.active), "micro-batches": len(run.active[0].update.micro)} for run in whole.runs]
+    side = 0 if math.prod(counts[0].values()) > math.prod(counts[1].values()) else 1
+    ratio = max(factor, 1 / factor)
+    like = [name for name, count in counts[side].items() if count > 1 and math.isclose(ratio, count, rel_tol=0.02)]
+    return found(
+        "loss",
+        "scaled-gradients",
+        ratio=ratio,
+        larger=(factor if side else 1 / factor) > 1,
+        like=like,
+        by_the_window=like == ["micro-batches"],
+        side=whole.context.sides[side],
+        alternatives=["gradient-sync"] if same_loss or "ranks" in like else [],
+    )
+
+
+def _by_the_layout(whole: GlobalUpdate, scores: Scores, row: Row) -> Evidence | None:
+    """A loss that depends on how the examples fall to ranks and micro-batches."""
+    sides, sizes = whole.context.sides, whole.examples_at_once()
+    if means := whole.scored.mean_of_means:
+        counts = ["counts", *(" + ".join(map(str, each.counts[:8])) for each in whole.observed)]
+        seen = found("loss", "mean-of-means", counts=whole.observed[means[1]].counts, side=sides[means[1]])
+        return seen.but(**whole.measure(scores, counts, row))
+    for mine, theirs in zip(*(each.choices for each in whole.observed), strict=False):
+        if mine != theirs and mine * sizes[1] == theirs * sizes[0]:
+            seen = found("loss", "in-batch-negatives", choices=(mine, theirs), side=sides[theirs < mine])
+            return seen.but(**whole.measure(scores, row))
+    return None
+
+
+def whole_loss(whole: GlobalUpdate) -> Evidence | None:
+    """The gradients decide, and the loss tells whether their gap arose here."""
+    if not (scores := whole.proven_gap()):
+        return None
+    scored, (a, b) = whole.scored, whole.observed
+    losses = [sum(micro.loss.value for micro in run.micro_batches()) / len(run.active) for run in whole.runs]
+    rows: list[Row] = [["loss of the whole update", *losses]]
+    same_loss = relative(losses[:1], losses[1:]) < _SAME_LOSS[scored.low_precision]
+    if scores.factor:
+        return _scaled_gradients(whole, scores.factor, same_loss).but(**whole.measure(scores, *rows))
+    if seen := _by_the_layout(whole, scores, rows[0]):
+        return seen
+    turned = scored.output_gradient is not None and scored.output_gradient.value > OUTPUT_LIMIT
+    if (same_loss and not turned) or "forward" in whole.context.causes:
+        return None
+    if a.counts and b.counts and sum(a.counts) != sum(b.counts):
+        rows.append(["outputs that reach the loss", sum(a.counts), sum(b.counts)])
+    unsure = ["forward"] if scored.outputs is None or scored.after_layers or scored.low_precision else []
+    if any(micro.swapped and micro.swapped.changed for micro in whole.runs[1].micro_batches()):
+        unsure.append("data-content")
+    return found("loss", "global-batch", alternatives=unsure, **whole.measure(scores, *rows))

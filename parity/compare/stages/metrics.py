@@ -6,7 +6,7 @@ from itertools import islice, zip_longest
 import xxhash
 
 from parity.compare.context import Context
-from parity.compare.evidence import Evidence, Who
+from parity.compare.evidence import Evidence, found
 from parity.compare.runs import Run
 from parity.console import some
 from parity.trace.schema import Metrics
@@ -15,39 +15,6 @@ _FLOAT32 = 2.0**-22
 """Two float32 roundings of one ratio lie within this of each other."""
 _ITEM = 4
 """Characters of detail for each item of a list."""
-
-
-class Reported(Evidence):
-    cause = "evaluation"
-
-
-class OtherNumber(Reported):
-    def sentence(self, a: Who, b: Who) -> str:
-        return f"The runs compute the same outputs, but report another {self.subject}."
-
-
-class OtherCount(Reported):
-    def sentence(self, a: Who, b: Who) -> str:
-        if self.subject is None:
-            return "The runs report their metrics a different number of times."
-        return f"The runs report other numbers of {self.subject}."
-
-
-class OtherKind(Reported):
-    def sentence(self, a: Who, b: Who) -> str:
-        _, mine, theirs = self.rows[0]
-        return f"{a} reports {self.subject} as {mine}, and {b} as {theirs}."
-
-
-class OtherItems(Reported):
-    count: int
-    places: list[int]
-
-    def sentence(self, a: Who, b: Who) -> str:
-        if self.places and self.count > 1:
-            how = f"{len(self.places)} of {self.count}, first at position {self.places[0]}"
-            return f"The reported {self.subject} differ: {how}."
-        return f"The reported {self.subject} differ."
 
 
 def _same_number(a: float, b: float, context: Context) -> bool:
@@ -70,20 +37,21 @@ def _line(a: Metrics, b: Metrics, context: Context) -> Evidence | None:
     for name, (count, digest) in a.others.items():
         other_count, other_digest = b.others.get(name, (count, digest))
         if count != other_count:
-            return OtherCount(subject=name, rows=[[name, count, other_count]])
+            return found("evaluation", "metric-count", subject=name, rows=[[name, count, other_count]])
         if digest != other_digest:
             mine, theirs = a.detail.get(name, ""), b.detail.get(name, "")
             starts = range(0, min(len(mine), len(theirs)), _ITEM)
             places = [at // _ITEM for at in starts if mine[at : at + _ITEM] != theirs[at : at + _ITEM]]
-            return OtherItems(count, places, subject=name, rows=[[f"digest of {name}", digest, other_digest]])
+            row = [f"digest of {name}", digest, other_digest]
+            return found("evaluation", "metric-items", count=count, places=places, subject=name, rows=[row])
     for name, value in a.numbers.items():
         if name in b.numbers and not _same_number(value, b.numbers[name], context):
-            return OtherNumber(subject=name, rows=[[name, value, b.numbers[name]]])
+            return found("evaluation", "metric", subject=name, rows=[[name, value, b.numbers[name]]])
     for name in sorted({*a.numbers, *a.others, *b.numbers, *b.others}):
         kinds = _kind(a, name), _kind(b, name)
         if all(kinds) and kinds[0] != kinds[1]:
-            return OtherKind(subject=name, rows=[[name, *kinds]])
-    context.covered.metrics.update(list({*a.numbers, *a.others} & {*b.numbers, *b.others} - {"update"})[:256])
+            return found("evaluation", "metric-type", subject=name, rows=[[name, *kinds]])
+    context.outcome.covered.metrics.update(list({*a.numbers, *a.others} & {*b.numbers, *b.others} - {"update"})[:256])
     if odd := sorted({*a.numbers, *a.others} ^ {*b.numbers, *b.others}):
         text = f"Only one side reports {', '.join(odd[:5])}, so that was not compared."
         context.leave(f"the reported {some(odd)}, which only one side has", "metric names", one_sided=True, note=text)
@@ -102,25 +70,26 @@ def metrics(context: Context) -> Evidence | None:
     if len(reporting) == 1:
         text = f"Only {reporting[0].label} reports metrics, so they were not compared."
         context.leave(f"the metrics, which only {reporting[0].label} reports", one_sided=True, note=text)
-    if not reporting and context.covered.examples:
+    if not reporting and context.outcome.covered.examples:
         context.leave("what the scripts compute from the outputs, since they report no metrics")
     if len(reporting) < 2:
         return None
-    if context.join and a.stopped:
+    if context.resume_point and a.stopped:
         context.leave("the metrics, whose lines cannot be lined up from their end")
         return None
-    before = max(0, a.trace.manifest.metrics - b.trace.manifest.metrics) if context.join else 0
+    counts = [run.trace.manifest.metrics for run in context.runs]
+    before = max(0, counts[0] - counts[1]) if context.resume_point else 0
     for mine, theirs in zip_longest(islice(a.trace.metrics or (), before, None), b.trace.metrics or ()):
         if mine is None or theirs is None:
             if a.stopped or b.stopped:
                 context.leave("the last lines of metrics, which only one side reports", one_sided=True)
                 return None
-            return OtherCount(rows=[["lines of metrics", a.trace.manifest.metrics, b.trace.manifest.metrics]])
-        if found := _line(mine, theirs, context):
+            return found("evaluation", "metric-count", rows=[["lines of metrics", *counts]])
+        if seen := _line(mine, theirs, context):
             update = mine.numbers.get("update")
             if isinstance(update, int) and 0 < update <= a.updates:
-                found.update = update
-            return None if a.world > 1 and _unordered(a) == _unordered(b) else found
+                seen = seen.but(update=update)
+            return None if a.world > 1 and _unordered(a) == _unordered(b) else seen
     return None
 
 

@@ -1,56 +1,20 @@
-"""The optimizer's settings, and the weights that its step leaves."""
+"""The optimizer's settings, its own state, such as Adam's moments, and the weights that its step leaves."""
 
 from collections.abc import Iterator
 
 from msgspec import UNSET
 
-from parity.compare.closeness import apart
-from parity.compare.evidence import Evidence, Focus, Row, Who
-from parity.compare.pairing.gaps import gap_rows
-from parity.compare.pairing.pair import Pair
+from parity.compare.context import Context
+from parity.compare.evidence import Evidence, Focus, Row, found
+from parity.compare.pairs import GlobalUpdate, Pair, worst
+from parity.compare.runs import Run
+from parity.compare.sketches import Gap
 from parity.compare.stages.schedule import same_setting
 from parity.trace.format import BY_HAND
-from parity.trace.schema import Value
+from parity.trace.schema import State, Value
 
 # These choose a kernel, not an algorithm. They are a cause only if the weights then differ.
 _KERNELS = ("foreach", "fused", "capturable", "differentiable")
-
-
-class OtherSetting(Evidence):
-    cause = "optimizer"
-    tensor: str | None
-
-    def sentence(self, a: Who, b: Who) -> str:
-        name, mine, theirs = self.rows[0]
-        which = f" for {self.tensor}" if self.tensor else ""
-        return f"The optimizer's {name}{which} is {mine!r} in {a}, and {theirs!r} in {b}."
-
-
-class SkipsAlone(Evidence):
-    cause = "precision"
-    skips: Who
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return f"Only {self.skips} skips this step, because its scaled gradients overflowed."
-
-
-class OtherStep(Evidence):
-    cause = "optimizer"
-    setting: str | None
-    """A choice of class or kernel that differs."""
-    rebuilt: Who | None
-
-    def sentence(self, a: Who, b: Who) -> str:
-        if self.setting:
-            why = f"The optimizers differ in {self.setting}."
-        elif self.rebuilt:
-            why = f"{self.rebuilt} has built a new optimizer, which starts with no state."
-        else:
-            why = "The settings agree, so its state or code differs, or weights were changed outside it."
-        return (
-            f"From the same gradients and rates, the step leaves values of {self.subject or 'the weights'} that "
-            f"differ {apart(self.distance)}. {why}"
-        )
 
 
 def algorithm(kind: str, settings: dict[str, Value]) -> dict[str, Value]:
@@ -84,34 +48,107 @@ def settings(pair: Pair) -> Evidence | None:
         return None
     if BY_HAND in (pair.a.optimizer.kind, pair.b.optimizer.kind):
         return None
-    found: dict[str, Evidence] = {}
+    differing: dict[str, Evidence] = {}
     for row, number in _other_settings(pair):
         tensor, name = pair.a.name(number) if len(pair.groups) > 1 else None, row[0]
-        evidence = OtherSetting(tensor, side=pair.b.who, subject=name, rows=[row], given=name != "class")
-        if name not in found and not pair.context.excuses(evidence):
-            found[name] = evidence
-    if first := next(iter(found.values()), None):
-        first.rows, first.where = [each.rows[0] for each in found.values()], _built_at(pair)
-    return first
+        seen = found("optimizer", "setting", tensor=tensor, side=pair.b.who, subject=name, rows=[row])
+        if name not in differing and not pair.context.excuses(seen.but(given=name != "class")):
+            differing[name] = seen
+    first = next(iter(differing.values()), None)
+    return first and first.but(rows=[each.rows[0] for each in differing.values()], where=_built_at(pair))
 
 
-def weights(pair: Pair) -> Evidence | None:
+def restored_settings(pair: Pair) -> Evidence | None:
+    follows = "learning-rate" in pair.context.causes and pair.a.optimizer.schedule  # Some move the momentum too.
+    return settings(pair) if pair.takes_up and not follows else None
+
+
+def _other_slot(pair: Pair, mine: State, theirs: State) -> Evidence | None:
+    if mine.slots.keys() != theirs.slots.keys() and mine.slots and theirs.slots:
+        pair.context.leave("the optimizer state that only one side keeps")
+    for name, values in mine.slots.items():
+        if name in theirs.slots and (gaps := pair.gaps(values, theirs.slots[name])):
+            return found("optimizer-state", "slot", tensor=gaps[0].name, **worst(gaps, name)).but(subject=name)
+    return None
+
+
+def state(pair: Pair) -> Evidence | None:
+    """Before an optimizer's first step, and after a save or a load."""
+    mine, theirs = pair.a.update.state, pair.b.update.state
+    if not (mine and theirs) or pair.a.optimizer.kind != pair.b.optimizer.kind:
+        return None
+    if bool(mine.slots) == bool(theirs.slots):
+        return _other_slot(pair, mine, theirs)
+    filled = [name for name, values in (mine.slots | theirs.slots).items() if values.sketch[0]]
+    side = pair.b.who if mine.slots else pair.a.who
+    return found("optimizer-state", "no-state", slots=filled, side=side, subject=filled[0]) if filled else None
+
+
+def state_at_exit(pair: Pair) -> Evidence | None:
+    assert pair.a.end and pair.b.end
+    mine, theirs = ({each.number: each for each in end.states} for end in (pair.a.end, pair.b.end))
+    for x, y in pair.optimizers:
+        alike = x in mine and y in theirs and pair.a.optimizers[x].kind == pair.b.optimizers[y].kind
+        if alike and (seen := _other_slot(pair, mine[x], theirs[y])):
+            return seen.but(after_training=True)
+    return None
+
+
+def restored_state(pair: Pair) -> Evidence | None:
+    mine, theirs, point = pair.a.update.state, pair.b.update.state, pair.context.resume_point
+    if not (pair.takes_up and theirs and point) or pair.a.optimizer.steps == 1:
+        return None
+    rows: dict[str, Row] = {}
+    for name, values in mine.slots.items() if mine else ():
+        other = theirs.slots.get(name)
+        if pair.gaps(values, other, one_sided=True) if other else values.sketch[0]:
+            rows[name] = [f"norm of {name}", values.sketch[0], other.sketch[0] if other else None]
+    # A rank that saves nothing has no record of its state there.
+    unrecorded = point.slots if not (mine or theirs.slots) and pair.a.optimizer.of == 1 else []
+    if not (slots := sorted(rows or unrecorded)):
+        return None
+    pattern = "restored-otherwise" if theirs.slots else "not-restored"
+    return found("optimizer-state", pattern, slots=slots, side=pair.b.who, subject=slots[0], rows=list(rows.values()))
+
+
+def _follows_from_lost_state(known: Evidence) -> bool:
+    """That state holds the rate too, which a schedule that has come as far on both sides does not set again."""
+    only_the_rate = known.cause == "learning-rate" and bool(known.facts["schedule"]) and len(known.rows) == 1
+    return only_the_rate or known.cause in ("optimizer", "optimizer-state")
+
+
+def restored_state_on_another_layout(context: Context) -> Evidence | None:
+    point, resumed = context.resume_point, Run(context.runs[1].trace)
+    if not (point and point.exact and point.slots and resumed.advance()):
+        return None
+    states = [rank.update.state for rank in resumed.active]
+    if not all(each and not any(slot.sketch[0] for slot in each.slots.values()) for each in states):
+        return None
+    seen = found("optimizer-state", "not-restored", slots=sorted(point.slots), subject=min(point.slots))
+    return seen.but(side=context.sides[1], update=point.update + 1, displaces=_follows_from_lost_state)
+
+
+def _other_step(pair: Pair, gaps: list[Gap], what: str, setting: str | None) -> Evidence:
+    fresh = [side.who for side in pair.sides if side.optimizer.steps == 1]
+    seen = found("optimizer", "step", setting=setting, rebuilt=fresh[0] if len(fresh) == 1 else None)
+    return seen.but(side=pair.b.who, where=_built_at(pair), **worst(gaps, what))
+
+
+def step(pair: Pair) -> Evidence | None:
     a, b = pair.sides
     if a.update.skipped != b.update.skipped:
-        return SkipsAlone(a.who if a.update.skipped else b.who, side=b.who)
-    if not (gaps := pair.gaps(a.update.weights, b.update.weights, weights=True)):
+        return found("precision", "skips", skips=a.who if a.update.skipped else b.who, side=b.who)
+    if not (gaps := pair.changes("step")):
         return None
     rows: list[Row] = [["class", a.optimizer.kind, b.optimizer.kind]]
     rows += [[name, *(side.optimizer.settings[0].get(name) for side in pair.sides)] for name in _KERNELS]
     rows = [row for row in rows if (row[1] or False) != (row[2] or False)]
-    fresh = [side.who for side in pair.sides if side.optimizer.steps == 1]
-    return OtherStep(
-        setting=rows[0][0] if rows else None,
-        rebuilt=fresh[0] if len(fresh) == 1 else None,
-        side=b.who,
-        subject=gaps[0].name or None,
-        rows=rows + gap_rows(gaps, "norm"),
-        distance=gaps[0].distance,
-        focus=None if rows or len(fresh) == 1 or a.updates == 1 else Focus.WEIGHTS,
-        where=_built_at(pair),
-    )
+    seen = _other_step(pair, gaps, "norm", rows[0][0] if rows else None)
+    explained = rows or seen.facts["rebuilt"] or a.updates == 1
+    return seen.but(rows=[*rows, *seen.rows], focus=None if explained else Focus.WEIGHTS)
+
+
+def whole_step(whole: GlobalUpdate) -> Evidence | None:
+    """A choice of kernel only rounds, and the scores have allowed for that."""
+    gaps, other_class = whole.changes("step"), whole.a.optimizer.kind != whole.b.optimizer.kind
+    return _other_step(whole, gaps, "step", "class" if other_class else None) if gaps else None

@@ -1,31 +1,96 @@
-"""An evaluation's outputs one by one: whether each belongs to the same example, and is the same or close."""
+"""An evaluation's outputs: whether each belongs to the same example, and is the same or close.
 
-from collections.abc import Iterator
+They are summed over ranks, so that it does not matter which rank took which example.
+"""
 
-from parity.compare.closeness import apart, relative
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
 from parity.compare.context import Context
-from parity.compare.evidence import Evidence, Who
-from parity.compare.pairing.totals import Tied, Totals
+from parity.compare.evidence import Evidence, found
+from parity.compare.sketches import relative
 from parity.console import some
+from parity.trace.format import MASK, total
+from parity.trace.schema import Evaluation, Output
+
+_CALL = "the call"
 
 
-class Misplaced(Evidence):
-    cause = "evaluation"
+def _sum(digests: Iterable[str]) -> int:
+    return sum(int(digest, 16) for digest in digests) & MASK
 
-    def sentence(self, a: Who, b: Who) -> str:
-        return (
-            f"The evaluation's {self.subject} holds the same values, but for other examples: "
-            "one run reorders its rows, and does not put them back."
+
+def _by_name(tables: Iterable[dict[str, str]]) -> dict[str, int]:
+    sums: Counter[str] = Counter()
+    for table in tables:
+        sums.update({name: int(digest, 16) for name, digest in table.items()})
+    return {name: value & MASK for name, value in sums.items()}
+
+
+@dataclass
+class Tied:
+    """One output, over all ranks."""
+
+    first: Output
+    sum: int
+    rows: int
+    elements: int
+    ties: dict[int, set[int]]
+    """For the digest of each input, that of its rows joined to this output's."""
+    calls: int
+    keys: int
+    signed: list[float] | None
+    keyed: list[float] | None
+
+    @classmethod
+    def of(cls, parts: list[Output]) -> "Tied":
+        given, joined = (_by_name({name: tie[n] for name, tie in part.ties.items()} for part in parts) for n in (0, 1))
+        ties: dict[int, set[int]] = {}
+        for name, digest in given.items():
+            ties.setdefault(digest, set()).add(joined[name])
+        rows, signed, keyed = sum(part.rows for part in parts), None, None
+        if all(part.signed and part.keyed for part in parts):
+            keyed = total(part.keyed for part in parts if part.keyed)
+            norm, *sums = total(part.signed for part in parts if part.signed)
+            # Errors that lean one way add up over rows, so this only bounds the distance from below.
+            signed = [norm, *(value / math.sqrt(rows or 1) for value in sums)]
+        elements, keys = sum(part.elements for part in parts), _sum(part.keys for part in parts)
+        return cls(
+            parts[0], _sum(part.sum for part in parts), rows, elements, ties, given.get(_CALL, 0), keys, signed, keyed
         )
 
 
-class OtherOutput(Evidence):
-    cause = "evaluation"
-    same_batches: bool
+class Totals:
+    def __init__(self, records: list[Evaluation]) -> None:
+        self.calls = sum(record.calls for record in records)
+        self.examples = sum(record.examples for record in records)
+        self.count = self.examples or sum(record.rows for record in records)
+        self.example_sum = _sum(record.example_sum for record in records)
+        self.call_sum = _sum(record.call_sum for record in records)
+        # Each field's digest, whatever it is called.
+        self.data = set(_by_name(record.data for record in records).values())
+        self.inputs = set(_by_name(record.inputs for record in records).values())
+        self.outputs = set(_by_name(record.outputs for record in records).values())
+        self.scalars = set(_by_name(record.scalars for record in records).values())
+        self.last_of = _by_name(record.last for record in records)
+        self.last = set(self.last_of.values())
+        self.parts = _by_name(record.parts for record in records)
+        self.models = {model for record in records for model in record.models}
+        self.in_train_mode = any(record.modes.dropout_on + record.modes.norm_on for record in records)
+        self.autocast = next((record.autocast for record in records), None) or "off"
+        self.sketch = total(record.sketch for record in records)
+        grouped: dict[tuple[str, str, bool], list[Output]] = {}
+        for output in (output for record in records for output in record.tied):
+            grouped.setdefault((output.model, output.name, output.python), []).append(output)
+        self.tied = {key: Tied.of(parts) for key, parts in grouped.items()}
 
-    def sentence(self, a: Who, b: Who) -> str:
-        how = "" if self.distance is None else f" {apart(self.distance)}"
-        return f"On the same examples, the evaluation's {self.subject} differs{how}."
+    def last_by_parts(self, called: set[str]) -> int:
+        """The last layers' digest, with each model taken apart that holds one of `called`."""
+        opened = {key.partition(":")[0] for key in self.parts if key.partition(":")[2] in called}
+        whole = sum(digest for model, digest in self.last_of.items() if model not in opened)
+        return (whole + sum(digest for key, digest in self.parts.items() if key.partition(":")[0] in opened)) & MASK
 
 
 def _called(output: Tied) -> str:
@@ -64,7 +129,7 @@ def _pairs(a: Totals, b: Totals, context: Context) -> Iterator[tuple[Tied, Tied]
             for other, y in theirs.items()
             if (x.first.python, x.first.scalar) == (y.first.python, y.first.scalar)
             and (x.elements == y.elements or other == key)
-            and (a.models == b.models or (context.closeness and x.keyed and y.keyed))
+            and (a.models == b.models or (context.tolerance and x.keyed and y.keyed))
         ]
         if alike:
             yield mine.pop(key), theirs.pop(min(alike, key=lambda other: _distance(x, theirs[other])))
@@ -74,20 +139,20 @@ def _pairs(a: Totals, b: Totals, context: Context) -> Iterator[tuple[Tied, Tied]
 
 
 def _difference(mine: Tied, theirs: Tied, context: Context) -> Evidence | None:
-    same_batches = mine.calls == theirs.calls
+    seen = found("evaluation", "one-output", subject=_called(theirs))
     if mine.sum == theirs.sum:
-        return Misplaced(subject=_called(theirs)) if _misplaced(mine, theirs) else None
-    if mine.first.scalar and not same_batches:
+        return seen.but(pattern="misplaced") if _misplaced(mine, theirs) else None
+    if mine.first.scalar and mine.calls != theirs.calls:
         context.leave("the evaluation's figures for whole batches, since the runs batch it differently")
         return None
     if not (mine.first.floating and theirs.first.floating):
-        return OtherOutput(same_batches, subject=_called(theirs))
+        return seen
     x, y = (mine.keyed, theirs.keyed) if mine.keys == theirs.keys else (mine.signed, theirs.signed)
     if not (x and y):
         context.leave("the order of the evaluation's outputs, since it runs in train mode with gradients on")
-        return None if context.closeness else OtherOutput(same_batches, subject=_called(theirs))
+        return None if context.tolerance else seen
     if not context.close(x, y, mine.elements):
-        return OtherOutput(same_batches, subject=_called(theirs), distance=relative(x, y))
+        return seen.but(distance=relative(x, y))
     if mine.keys != theirs.keys:
         context.leave("the order of the evaluation's outputs, since the models' inputs are not the same bits")
     return None
@@ -95,6 +160,6 @@ def _difference(mine: Tied, theirs: Tied, context: Context) -> Evidence | None:
 
 def predictions(a: Totals, b: Totals, context: Context) -> tuple[Evidence | None, int]:
     """The surest difference, and how many outputs could be compared."""
-    found = [_difference(mine, theirs, context) for mine, theirs in _pairs(a, b, context)]
-    differences = [each for each in found if each]
-    return max(differences, key=lambda e: float("inf") if e.distance is None else e.distance, default=None), len(found)
+    compared = [_difference(mine, theirs, context) for mine, theirs in _pairs(a, b, context)]
+    surest = max(filter(None, compared), key=lambda e: math.inf if e.distance is None else e.distance, default=None)
+    return surest, len(compared)

@@ -1,88 +1,115 @@
-"""Under replay: what the second script made of the first one's examples, before it was given the first one's batch."""
+"""On a tape: what the second script made of the first one's examples, before it was given the first one's batch."""
 
-from parity.compare.alignment import Alignment
-from parity.compare.evidence import Evidence, Who
-from parity.compare.pairing.micro import MicroPair
-from parity.compare.stages import data
-from parity.trace.schema import Batch, Swapped
+from collections.abc import Iterable
 
+from parity.compare.context import Context
+from parity.compare.evidence import Evidence, Who, found
+from parity.compare.pairs import GlobalUpdate, MicroPair
+from parity.compare.stages import batches
+from parity.trace.schema import Batch, Micro, Swapped
 
-class PreparedOtherwise(Evidence):
-    cause = "data-content"
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return f"From the same examples, {b} makes another batch: the field {self.subject} differs."
+_INSENSITIVE = {False: 0.25, True: 1.0}
+"""In full precision and in low: an update that would pass a fault of this share of its gradient is not judged."""
 
 
-class DrawnOtherwise(Evidence):
-    cause = "data-content"
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return (
-            f"The batches that {b} makes differ from those of {a} by more than another draw would: in {self.subject}."
-        )
+def first_unlike(listed: Iterable[Batch]) -> Evidence | None:
+    """The first field that the script would not have made so."""
+    row = next((batch.detail.prepared for batch in listed if batch.detail and batch.detail.prepared), None)
+    return found("data-content", "prepared", subject=row[0].removeprefix("field "), rows=[row]) if row else None
 
 
-def swapped_unlike(swapped: Swapped | None) -> Evidence | None:
-    return (
-        DrawnOtherwise(subject=swapped.prepared[0], rows=[swapped.prepared]) if swapped and swapped.prepared else None
-    )
+def _swapped_unlike(swapped: Swapped | None) -> Evidence | None:
+    row = swapped.prepared if swapped else None
+    return found("data-content", "distribution", subject=row[0], rows=[row]) if row else None
 
 
-def first_unlike(batches: list[Batch]) -> tuple[str, tuple[str, str, str]] | None:
-    """The first field that the script would not have made so, and its row."""
-    row = next((batch.detail.prepared for batch in batches if batch.detail and batch.detail.prepared), None)
-    return (row[0].removeprefix("field "), row) if row else None
-
-
-def labels_not_swapped(side: Who) -> str:
+def _labels_not_swapped(record: Micro, side: Who) -> str | None:
+    if not (record.swapped and record.swapped.changed) or record.swapped.labels:
+        return None
     return (
         f"{side} takes its batches from no DataLoader, and its labels reach neither the model nor one of torch's "
         "loss functions, so they cannot be swapped"
     )
 
 
-def note_swap(swapped: Swapped, alignment: Alignment, update: int) -> None:
-    if swapped.unmatched:
-        alignment.obstruct(f"the batches cannot be matched: {swapped.unmatched}")
-    if swapped.changed:
-        alignment.neutralise("data-order", update, "other examples or noise, swapped where they enter the model")
-        alignment.leave("how the models' inputs are drawn and prepared, which is compared only statistically")
-
-
-def note_batches(batches: list[Batch], alignment: Alignment, update: int) -> None:
-    for detail in filter(None, (batch.detail for batch in batches)):
+def _take_note(records: list[Micro], context: Context) -> None:
+    """Of what the recorder met when it swapped these micro-batches in."""
+    for detail in (batch.detail for record in records for batch in record.batches if batch.detail):
         if detail.unmatched:
-            alignment.obstruct(f"the batches cannot be matched: {detail.unmatched}")
+            context.outcome.obstruct(f"the batches cannot be matched: {detail.unmatched}")
         if detail.augmented:
-            alignment.neutralise("augmentation", update, "another draw of a random augmentation")
-            alignment.leave("small differences in the random augmentation, which is compared only statistically")
+            context.neutralise("augmentation", "another draw of a random augmentation")
+            context.leave_replaced("small differences in the random augmentation, which is compared only statistically")
         if detail.replayed == "copied":
-            alignment.leave("how examples are prepared, beyond whole epochs: the data set cannot be asked by index")
+            context.leave_replaced(
+                "how examples are prepared, beyond whole epochs: the data set cannot be asked by index"
+            )
         if detail.off_tape:
-            alignment.obstruct("the tape filled up inside an update: raise --replay-size")
+            context.outcome.obstruct("the tape filled up inside an update: raise --replay-size")
+    for swapped in (record.swapped for record in records if record.swapped):
+        if swapped.unmatched:
+            context.outcome.obstruct(f"the batches cannot be matched: {swapped.unmatched}")
+        if swapped.changed:
+            context.neutralise("data-order", "other examples or noise, swapped where they enter the model")
+            context.leave_replaced(
+                "how the models' inputs are drawn and prepared, which is compared only statistically"
+            )
 
 
 def substitution(micro: MicroPair) -> None:
-    """Takes note of what the recorder met when it swapped this micro-batch in."""
-    alignment, update = micro.context.alignment, micro.context.update
-    if alignment is None:
-        return
-    note_batches(micro.b.batches, alignment, update)
-    if swapped := micro.b.swapped:
-        note_swap(swapped, alignment, update)
-        if swapped.changed and not swapped.labels and micro.loss_differs:
-            alignment.obstruct(labels_not_swapped(micro.pair.b.who))
-    if not (micro.a.batches and micro.b.batches) and (found := data.batch(micro)) and found.cause == "data-order":
-        side, alignment.wants_swapping = micro.pair.a if micro.b.batches else micro.pair.b, not swapped
-        alignment.obstruct(
-            f"the batches cannot be matched: they differ at update {update}, and {side.who} takes its own "
-            "from no DataLoader"
+    context, (a, b) = micro.context, micro.records
+    _take_note([b], context)
+    if micro.loss_differs and (obstacle := _labels_not_swapped(b, micro.pair.b.who)):
+        context.outcome.obstruct(obstacle)
+    if not (a.batches and b.batches) and (seen := batches.batch(micro)) and seen.cause == "data-order":
+        side = micro.pair.a if b.batches else micro.pair.b
+        context.outcome.obstruct(
+            f"the batches cannot be matched: they differ at update {context.update}, and {side.who} takes its own "
+            "from no DataLoader",
+            by_inline_batches=not b.swapped,
         )
 
 
 def preparation(micro: MicroPair) -> Evidence | None:
-    alignment = micro.context.alignment
-    if alignment and not alignment.by_content and (unlike := first_unlike(micro.b.batches)):
-        return PreparedOtherwise(subject=unlike[0], rows=[unlike[1]])
-    return swapped_unlike(micro.b.swapped)
+    assert micro.context.plan
+    return first_unlike([] if micro.context.plan.by_content else micro.b.batches) or _swapped_unlike(micro.b.swapped)
+
+
+def _open_to_judgement(whole: GlobalUpdate) -> bool:
+    scored, context = whole.scored, whole.context
+    if "applied" not in scored.moments or context.outcome.obstacle:
+        return False
+    unswapped = (_labels_not_swapped(record, whole.b.who) for record in whole.runs[1].micro_batches())
+    applied, doubt, gap = scored.moments["applied"], next(filter(None, unswapped), scored.unsure), whole.gradient_gap()
+    if doubt and (gap or applied.sensitivity > _INSENSITIVE[scored.low_precision] / 10):
+        context.outcome.obstruct(doubt)
+        return False
+    return bool(gap or applied.faulty) or applied.sensitivity < _INSENSITIVE[scored.low_precision]
+
+
+def resharding(whole: GlobalUpdate) -> Evidence | None:
+    """Settles whether the update was resharded so that the stages after this one can judge it."""
+    context, records = whole.context, list(whole.runs[1].micro_batches())
+    assert context.plan
+    updates = ([rank.update for rank in run.active] for run in whole.runs)
+    mine, theirs = (
+        {(u.gradients.digest, u.weights.digest, u.buffers and u.buffers.digest) for u in us} for us in updates
+    )
+    if mine != theirs:
+        context.tolerate()
+    _take_note(records, context)
+    for rank in whole.runs[1].active if "applied" in whole.scored.moments else ():
+        given = (each.detail and each.detail.replayed for micro in rank.update.micro for each in micro.batches)
+        if context.plan.ranks[rank.number].resharded and not all(given):
+            context.outcome.obstruct(f"{rank.who} does not fetch its batches as it did when it ran by itself")
+    for who, observed in zip(context.sides, whole.observed, strict=True):
+        if observed.uncompiled:
+            context.leave_replaced(f"the compiling of {observed.uncompiled} in {who}, beyond the models that it calls")
+    if _open_to_judgement(whole):
+        context.outcome.covered.scored.append(context.update)
+    for batch in (batch for record in records for batch in record.batches):
+        # The script's own preparation counts only if it reaches the gradients. What the tape replaced cannot.
+        replaced = batch.detail and (batch.detail.augmented or batch.detail.replayed == "copied")
+        if (unlike := first_unlike([batch])) and (replaced or (whole.judged and whole.gradient_gap())):
+            return unlike
+    return next(filter(None, (_swapped_unlike(record.swapped) for record in records)), None)

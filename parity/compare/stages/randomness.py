@@ -1,36 +1,14 @@
-"""The state of the random streams that a forward pass draws from."""
+"""The random streams that a forward pass draws from, and its dropout."""
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Literal
 
-from parity.compare.evidence import Evidence, Focus, Row, Who, in_micro_batch
-from parity.compare.pairing.micro import MicroPair, other_states
+from parity.compare.evidence import Evidence, Focus, Row, explained_by, found
+from parity.compare.pairs import GlobalUpdate, MicroPair, other_states
 from parity.compare.runs import Run
+from parity.compare.stages.forward import in_eval_mode
+from parity.console import plural
 from parity.trace.schema import End, FirstDraw
-
-Reason = Literal["unwatched", "other seed", "seeded again", "extra draw"]
-
-
-class OtherState(Evidence):
-    """Its subject is the stream."""
-
-    cause = "rng"
-    micro: int | None
-    reason: Reason
-    after_evaluation: bool = False
-
-    def sentence(self, a: Who, b: Who) -> str:
-        why = {
-            "unwatched": "It was seeded otherwise or not at all, or one side has drawn more from it.",
-            "other seed": "This rank was seeded otherwise, or not at all.",
-            "seeded again": f"Only {self.side} has seeded again since the last update.",
-            "extra draw": "The seeds agree, so one side has drawn more from it since.",
-        }[self.reason]
-        if self.after_evaluation:
-            why += " An evaluation ran just before."
-        which = in_micro_batch(self.micro)
-        return f"Both runs draw random numbers{which}, but {self.subject}'s stream is in another state. {why}"
 
 
 @dataclass(frozen=True)
@@ -38,23 +16,6 @@ class RepeatedNoise:
     first: FirstDraw
     times: int
     ranks: int
-
-
-class WorkersRepeat(Evidence):
-    cause = "rng"
-    noise: RepeatedNoise
-
-    def sentence(self, a: Who, b: Who) -> str:
-        return f"Only in {self.side} does the augmentation come round again. {repeats(self.noise)}"
-
-
-def repeats(noise: RepeatedNoise) -> str:
-    first = noise.first
-    loader = f"the loader at {first.where}" if first.where else "the training loader"
-    if noise.ranks > 1:
-        return f"On {noise.ranks} ranks, {loader} drew the same numbers from {first.generator}, for other examples."
-    who = f"workers of {loader}, counted over its epochs," if first.worker else f"epochs of {loader}"
-    return f"{noise.times} {who} drew the same numbers from {first.generator}."
 
 
 def _repeated(ends: list[End]) -> RepeatedNoise | None:
@@ -76,27 +37,76 @@ def noise_of(run: Run, across_ranks: bool = False) -> RepeatedNoise | None:
     return next(filter(None, map(_repeated, groups)), None)
 
 
+def _by_seeding(micro: MicroPair, seen: Evidence) -> Evidence | None:
+    if seen.subject in ("numpy", "python"):  # Only torch's seeding is watched.
+        return None
+    a, b = micro.pair.sides
+    seeds = [side.seeds[-1].seed if side.seeds else "none" for side in (a, b)]
+    reseeded = [side for side in (a, b) if side.update.seeds]
+    seen = seen.but(where=a.seeded_at() + b.seeded_at())
+    if seeds[0] != seeds[1] or "none" in seeds:
+        return seen.but(reason="other seed", side=b.who, rows=[*seen.rows, ["last seed", *seeds]])
+    if len(reseeded) == 1:
+        return seen.but(reason="seeded again", side=reseeded[0].who)
+    return seen.but(reason="extra draw", after_evaluation=bool(a.evaluation or b.evaluation), focus=Focus.DRAWS)
+
+
+@explained_by(_by_seeding)
 def random_state(micro: MicroPair) -> Evidence | None:
     if not (micro.suspect and micro.both_called):
         return None
-    a, b = micro.pair.sides
     mine, theirs = micro.a.rng, micro.b.rng
     # Draws between the fetch and the forward pass count only if they can have reached the inputs.
     if micro.inputs_differ_first and other_states(micro.a.drawn, micro.b.drawn):
         mine, theirs = micro.a.drawn, micro.b.drawn
-    stream = next(iter(other_states(mine, theirs)), None)
-    if stream is None:
+    if (stream := next(iter(other_states(mine, theirs)), None)) is None:
         return None
-    rows: list[Row] = [[f"{stream} random state", mine[stream], theirs[stream]]]
-    if stream in ("numpy", "python"):  # Only torch's seeding is watched.
-        return OtherState(micro.number, "unwatched", subject=stream, rows=rows)
-    seeds = [side.seeds[-1].seed if side.seeds else "none" for side in (a, b)]
-    reseeded = [side for side in (a, b) if side.update.seeds]
-    where = a.seeded_at() + b.seeded_at()
-    if seeds[0] != seeds[1] or "none" in seeds:
-        rows.append(["last seed", *seeds])
-        return OtherState(micro.number, "other seed", side=b.who, subject=stream, rows=rows, where=where)
-    if len(reseeded) == 1:
-        return OtherState(micro.number, "seeded again", side=reseeded[0].who, subject=stream, rows=rows, where=where)
-    evaluated = bool(a.evaluation or b.evaluation)
-    return OtherState(micro.number, "extra draw", evaluated, subject=stream, rows=rows, where=where, focus=Focus.DRAWS)
+    row = [f"{stream} random state", mine[stream], theirs[stream]]
+    return found("rng", "state", micro=micro.number, reason="unwatched", subject=stream, rows=[row])
+
+
+def _restored_otherwise(micro: MicroPair, seen: Evidence) -> Evidence | None:
+    a, b = micro.pair.sides
+    for state, line in reversed(b.update.detail.states_set) if seen.subject == "torch" else ():
+        seen = seen.but(where=b.at("restores it", line))
+        if state in a.update.detail.states_taken:
+            return seen.but(pattern="drawn-since")
+        for rank in micro.context.runs[0].active:
+            if state in rank.update.detail.states_taken:
+                return seen.but(pattern="another-ranks", whose=rank.number)
+    return None
+
+
+@explained_by(_restored_otherwise)
+def restored(micro: MicroPair) -> Evidence | None:
+    if not (micro.pair.resumes and micro.first and micro.suspect):
+        return None
+    mine, theirs = (record.rng | record.drawn for record in micro.records)
+    if not (lost := other_states(mine, theirs) or other_states(micro.a.rng, micro.b.rng)):
+        return None
+    rows: list[Row] = [[f"{name} random state", mine[name], theirs[name]] for name in lost]
+    return found("rng", "not-restored", streams=lost, side=micro.pair.b.who, subject=lost[0], rows=rows)
+
+
+def _rates(dropout: dict[str, int], counted: bool) -> str:
+    rates = (f"{rate} in {plural(count, 'place')}" if counted else rate for rate, count in sorted(dropout.items()))
+    return ", ".join(rates) or "none"
+
+
+def _switched_off(whole: GlobalUpdate, seen: Evidence) -> Evidence | None:
+    off = [next((m.modes for m in run.micro_batches() if m.modes.dropout_off), None) for run in whole.runs]
+    modes = None if all(off) else off[0] or off[1]
+    return in_eval_mode(modes, whole.context.sides[bool(off[1])]).but(rows=seen.rows) if modes else None
+
+
+@explained_by(_switched_off)
+def dropout(whole: GlobalUpdate) -> Evidence | None:
+    a, b = whole.observed
+    if a.dropout or b.dropout:
+        whole.context.neutralise("rng", "dropout, switched off on both sides")
+        whole.context.leave_replaced("where dropout is applied: its rates and their counts were compared")
+    counted = a.calls == b.calls and all((*a.dropout.values(), *b.dropout.values()))
+    if a.dropout == b.dropout or (a.dropout.keys() == b.dropout.keys() and not counted):
+        return None
+    row = ["dropout", _rates(a.dropout, counted), _rates(b.dropout, counted)]
+    return found("dropout", "rates", side=whole.b.who, rows=[row])

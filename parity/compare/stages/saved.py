@@ -6,39 +6,16 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from parity.compare.closeness import apart, relative
 from parity.compare.context import Context
-from parity.compare.evidence import Evidence, Row, Who
-from parity.compare.pairing.saved import Matches, match_saved, shape
-from parity.console import plural, some
+from parity.compare.evidence import Evidence, Row, found
+from parity.compare.matching import Matches, match_saved, shape
+from parity.compare.sketches import relative
+from parity.console import some
 from parity.trace.balance import elements, median_element
 from parity.trace.schema import Saved, SavedTensor
 
 _MAX_FILES = 256
 """So many of each run's latest files are remembered, for the other to be held against at exit."""
-
-
-class OtherSaved(Evidence):
-    cause = "saved-weights"
-    files: tuple[str, str]
-    updates: tuple[int, int]
-    tensor: str
-    count: int
-    of: int
-    layouts: tuple[str, str]
-    gap: float
-
-    def sentence(self, a: Who, b: Who) -> str:
-        file = self.files[0] if self.files[0] == self.files[1] else f"{self.files[0]} and {self.files[1]}"
-        how = f"differs {apart(self.gap)}"
-        if self.layouts[0] != self.layouts[1]:
-            how = f"is {self.layouts[0]} in {a}, and {self.layouts[1]} in {b}"
-        text = (
-            f"The runs save other values in {file}: {self.count} of {plural(self.of, 'tensor')}. {self.tensor} {how}."
-        )
-        if self.updates[0] != self.updates[1]:
-            text += f" {a} last writes it after update {self.updates[0]}, and {b} after update {self.updates[1]}."
-        return text
 
 
 @dataclass(eq=False)
@@ -108,7 +85,7 @@ def _compare(mine: _File, theirs: _File, context: Context) -> Evidence | None:
     a, b = mine.saved, theirs.saved
     mine.compared = theirs.compared = True
     matches, *alone = match_saved(a.tensors, b.tensors)
-    context.covered.files.update([a.file] if matches else [])
+    context.outcome.covered.files.update([a.file] if matches else [])
     for side, saved, tensors in zip(context.sides, (a, b), alone, strict=True):
         if tensors:
             what = f"the tensors that only {side} saves in {saved.file}, such as {tensors[0].name}"
@@ -124,24 +101,21 @@ def _compare(mine: _File, theirs: _File, context: Context) -> Evidence | None:
         return None
     differing.sort(key=lambda both: -relative(both[0].sketch, both[1].sketch))
     x, y = differing[0]
-    distance = relative(x.sketch, y.sketch)
     rows: list[Row] = [[f"norm of {p.name}", p.sketch[0], q.sketch[0]] for p, q in differing[:3]]
-    return OtherSaved(
-        (a.file, b.file),
-        (a.update, b.update),
-        x.name,
-        len(differing),
-        len(matches),
-        (x.layout, y.layout),
-        distance,
+    places = zip(context.sides, (a.where, b.where), strict=True)
+    return found(
+        "saved-weights",
+        "values",
+        files=(a.file, b.file),
+        updates=(a.update, b.update),
+        tensor=x.name,
+        count=len(differing),
+        of=len(matches),
+        layouts=(x.layout, y.layout),
         subject=f"{b.file}: {y.name}",
         rows=rows,
-        distance=distance if x.layout == y.layout else None,
-        where=[
-            f"{side} saves it at {saved.where}"
-            for side, saved in zip(context.sides, (a, b), strict=True)
-            if saved.where
-        ],
+        distance=relative(x.sketch, y.sketch) if x.layout == y.layout else None,
+        where=[f"{side} saves it at {line}" for side, line in places if line],
         rank=theirs.rank,
     )
 
@@ -166,8 +140,8 @@ def _pair_by(key: Callable[[_File], Hashable], mine: list[_File], theirs: list[_
 
 
 def _first_difference(pairs: list[tuple[_File, _File]], context: Context) -> Evidence | None:
-    found = filter(None, (_compare(*both, context) for both in pairs))
-    return next((each for each in found if not context.excuses(each)), None)
+    differences = filter(None, (_compare(*both, context) for both in pairs))
+    return next((each for each in differences if not context.excuses(each)), None)
 
 
 def at_the_same_update(context: Context) -> Evidence | None:
@@ -176,10 +150,10 @@ def at_the_same_update(context: Context) -> Evidence | None:
         return None
     files = context.memory(_Files)
     mine, theirs = ([_File(s, n) for n, rank in run.ranks.items() for s in rank.saves] for run in context.runs)
-    for side, found in enumerate((mine, theirs)):
-        for file in found:
+    for side, written in enumerate((mine, theirs)):
+        for file in written:
             files.add(side, file)
-        found[:] = [file for file in found if not file.saved.gone]
+        written[:] = [file for file in written if not file.saved.gone]
     pairs = _pair_by(lambda file: (file.saved.file, file.rank), mine, theirs)
     pairs += _pair_by(lambda file: (_name(file), file.rank), mine, theirs)
     pairs += _pair_by(_name, mine, theirs)
@@ -196,12 +170,13 @@ def left_behind(context: Context) -> Evidence | None:
     """A file of one name that the runs last wrote at other updates, as when they disagree on the best checkpoint."""
     files = context.memory(_Files)
     for latest, removed, run in zip(files.latest, files.removed, context.runs, strict=True):
-        for saved in () if context.join else reversed(run.early_saves):
-            if context.alignment and saved.file not in latest:  # A replayed run still has its own luck then.
+        for saved in () if context.resume_point else reversed(run.early_saves):
+            if context.plan and saved.file not in latest:  # A replayed run is given nothing until then.
                 context.leave(f"files saved before the first update, such as {saved.file}", topic="early saves")
             elif saved.file not in removed:
                 latest.setdefault(saved.file, _File(saved, 0))
-    for saved in context.join.saves.values() if context.join else ():  # Such as a best model that was never bettered.
+    earlier = context.resume_point.saves.values() if context.resume_point else ()
+    for saved in earlier:  # Such as a best model that was never bettered.
         if saved.file in files.latest[1] and saved.file not in files.removed[0]:
             files.latest[0].setdefault(saved.file, _File(saved, 0))
     mine, theirs = (list(latest.values()) for latest in files.latest)
@@ -213,9 +188,8 @@ def left_behind(context: Context) -> Evidence | None:
     pairs += _pair_by(_name, *unique)
     if not any(run.stopped for run in context.runs):
         pairs = [(a, b) for a, b in pairs if not (a.compared and b.compared and a.saved.update == b.saved.update)]
-        if found := _first_difference(pairs, context):
-            found.after_training = True
-            return found
+        if seen := _first_difference(pairs, context):
+            return seen.but(after_training=True)
     for side, latest, forgotten in zip(context.sides, files.latest, files.forgotten, strict=True):
         if alone := [name for name, file in latest.items() if not file.compared]:
             context.leave(f"{some(alone, forgotten)}, which only {side} saves", one_sided=True)

@@ -1,72 +1,19 @@
 """The learning rates, and how their schedules advance."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from parity.compare.evidence import Evidence, Row, Who
-from parity.compare.pairing.pair import Pair
+from parity.compare.evidence import Evidence, Row, explained_by, found
+from parity.compare.pairs import Pair
 from parity.compare.runs import NO_SCHEDULER, Rank
-from parity.console import plural
 from parity.trace.format import BY_HAND
 from parity.trace.schema import Value
-
-
-@dataclass(frozen=True)
-class Cadence:
-    """A schedule that has not advanced once for each update."""
-
-    steps: int
-    updates: int
-    once_for_each: list[str]
-
-    def __str__(self) -> str:
-        if self.steps < self.updates:
-            count = f"{plural(self.steps, 'time')} in {plural(self.updates, 'update')}"
-            return f"has advanced its schedule {count}: perhaps once an epoch"
-        if self.once_for_each:
-            return f"advances its schedule once for each {' or '.join(self.once_for_each)}"
-        return "advances its schedule ahead of its updates"
-
-
-class OtherRate(Evidence):
-    cause = "learning-rate"
-    rates: tuple[Value, Value]
-    tensor: str | None
-    cadence: Cadence | None
-    by_ranks: bool = False
-    settings: list[str] = []
-    """Those in which the schedules differ."""
-    schedule: str = ""
-
-    def sentence(self, a: Who, b: Who) -> str:
-        whose = f" of {self.tensor}" if self.tensor else ""
-        text = f"The learning rate{whose} is {self.rates[0]!r} in {a}, and {self.rates[1]!r} in {b}."
-        if self.by_ranks and not self.cadence:
-            return f"{text} It follows the number of ranks, though the global batch does not."
-        if self.settings and not self.cadence:
-            return f"{text} Their {self.schedule} schedules differ in {' and '.join(self.settings)}."
-        return f"{text} {self.side} {self.cadence}." if self.cadence else text
 
 
 def same_setting(a: Value, b: Value) -> bool:
     """Two formulas for one schedule may differ in a double's last bit, which no float32 weight can feel."""
     return bool(a == b or (isinstance(a, float) and isinstance(b, float) and math.isclose(a, b, rel_tol=1e-13)))
-
-
-def _cadence(side: Rank) -> Cadence | None:
-    steps, done = side.optimizer.schedule_steps, side.optimizer.steps - 1
-    if not isinstance(steps, int) or steps == done:
-        return None
-    counts = {"rank": side.start.world, "micro-batch": len(side.update.micro)}
-    return Cadence(steps, done, [name for name, count in counts.items() if steps == done * count])
-
-
-def _by_ranks(pair: Pair, rates: tuple[Value, Value]) -> bool:
-    """Whether the rates are as the ranks, or as their roots."""
-    ranks = pair.b.start.world / pair.a.start.world
-    if ranks == 1 or "data-order" in pair.context.causes or not all(isinstance(rate, float) for rate in rates):
-        return False
-    return any(math.isclose(rates[1], rates[0] * ranks**power, rel_tol=1e-6) for power in (1, 0.5))
 
 
 def _built_at(side: Rank) -> list[str]:
@@ -79,32 +26,108 @@ def _other_settings(pair: Pair) -> list[Row]:
     mine, theirs = (side.optimizer.schedule for side in pair.sides)
     if not (mine and theirs and mine.kind == theirs.kind):
         return []
-    shared = (name for name in mine.detail if name in theirs.detail)
-    return [
-        [name, mine.detail[name], theirs.detail[name]] for name in shared if mine.detail[name] != theirs.detail[name]
-    ]
+    both = ([name, value, theirs.detail.get(name, value)] for name, value in mine.detail.items())
+    return [row for row in both if row[1] != row[2]]
 
 
+def _cadence(side: Rank) -> dict[str, Any] | None:
+    """Of a schedule that has not advanced once for each update."""
+    steps, done = side.optimizer.schedule_steps, side.optimizer.steps - 1
+    if not isinstance(steps, int) or steps == done:
+        return None
+    counts = {"rank": side.start.world, "micro-batch": len(side.update.micro)}
+    once_for_each = [name for name, count in counts.items() if steps == done * count]
+    return {"side": side.who, "steps": steps, "updates": done, "once_for_each": once_for_each}
+
+
+def _by_cadence(pair: Pair, seen: Evidence) -> Evidence | None:
+    steps = [side.optimizer.schedule_steps for side in pair.sides]
+    told = any(event.name == "schedule(epoch)" for side in pair.sides for event in side.optimizer.events)
+    if steps[0] == steps[1] or NO_SCHEDULER in steps or told:
+        return None
+    cadence = _cadence(pair.b) or _cadence(pair.a)
+    return seen.but(pattern="cadence", **cadence) if cadence else None
+
+
+def _by_ranks(pair: Pair, seen: Evidence) -> Evidence | None:
+    """The rates are as the ranks, or as their roots."""
+    ranks, rates = pair.b.start.world / pair.a.start.world, seen.rows[0][1:]
+    if ranks == 1 or "data-order" in pair.context.causes or not all(isinstance(rate, float) for rate in rates):
+        return None
+    follows = any(math.isclose(rates[1], rates[0] * ranks**power, rel_tol=1e-6) for power in (1, 0.5))
+    return seen.but(pattern="by-ranks") if follows else None
+
+
+def _by_settings(pair: Pair, seen: Evidence) -> Evidence | None:
+    names = [row[0] for row in _other_settings(pair)]
+    return seen.but(pattern="settings", settings=names) if names else None
+
+
+@explained_by(_by_cadence, _by_ranks, _by_settings)
 def learning_rate(pair: Pair) -> Evidence | None:
-    a, b = pair.sides
-    if BY_HAND in (a.optimizer.kind, b.optimizer.kind):
+    a, b = pair.a.optimizer, pair.b.optimizer
+    if BY_HAND in (a.kind, b.kind):
         return None  # Such a step shows no rate, and is judged by its weights.
     for (mine, theirs), number in pair.groups.items():
-        rates = a.optimizer.lr[mine], b.optimizer.lr[theirs]
-        if same_setting(*rates):
+        if same_setting(a.lr[mine], b.lr[theirs]):
             continue
-        rows: list[Row] = [["learning rate", *rates]]
-        steps = a.optimizer.schedule_steps, b.optimizer.schedule_steps
-        side, cadence = b, None
-        if steps[0] != steps[1]:
-            rows.append(["scheduler steps", *steps])
-        told = any(event.name == "schedule(epoch)" for each in pair.sides for event in each.optimizer.events)
-        if steps[0] != steps[1] and NO_SCHEDULER not in steps and not told:
-            side = a if _cadence(a) and not _cadence(b) else b
-            cadence = _cadence(side)
-        tensor = a.name(number) if len(a.optimizer.lr) + len(b.optimizer.lr) > 2 else None
-        where = _built_at(a) + _built_at(b)
-        settings, kind = _other_settings(pair), a.optimizer.schedule.kind if a.optimizer.schedule else ""
-        facts = rates, tensor, cadence, _by_ranks(pair, rates), [row[0] for row in settings], kind
-        return OtherRate(*facts, side=side.who, subject="lr", rows=rows + settings, where=where, given=True)
+        rows: list[Row] = [["learning rate", a.lr[mine], b.lr[theirs]]]
+        if a.schedule_steps != b.schedule_steps:
+            rows.append(["scheduler steps", a.schedule_steps, b.schedule_steps])
+        return found(
+            "learning-rate",
+            "rate",
+            tensor=pair.a.name(number) if len(a.lr) + len(b.lr) > 2 else None,
+            schedule=a.schedule and a.schedule.kind,
+            side=pair.b.who,
+            subject="lr",
+            rows=rows + _other_settings(pair),
+            where=_built_at(pair.a) + _built_at(pair.b),
+            given=True,
+        )
     return None
+
+
+@dataclass
+class _AtTheResumePoint:
+    """By rank and optimizer."""
+
+    steps: dict[tuple[int, int], tuple[Value, Value]] = field(default_factory=dict)
+    """How far each side's schedule had advanced."""
+    stateless: dict[tuple[int, int], bool] = field(default_factory=dict)
+    """Whether the resumed run's optimizer came back empty, and so without its rate."""
+
+
+def _lost_place(pair: Pair) -> Evidence | None:
+    """A schedule that resumes at another step, while the rates agree. If the rate moves later on, that will tell."""
+    a, b = pair.a.optimizer, pair.b.optimizer
+    steps = a.schedule_steps, b.schedule_steps
+    if not (pair.takes_up and a.schedule) or steps[0] == steps[1]:
+        return None
+    later = (each.optimizer for each in pair.context.runs[0].updates_of(pair.a.number) if each.update > pair.a.updates)
+    moves = any(each.lr != a.lr for each in later if each.number == a.number)
+    if moves or not b.schedule or b.schedule.kind != a.schedule.kind or _other_settings(pair):
+        pair.context.leave(
+            f"the rates past the end of these runs: {pair.b.who} resumes at another step of its schedule"
+        )
+        return None
+    seen = found("learning-rate", "lost-place", steps=steps, side=pair.b.who, subject="lr")
+    return seen.but(rows=[["scheduler steps", *steps]], where=_built_at(pair.b))
+
+
+def restored(pair: Pair) -> Evidence | None:
+    """The optimizer's state holds the first step's rate, so a lost schedule may show only at the second."""
+    (a, b), context = (side.optimizer for side in pair.sides), pair.context
+    known, key, state = context.memory(_AtTheResumePoint), (pair.a.number, a.number), pair.b.update.state
+    steps = known.steps.setdefault(key, (a.schedule_steps, b.schedule_steps))
+    empty = bool(context.resume_point and context.resume_point.slots and state and not state.slots)
+    stateless = known.stateless.setdefault(key, empty)
+    if not (pair.resumed and (seen := learning_rate(pair))):
+        return _lost_place(pair)
+    if stateless and a.schedule and steps[0] == steps[1]:
+        return None
+    by_the_loss = not a.schedule or "Plateau" in a.schedule.kind
+    by_the_epoch = "data-order" in context.causes and a.schedule_steps != a.steps - 1
+    if context.outcome.found and not pair.takes_up and steps[0] == steps[1] and (by_the_loss or by_the_epoch):
+        return None
+    return seen.but(pattern="not-restored", tensor=None, steps=steps, side=pair.b.who, where=seen.where[-1:])

@@ -294,7 +294,7 @@ def attention():
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "last.pt")
 
 
-# Luck
+# Other seeds
 
 
 def unseeded():

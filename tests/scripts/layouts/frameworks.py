@@ -146,6 +146,6 @@ def deepspeed():
             engine.step()
 
 
-torch.manual_seed(number("luck", 0))
+torch.manual_seed(number("seed", 0))
 net, loader = Net(), DataLoader(data, size, shuffle=True)
 next(loop for loop in (lightning, fabric, accelerate, trainer, deepspeed, plain) if loop.__name__ in WORDS)()

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 world, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 shares, share = (1, 0) if "tensor-parallel" in WORDS else (world, rank)
 window = number("window", 1)
-torch.manual_seed(number("seed", 0) + ("other-luck" in WORDS))
+torch.manual_seed(number("seed", 0) + ("other-seeds" in WORDS))
 model = net = Tagger().to(torch.bfloat16 if "bf16-weights" in WORDS else torch.float32)
 net.embedding.requires_grad_("frozen" not in WORDS)
 
@@ -65,7 +65,7 @@ class Stream(IterableDataset):
         return iter(data[share::shares])
 
 
-sampler = DistributedSampler(data, shares, 0 if "same-share" in WORDS else share, seed=int("other-luck" in WORDS))
+sampler = DistributedSampler(data, shares, 0 if "same-share" in WORDS else share, seed=int("other-seeds" in WORDS))
 if "stream" in WORDS:
     loader = DataLoader(Stream(), size, collate_fn=collate)
 elif "own-share" in WORDS:

@@ -1,1 +1,0 @@
-"""Deals one run's examples to another layout, and scores what the two then measure."""

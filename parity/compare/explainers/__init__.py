@@ -1,0 +1,1 @@
+"""What adds to a finding, once a check has made it. Nothing here can make or unmake a difference."""

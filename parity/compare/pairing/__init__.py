@@ -1,1 +1,0 @@
-"""What is held against what: ranks, micro-batches and tensors."""

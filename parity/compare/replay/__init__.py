@@ -1,1 +1,0 @@
-"""What two runs that were each left to themselves say about luck, and about how one can follow the other."""

@@ -1,0 +1,67 @@
+"""A reference run, held against others, plainly or from a tape."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from parity.compare import modes
+from parity.compare.engine import compare
+from parity.launch.sides import Side
+from parity.storage import remove
+from parity.verify.answer import Answer
+from parity.verify.equivalence import Equivalence
+from parity.verify.replay import Replay
+from parity.verify.reruns import follow_up
+from parity.verify.rounding import suggest_a_tolerance
+from parity.verify.runner import Recorded, Runner
+from parity.verify.taped import Taped
+
+
+def judge(
+    runner: Runner, a: Recorded, b: Recorded, same_script: bool = False, control: bool = True, limit: int | None = None
+) -> Answer:
+    tolerance, allowances = runner.rules.tolerance, runner.rules.replay.allowances
+    outcome = compare(a.trace, b.trace, modes.plain(tolerance, limit), allowances=allowances)
+    if control:
+        follow_up(outcome, a, b, runner, same_script)
+    if not tolerance:
+        suggest_a_tolerance(outcome)
+    return Answer(outcome, seconds=(a.seconds, b.seconds))
+
+
+class Reference:
+    """A side that has been recorded once."""
+
+    def __init__(self, runner: Runner, first: Recorded, tape: Taped | None) -> None:
+        self.runner, self.first, self.tape = runner, first, tape
+        self.latest: Recorded | None = None
+        """The last side that was held against it, as it ran by itself."""
+
+    def against(
+        self,
+        name: str,
+        side: Side,
+        same_script: bool = False,
+        control: bool = True,
+        halt: bool = True,
+        undone: bool = False,
+    ) -> Answer:
+        if self.tape:
+            self.latest = self.tape.watch(name, side, undone)
+            return self.tape.against(name, self.latest)
+        self.latest = self.runner.record(name, side, against=self.first if halt else None, undone=undone)
+        return judge(self.runner, self.first, self.latest, same_script, control)
+
+
+@contextmanager
+def reference(runner: Runner, name: str, side: Side, undone: bool = False, after: int = 0) -> Iterator[Reference]:
+    options, folder = runner.rules.replay, runner.out / f"tape-{name}"
+    if not options.taped:
+        yield Reference(runner, runner.record(name, side, undone=undone), None)
+        return
+    folder.mkdir(0o700)
+    try:
+        tape = (Equivalence if options.equivalent else Replay)(runner, name, side, folder, undone, after)
+        yield Reference(runner, tape.first, tape)
+    finally:
+        if not options.keep_tape:
+            remove(folder)

@@ -1,0 +1,198 @@
+"""What reruns add to a finding: whether a side repeats itself, and the layer and the operation that differ."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from parity.compare import modes
+from parity.compare.causes import CAUSES
+from parity.compare.engine import compare
+from parity.compare.evidence import Evidence, Who, found
+from parity.compare.explainers.layers import first_layer, first_other_call
+from parity.compare.explainers.operations import can_be_located, locate, update_in_question
+from parity.compare.outcome import Outcome
+from parity.console import plural, some
+from parity.record.config import OperationsConfig, RecordConfig
+from parity.storage import remove
+from parity.trace.operations import Noted
+from parity.trace.reader import Trace
+from parity.verify.runner import Recorded, Runner
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A side's second start, held against its first."""
+
+    again: Recorded
+    moot: str | None
+    """Why it shows neither that the script repeats itself nor that it does not."""
+    unsteady: Evidence | None
+    """Where it first differs."""
+
+
+def _moot(control: Outcome, cause: str, update: int) -> str | None:
+    again = control.runs[1]
+    if leftovers := again.trace.manifest.leftovers:
+        return f"it read {some(leftovers)}, which its first run had written"
+    if failure := again.trace.manifest.failure:
+        return f"it {failure}"
+    if again.updates < update or not control.complete:
+        return f"it made {plural(again.updates, 'update')}, and did not get there"
+    if cause != "initial-weights" and any(each.cause == "initial-weights" for each in control.findings):
+        return "it began from other weights than its first run"
+    return None
+
+
+def repeat(
+    runner: Runner, first: Recorded, again: Recorded, seen: Evidence, after: int = 0, numbers_only: bool = False
+) -> Repeat:
+    """The one check that a run repeats itself, as far as a finding. Its traces leave out `after` updates."""
+    control = compare(first.trace, again.trace, modes.plain(runner.rules.tolerance), ("first run", "second run"))
+    early = (each for each in control.findings if each.cause != "run-length" and each.update + after <= seen.update)
+    unsteady = next((each for each in early if each.distance is not None or not numbers_only), None)
+    moot = _moot(control, seen.cause, seen.update - after)
+    return Repeat(again, moot, unsteady.but(update=unsteady.update + after) if unsteady and not moot else None)
+
+
+def unproven(first: Evidence, pattern: str, side: Who) -> Evidence:
+    """The finding that a script does not repeat itself, in the place of `first`."""
+    place = {"update": first.update, "rank": first.rank, "ranks": first.ranks, "sides": first.sides}
+    seen = found("nondeterminism", pattern, first=first, side=side, distance=first.distance, where=first.where)
+    return seen.but(format_1=first.format_1, **place)
+
+
+def tell_noise(outcome: Outcome, unsteady: Evidence, side: Who) -> None:
+    rows = [[f"{name} ({side}, twice)", *values] for name, *values in unsteady.shown_rows]
+    noise = unproven(unsteady, "twice", side).but(subject=unsteady.cause, rows=rows)
+    outcome.doubt(f"{side} does not repeat itself, so a difference from the other run proves nothing.", instead=[noise])
+
+
+def run_again(
+    runner: Runner, outcome: Outcome, name: str, first: Recorded, config: RecordConfig, purpose: str
+) -> Recorded:
+    assert first.side
+    again = runner.record(name, first.side, replace(config, rerun=True), purpose=purpose)
+    for remark in again.remarks:
+        outcome.note(remark)
+    return again
+
+
+def name_the_layer(outcome: Outcome, cause: str, a: Trace, b: Trace) -> None:
+    outcome.explain(cause, lambda seen: seen.explained(first_layer(seen, a, b)))
+
+
+class Locator:
+    """Asks reruns for the single operations of the updates in question."""
+
+    def __init__(self, findings: list[Evidence], folder: Path) -> None:
+        self.findings, self._folder = list(filter(can_be_located, findings)), folder
+
+    def config(self, side: int) -> OperationsConfig | None:
+        """For a rerun of the first side or the second."""
+        if not self.findings:
+            return None
+        (folder := self._folder / str(side)).mkdir(exist_ok=True)
+        return OperationsConfig(str(folder), list(map(update_in_question, self.findings)))
+
+    def _locate(self, again: Outcome, seen: Evidence) -> Evidence | None:
+        a, b = (run.ranks.get(seen.rank) for run in again.runs)
+        mine, theirs = (Noted(self._folder / side, seen.rank, update_in_question(seen)) for side in "01")
+        return locate(seen, a, b, mine, theirs) if a and b else None
+
+    def read(self, outcome: Outcome, again: Outcome) -> None:
+        """`again` compares the two reruns."""
+        for seen in self.findings:
+            outcome.explain(seen.cause, partial(self._locate, again))
+
+
+@contextmanager
+def locator(findings: list[Evidence], out: Path) -> Iterator[Locator]:
+    with TemporaryDirectory(prefix=".operations-", dir=out.absolute()) as folder:
+        yield Locator(findings, Path(folder))
+
+
+@dataclass
+class _FollowUp:
+    """Of the first difference between two plain runs."""
+
+    outcome: Outcome
+    runner: Runner
+    where: Locator
+
+    def __post_init__(self) -> None:
+        self.seen = self.outcome.findings[0]
+
+    def _again(self, first: Recorded, layers_at: int | None, operations: OperationsConfig | None = None) -> Recorded:
+        runner, seen, limit = self.runner, self.seen, self.runner.rules.max_steps
+        steps = seen.update + (seen.cause in ("evaluation", "weight-average", "saved-weights"))
+        until = min(steps, limit or steps) if seen.update and not seen.after_training else limit
+        finish = runner.rules.starts.finish and until == limit
+        config = replace(runner.config, max_steps=until, finish=finish, layers_at=layers_at, operations=operations)
+        name, purpose = f"{first.name}-again-{runner.runs}", f", up to update {seen.update}" if seen.update else ""
+        again = run_again(runner, self.outcome, name, first, config, f" again{purpose}")
+        remove(runner.out / "work" / name)
+        return again
+
+    def _repeats(self, side: int, first: Recorded, layers_at: int | None) -> Trace | None:
+        """The trace of its second start, if that is the same."""
+        assert first.side
+        outcome, label = self.outcome, first.side.label
+        if self.runner.rules.starts.no_reruns:
+            outcome.note(f"{label} was not run again, to see whether it repeats itself: --no-reruns was given.")
+            return None
+        second = repeat(self.runner, first, self._again(first, layers_at, self.where.config(side)), self.seen)
+        if self.where.findings and (second.moot or second.unsteady):  # Watching each operation turns fast paths off.
+            self.where.findings = []
+            second = repeat(self.runner, first, self._again(first, layers_at), self.seen)
+        if second.moot:
+            outcome.note(f"A rerun of {label} cannot show whether it repeats itself: {second.moot}.")
+        elif second.unsteady:
+            tell_noise(outcome, second.unsteady, Who(first.trace.manifest.label, second.unsteady.sides[0].framework))
+        return None if second.moot or second.unsteady else second.again.trace
+
+    def tell_noise_apart(self, firsts: dict[int, Recorded]) -> None:
+        outcome, seen, (a, b) = self.outcome, self.seen, (run.trace for run in self.outcome.runs)
+        layers_at = None
+        if seen.cause in ("forward", "gradient") and len(firsts) == 2:
+            layers_at = seen.update or first_other_call(a, b)
+        if layers_at == 1:  # A first start describes the layers of its first update.
+            name_the_layer(outcome, seen.cause, a, b)
+        reruns: list[Trace] = []
+        for side, first in firsts.items():
+            if not (again := self._repeats(side, first, layers_at)):
+                return
+            reruns.insert(0, again)
+        if layers_at:
+            name_the_layer(outcome, seen.cause, *reruns)
+        outcome.explain(seen.cause, lambda known: known.explained(found("reruns", "repeat", count=len(reruns))))
+        if self.where.findings:
+            self.where.read(outcome, compare(reruns[0], reruns[1]))
+
+    def only_locate(self, a: Recorded, b: Recorded) -> None:
+        """The scripts need not repeat themselves for this, as long as the same finding shows."""
+        rules, seen = self.runner.rules, self.seen
+        if not self.where.findings or rules.starts.no_reruns:
+            return
+        x, y = (self._again(first, 1, self.where.config(side)).trace for side, first in enumerate((a, b)))
+        again = compare(x, y, modes.plain(rules.tolerance), allowances=self.outcome.allowances)
+        if any(
+            (each.cause, each.pattern, each.update) == (seen.cause, seen.pattern, seen.update)
+            for each in again.findings
+        ):
+            self.where.read(self.outcome, again)
+
+
+def follow_up(outcome: Outcome, a: Recorded, b: Recorded, runner: Runner, same_script: bool) -> None:
+    if outcome.verdict != "diverged" or runner.peers.count > 1:
+        return
+    seen = outcome.findings[0]
+    by_seed = same_script and (CAUSES[seen.cause].seed_dependent or seen.cause == "data-content")
+    firsts = {side: first for side, first in ((1, b), (0, a)) if first.side and (side or not by_seed)}
+    with locator([seen] if len(firsts) == 2 else [], runner.out) as where:
+        if by_seed or seen.distance is not None:
+            _FollowUp(outcome, runner, where).tell_noise_apart(firsts)
+        else:
+            _FollowUp(outcome, runner, where).only_locate(a, b)
