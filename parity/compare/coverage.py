@@ -116,10 +116,10 @@ def _note_leeway(context: Context) -> None:
             outcome.note(f"--allow {allowance} was not needed.", PASSES)
 
 
-def final_digests(runs: Iterable[Run]) -> list[str | None]:
+def final_digests(runs: tuple[Run, Run]) -> list[str | None]:
     """At exit, unless a run went on past the end of this reading. Then both are of the last update that was read."""
-    firsts = [run.first for run in runs]
-    if any(rank and rank.went_on for rank in firsts):
+    firsts, after = [run.first for run in runs], any(run.after for run in runs)
+    if any(rank and (rank.went_on or (rank.cut and after)) for rank in firsts):
         return [rank.optimizer.weights.digest if rank and rank.optimizer.weights else None for rank in firsts]
     return [rank.end.weights.digest if rank and rank.end else None for rank in firsts]
 

@@ -115,7 +115,8 @@ class Resumed(RankWithRank):
                 _key_alike(pair, pair.b.update.buffers, changed_only=True)
             yield current
         for pair in pairs.values():
-            _key_alike(pair, pair.b.end.weights if pair.b.end else None, changed_only=True)
+            if pair.b.end and not pair.b.cut:  # Past the limit, its end may hold tensors that were never read.
+                _key_alike(pair, pair.b.end.weights, changed_only=True)
 
     def finish(self, context: Context) -> None:
         assert self.resume_point

@@ -41,14 +41,17 @@ def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
     for name, value in values.items():
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{name}.")
-        elif not _TIMING.fullmatch(name.lower()):
+        else:
             yield prefix + name, value
 
 
 def _metrics_record(values: dict[str, Any]) -> Record:
-    """Numbers stay as they are. Text and lists, which may hold examples, become digests."""
+    """Numbers stay. Text and lists, which may hold examples, become digests. Of a timing, only the name stays."""
     record: Record = {"numbers": {}, "others": {}, "detail": {}}
     for name, value in _flatten(values):
+        if _TIMING.fullmatch(name.lower()):
+            record["detail"][name] = ""
+            continue
         if isinstance(value, int | float):
             record["numbers"][name] = value
             continue

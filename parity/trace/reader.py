@@ -1,7 +1,11 @@
 """Opens a trace folder or a baseline file, and streams its records as the types of `schema`."""
 
+import io
+import json
 import re
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -11,7 +15,7 @@ import msgspec
 
 from parity.console import short
 from parity.errors import UsageError
-from parity.trace.format import FORMAT, VERSION, Record, decode
+from parity.trace.format import FORMAT, VERSION, Record, decode, encode
 from parity.trace.schema import Manifest, Metrics, RankRecord
 
 MANIFEST, METRICS = "trace.json", "metrics.jsonl"
@@ -34,20 +38,51 @@ def _refuse_what_git_left(line: bytes, path: Path, number: int) -> None:
         raise UsageError(f"{short(path)} is a Git LFS pointer at line {number}, not the file itself. Run: git lfs pull")
 
 
-def _decode(line: bytes, path: Path, number: int) -> Record:
-    _refuse_what_git_left(line, path, number)
-    version = _VERSION.search(line[:200])
-    if version and int(version[1]) > VERSION:
+def _refuse_a_newer(version: object, path: Path) -> None:
+    if isinstance(version, int) and version > VERSION:
         raise UsageError(
-            f"{short(path)} has trace format version {int(version[1])}, which is newer than this release reads "
+            f"{short(path)} has trace format version {version}, which is newer than this release reads "
             f"({VERSION}). Upgrade Parity."
         )
+
+
+def _reformatted(line: bytes) -> Record | None:
+    """A line that a formatter has written again. With its keys sorted, its checksum can no longer be worked out."""
+    with suppress(ValueError):
+        if isinstance(record := json.loads(line), dict) and record.keys() >= {"crc", "kind", "n"}:
+            resorted, checksum = list(record) == sorted(record), record.pop("crc")
+            return record if resorted or json.loads(encode(record))["crc"] == checksum else None
+    return None
+
+
+def _decode(line: bytes, path: Path, number: int) -> Record:
+    _refuse_what_git_left(line, path, number)
+    if version := _VERSION.search(line[:200]):  # A newer format's lines may not decode at all.
+        _refuse_a_newer(int(version[1]), path)
     try:
-        return decode(line)
-    except ValueError as error:
-        raise damaged(path, number, error) from None
+        try:
+            return decode(line)
+        except ValueError as error:
+            if (record := _reformatted(line)) is None:
+                raise damaged(path, number, error) from None
     except RecursionError:
         raise damaged(path, number, "it is nested too deeply") from None
+    _refuse_a_newer(record.get("version"), path)
+    return record
+
+
+def _lines(path: Path, offset: int = 0) -> Iterator[bytes]:
+    """With any line ends. A block at a time: two runs may have more ranks than a process may have files open."""
+    while True:
+        with path.open("rb") as file:
+            file.seek(offset)
+            text, block, end = io.TextIOWrapper(file, "latin-1", newline=""), [], offset + _BLOCK_BYTES
+            while offset < end and (line := text.readline(MAX_LINE_BYTES)):
+                block.append(line.encode("latin-1"))
+                offset += len(line)
+        if not block:
+            return
+        yield from block
 
 
 def _typed(record: Record, kind: Any, path: Path, number: int) -> Any:
@@ -76,31 +111,17 @@ class Part(Generic[T]):
 
     def raw(self) -> Iterator[Record]:
         """The lines as they were written, for copying."""
-        for count, line in enumerate(islice(self._lines(), self.lines)):
+        for count, line in enumerate(islice(_lines(self.path, self.offset), self.lines)):
             number = self.first_line + count
             try:
                 record = _decode(line, self.path, number)
             except UsageError:
-                if line.endswith(b"\n") or len(line) == MAX_LINE_BYTES:
+                if line.endswith((b"\n", b"\r")) or len(line) == MAX_LINE_BYTES:
                     raise
                 return  # Cut short in mid-line; the missing end record says so.
             if record.get("n") != count:
                 raise damaged(self.path, number, "a record is missing or repeated")
             yield record
-
-    def _lines(self) -> Iterator[bytes]:
-        """A block at a time: two runs may have more ranks than a process may have files open."""
-        offset = self.offset
-        while True:
-            with self.path.open("rb") as file:
-                file.seek(offset)
-                block = []
-                while file.tell() < offset + _BLOCK_BYTES and (line := file.readline(MAX_LINE_BYTES)):
-                    block.append(line)
-                offset = file.tell()
-            if not block:
-                return
-            yield from block
 
 
 @dataclass(frozen=True)
@@ -165,24 +186,24 @@ def _manifest(line: bytes, path: Path, number: int) -> Manifest:
 def open_baseline(path: Path) -> list[Trace]:
     """The traces in a baseline file: one for a command, and one for each backend for a workload."""
     traces: list[Trace] = []
-    with path.open("rb") as file:
-        number = 1
-        while (line := file.readline(MAX_LINE_BYTES).removeprefix(b"\xef\xbb\xbf")) or not traces:
-            if traces and not line.strip():
-                continue
-            _refuse_what_git_left(line, path, number)
-            if not traces and not line.startswith(b'{"crc":'):
-                raise UsageError(f"{short(path)} is not a trace or a baseline, or is damaged at line 1.")
-            manifest = _manifest(line, path, number)
-            if manifest.parts is None:
-                raise UsageError(f"{short(path)} is one part of a trace. Name the folder that holds it.")
-            number += 1
-            parts: dict[str, Part[Any]] = {}
-            for name, lines in manifest.parts.items():
-                parts[name] = Part(Metrics if name == "metrics" else RankRecord, path, file.tell(), number, lines)
-                while number < parts[name].first_line + lines and (line := file.readline(MAX_LINE_BYTES)):
-                    _refuse_what_git_left(line, path, number)
-                    number += 1
-            metrics = parts.pop("metrics", None)
-            traces.append(Trace(path, manifest, {int(name): part for name, part in parts.items()}, metrics))
+    lines, offset, number = _lines(path), 0, 1
+    while (line := next(lines, b"")) or not traces:
+        offset, line = offset + len(line), line.removeprefix(b"\xef\xbb\xbf")
+        if traces and not line.strip():
+            continue
+        _refuse_what_git_left(line, path, number)
+        if not traces and not (line.startswith(b"{") and b'"crc":' in line):
+            raise UsageError(f"{short(path)} is not a trace or a baseline, or is damaged at line 1.")
+        manifest = _manifest(line, path, number)
+        if manifest.parts is None:
+            raise UsageError(f"{short(path)} is one part of a trace. Name the folder that holds it.")
+        number += 1
+        parts: dict[str, Part[Any]] = {}
+        for name in sorted(manifest.parts, key=lambda name: (name == "metrics", len(name), name)):  # As it is written.
+            parts[name] = Part(Metrics if name == "metrics" else RankRecord, path, offset, number, manifest.parts[name])
+            for line in islice(lines, min(manifest.parts[name], sys.maxsize)):
+                _refuse_what_git_left(line, path, number)
+                offset, number = offset + len(line), number + 1
+        metrics = parts.pop("metrics", None)
+        traces.append(Trace(path, manifest, {int(name): part for name, part in parts.items()}, metrics))
     return traces

@@ -27,7 +27,9 @@ from parity.verify.rules import Rules
 from parity.verify.runner import Recorded, Runner
 from parity.verify.targets import Target
 
-_BASELINE = re.compile(rb'\A(\xef\xbb\xbf)?(<<<<<<<.*\n)?\{"crc":.*"format":"%s".*"parts":\{' % FORMAT.encode())
+_BASELINE = re.compile(
+    rb'\A(\xef\xbb\xbf)?(<<<<<<<.*\n)?\{(?=.*"crc":).*"format": ?"%s".*"parts": ?\{' % FORMAT.encode()
+)
 _HARDWARE = {"cpu", "gpu", "threads"}
 _KEYS = ("baseline", "current")
 
@@ -114,9 +116,9 @@ def _with_envelopes(runner: Runner, target: Target, firsts: list[Recorded]) -> t
     return [trace.amended(envelope=each.stages) for trace, (each, _) in zip(traces, measured, strict=True)], problems
 
 
-def _on_other_hardware(runner: Runner, past: Trace, now: Trace, limit: int | None) -> Answer | None:
+def _on_other_hardware(rules: Rules, past: Trace, now: Trace, limit: int | None) -> Answer | None:
     """None unless the baseline is portable, and has to be."""
-    envelope, rules = Envelope(past.manifest.envelope), runner.rules
+    envelope = Envelope(past.manifest.envelope)
     if not envelope.updates or rules.tolerance:
         return None
     exact = compare(past, now, allowances=rules.replay.allowances)
@@ -142,7 +144,7 @@ def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
     for past, now in zip(stored, _record(runner, target, stored[0]), strict=True):
         label = "baseline" if target.command else f"{now.name} baseline"
         past = past.amended(label=label)
-        answer = _on_other_hardware(runner, past, now.trace, limit)
+        answer = _on_other_hardware(runner.rules, past, now.trace, limit)
         answer = answer or judge(runner, Recorded(label, past), now, same_script=True, limit=limit)
         results[f"{now.name} against its baseline"] = answer.result(_KEYS)
     result = worst_of(results)

@@ -154,6 +154,35 @@ def test_a_baseline_survives_git_on_windows():
     assert parity.compare_traces("crlf", TRACE).verdict == "identical"
 
 
+def reformatted(content, **how):
+    return "".join(json.dumps(json.loads(line), **how) + "\n" for line in content.splitlines()).encode()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda content: content.replace(b"\n", b"\r"),
+        reformatted,
+        lambda content: reformatted(content, sort_keys=True),
+        lambda content: reformatted(content, sort_keys=True, separators=(",", ":")),
+    ],
+)
+def test_a_baseline_survives_a_formatter(version, saved):
+    clean, trace = FIXTURES / f"baseline-{version}.jsonl", FIXTURES / f"trace-{version}"
+    Path("base").write_bytes(saved(clean.read_bytes()))
+    result, expected = (parity.compare_traces(path, trace) for path in ("base", clean))
+    assert (result.verdict, result.coverage) == ("identical", expected.coverage)
+
+
+def test_spaces_do_not_excuse_a_line_from_its_checksum():
+    Path("base").write_bytes(
+        reformatted((FIXTURES / "baseline-2.jsonl").read_bytes()).replace(b'"rank": 0', b'"rank": 1')
+    )
+    with pytest.raises(parity.UsageError, match="line 2: it does not match its checksum"):
+        parity.compare_traces("base", TRACE)
+
+
 def with_metrics(name, *lines):
     folder = shutil.copytree(TRACE, Path(name))
     Path("reported").write_text("\n".join(map(json.dumps, lines)))
@@ -177,6 +206,13 @@ def with_metrics(name, *lines):
 )
 def test_reported_metrics(mine, theirs, verdict):
     assert parity.compare_traces(with_metrics("a", mine), with_metrics("b", theirs)).verdict == verdict
+
+
+def test_a_metric_that_is_taken_for_a_timing_is_listed():
+    both = (with_metrics(name, {"val": {"loss_duration": value}}) for name, value in (("a", 0.5), ("b", 0.7)))
+    assert (
+        "the reported val.loss_duration, taken for timing by name" in parity.compare_traces(*both).coverage.not_covered
+    )
 
 
 @pytest.mark.parametrize(

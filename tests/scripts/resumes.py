@@ -33,6 +33,10 @@ class Net(nn.Module):
 
 def stepping(model):
     optimizer = torch.optim.AdamW(model.parameters(), 0.02)
+    if "plateaus" in WORDS:  # The rate first moves after the run's end.
+        return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 30)
+    if "decays" in WORDS:  # Each rate follows from the last, so the step does not matter.
+        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: 1 - update / 16)
 
 

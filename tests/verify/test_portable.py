@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,8 +14,11 @@ from parity.compare import engine, modes
 from parity.compare.comparators import Envelope
 from parity.compare.sketches import Tolerance
 from parity.report.conclusion import conclude
+from parity.trace.format import decode, encode
 from parity.trace.reader import Trace
+from parity.verify.baselines import _on_other_hardware
 from parity.verify.rounding import PERTURBATIONS, measure_envelope, suggest_a_tolerance
+from parity.verify.rules import Rules
 
 vectorised = pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs a CPU with two sets of kernels"
@@ -98,6 +102,27 @@ def test_a_released_baseline_holds_each_stage_to_its_own_tolerance():
     for stage, cause in (("starting weights", "initial-weights"), ("forward", "forward"), ("backward", "gradient")):
         narrowed = Envelope(stored | {stage: [1e-12] * 3})
         assert engine.compare(past, now, modes.plain(narrowed, limit=3)).findings[0].cause == cause
+
+
+def reaches_nan(records):
+    records[10]["micro"][0]["loss"]["value"] = float("nan")
+
+
+def ends_early(records):
+    records[10:-1] = []
+    records[-1].update(n=10, updates=9)
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [(list, ("close",)), (reaches_nan, ("diverged", "loss", 10)), (ends_early, ("diverged", "run-length", 10))],
+)
+def test_past_the_envelope_a_run_must_still_be_sound_and_whole(edit, expected):
+    file = shutil.copytree(FIXTURES / "portable-2/other-cpu", Path("now")) / "rank-0.jsonl"
+    edit(records := list(map(decode, file.read_bytes().splitlines())))
+    file.write_bytes(b"".join(map(encode, records)))
+    past, now = Trace.open(FIXTURES / "portable-2/baseline.jsonl"), Trace.open(file.parent)
+    assert outcome(_on_other_hardware(Rules(), past, now, None).result()) == expected
 
 
 def test_no_stage_that_a_baseline_may_name_is_renamed():

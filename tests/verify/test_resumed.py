@@ -12,7 +12,7 @@ import parity
 from parity.compare.sketches import Tolerance
 from parity.report.conclusion import conclude
 from parity.report.terminal import render
-from parity.verify.resuming import compare_resumed
+from parity.verify.resuming import check_rules, compare_resumed
 from parity.verify.rules import ReplayOptions, Rules
 
 
@@ -69,6 +69,7 @@ ALL = "torch norm scaled averaged"
         (ALL, "halved", "initial-weights", "nearest are those after update 6"),
         (ALL, "no-optimizer", "optimizer-state", "exp_avg, exp_avg_sq, step"),
         (ALL, "no-schedule", "learning-rate", "schedule at step 0"),
+        ("torch plateaus", "no-schedule", "learning-rate", "schedule at step 0.*only in a longer one"),
         (ALL, "no-scaler", "precision", "scaler.state_dict"),
         (ALL, "no-average", "weight-average", "6 tensors"),
         (ALL, "no-rng", "rng", "torch's stream"),
@@ -100,7 +101,24 @@ def test_all_that_was_lost_is_listed_and_nothing_else(runs, both, change, causes
     assert re.search(said, text), text
 
 
-def test_a_join_inside_a_window_is_refused(runs):
+def test_a_schedule_whose_rates_move_alike_from_another_step_is_named(runs):
+    result = judged(runs, "torch decays", "no-schedule")
+    assert (result.verdict, "another step of its schedule" in str(result.coverage.not_covered)) == ("identical", True)
+
+
+def test_the_final_digests_are_of_one_update(runs):
+    result = conclude(compare_resumed(*runs(ALL, ""), Tolerance(), 9, []))
+    whole = conclude(compare_resumed(*runs(ALL, ""), Tolerance(), None, []))
+    mine, theirs = (side["weights"] for side in result.sides.values())
+    assert (result.verdict, mine, mine != whole.sides["a"]["weights"]) == ("identical", theirs, True)
+
+
+def test_what_a_resume_must_restore_cannot_be_allowed():
+    with pytest.raises(parity.UsageError, match="takes no --allow data-order"):
+        check_rules(Rules(replay=ReplayOptions(equivalent=True, allow=("data-order",))), None)
+
+
+def test_a_resume_inside_a_window_is_refused(runs):
     result = judged(runs, "torch mid-window", "one-more")
     assert result.verdict == "inconclusive", render(result)
     assert "middle of an accumulation window, after 1 of 2" in result.reason

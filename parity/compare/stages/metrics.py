@@ -52,6 +52,8 @@ def _line(a: Metrics, b: Metrics, context: Context) -> Evidence | None:
         if all(kinds) and kinds[0] != kinds[1]:
             return found("evaluation", "metric-type", subject=name, rows=[[name, *kinds]])
     context.outcome.covered.metrics.update(list({*a.numbers, *a.others} & {*b.numbers, *b.others} - {"update"})[:256])
+    if timings := sorted({*a.detail, *b.detail} - {*a.others, *b.others}):
+        context.leave(f"the reported {some(timings)}, taken for timing by name")
     if odd := sorted({*a.numbers, *a.others} ^ {*b.numbers, *b.others}):
         text = f"Only one side reports {', '.join(odd[:5])}, so that was not compared."
         context.leave(f"the reported {some(odd)}, which only one side has", "metric names", one_sided=True, note=text)
