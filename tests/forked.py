@@ -103,7 +103,7 @@ def record(words, folder, ranks=None, label=None, env=None, config=None, **chang
     reported = take_metrics(work / "reported", trace)[0]
     label = label or Path(words[0]).name
     manifest = Manifest(label, list(map(str, words)), "finished", list(range(ranks or 1)), reported)
-    manifest.max_steps, manifest.finish = config.max_steps, config.finish
+    manifest.max_steps, manifest.finish, manifest.inference = config.max_steps, config.finish, config.inference
     write_manifest(trace, manifest)
     return Trace.open(trace)
 

@@ -77,7 +77,7 @@ def diff_resharded(whole: Side, resumed: Side, runner: Runner) -> Result:
     second = runner.record("resumed", resumed, config, purpose=", to see where it starts")
     point = find_resume_point(first.trace, second.trace)
     start = compare(first.trace, second.trace, modes.resharded(point))
-    if point.obstacle or not point.exact or first.trace.manifest.failure:
+    if not (start.complete and point.exact):
         return Answer(start).result()
     with reference(runner, "a", whole, after=point.update) as taped:
         answer = taped.against("b", resumed)

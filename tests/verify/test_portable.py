@@ -10,6 +10,7 @@ import pytest
 import torch
 from conftest import FIXTURES, cli, compare, outcome, script, slow
 
+import parity
 from parity.compare import engine, modes
 from parity.compare.comparators import Envelope
 from parity.compare.sketches import Tolerance
@@ -137,6 +138,13 @@ def suggested(a, b):
     outcome = engine.compare(a, b)
     suggest_a_tolerance(outcome)
     return conclude(outcome).notes
+
+
+def test_predictions_that_differ_in_their_last_bits_get_a_verdict(traces):
+    a, b = (traces("repos/only_predicts.py", "none", epsilon, inference=True) for epsilon in ("1e-5", "1.001e-5"))
+    result = parity.compare_traces(a.path, b.path)
+    assert (outcome(result), result.notes[1:]) == (("diverged", "forward", 0), [])
+    assert result.findings[0].distance < 1e-4
 
 
 def test_a_last_bit_difference_names_a_tolerance_that_passes(traces):
