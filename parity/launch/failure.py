@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 from parity.console import clipped
+from parity.trace.secrets import masked
 
 _ERROR = re.compile(
     r"^(?:\[rank(\d+)\]: ?)?((?:[\w.]*(?:Error|Exception|Failed|Interrupt)\b|error|\S*python[\d.]*): ?.*|\w+Error)$",
@@ -30,7 +31,7 @@ def error_class(log: str) -> str | None:
     return found[0] if found else None
 
 
-def explain(log: str, status: int, folder: Path) -> str:
+def explain(log: str, status: int, folder: Path, secrets: list[str]) -> str:
     log = _COLOURS.sub("", log)
     errors = [match for match in _ERROR.finditer(log) if not _ECHOES.search(match[2])]
     who = ""
@@ -40,7 +41,8 @@ def explain(log: str, status: int, folder: Path) -> str:
     # Without torchrun's word for it, a kill may be Lightning's launcher answering another rank's error.
     if errors and not (root and status in (-signal.SIGKILL, -signal.SIGSEGV)):
         rank, message = errors[-1].groups()
-        message = clipped(re.sub("^(RunFailed|UsageError|error): ", "", message), 400).rstrip(". ")
+        message = masked(re.sub("^(RunFailed|UsageError|error): ", "", message[:4000]), secrets)
+        message = clipped(message, 400).rstrip(". ")
         return f"{f'rank {rank} ' if rank else who}failed: {message}"
     full = " (the disk is full)" if shutil.disk_usage(folder).free < 1 << 16 else ""
     return f"{who}{_ending(status)}{full}"

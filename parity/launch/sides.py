@@ -41,7 +41,8 @@ def split_words(command: CommandLine) -> list[str]:
     try:
         return shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
     except ValueError as error:
-        raise UsageError(f"cannot split the command {command!r}: {str(error).lower()}.") from None
+        shown = " ".join(redacted(str(command).split()))
+        raise UsageError(f"cannot split the command {shown!r}: {str(error).lower()}.") from None
 
 
 def is_program(word: str, cwd: Path | None = None) -> bool:
@@ -71,7 +72,7 @@ def split_command(command: CommandLine, cwd: Path | None = None) -> Command:
     program = os.path.expanduser(words[0])
     found = shutil.which(os.path.join(cwd or "", program) if os.sep in program else program, path=path)
     if found is None:
-        hint = f" Did you mean: python {shlex.join(words)}" if program.endswith(".py") else ""
+        hint = f" Did you mean: python {shlex.join(redacted(words))}" if program.endswith(".py") else ""
         raise UsageError(f"cannot run {words[0]}: there is no such program, or it is not executable.{hint}")
     script = words[1] if len(words) > 1 and Path(found).name.startswith("python") else ""
     if script.endswith(".py") and not Path(cwd or "", script).exists():

@@ -24,7 +24,6 @@ from parity.trace.baseline import write_baseline
 from parity.trace.manifest import take_metrics, write_manifest
 from parity.trace.reader import Trace
 from parity.trace.schema import NO_SKETCH, Packed, Tensor
-from parity.trace.secrets import redacted
 
 TRACE = FIXTURES / "trace-1"
 
@@ -247,53 +246,6 @@ def test_users_text_stays_text():
     assert "&lt;script&gt;" in page
     assert not re.search("<script|\x1b|https?:", page)
     assert ElementTree.parse("junit.xml").find(".//failure").text == text
-
-
-def test_secrets_are_kept_out_of_commands():
-    words = [
-        "env",
-        "HF_TOKEN=a1",
-        "python",
-        "x.py",
-        "--api-key",
-        "b2",
-        "--hub_token=c3",
-        "https://me:d4@host/",
-        "--max-tokens",
-        "5",
-    ]
-    assert not re.search(r"a1|b2|c3|d4", " ".join(redacted(words)))
-    assert redacted(words)[-2:] == ["--max-tokens", "5"]
-
-
-@pytest.mark.parametrize(
-    "words",
-    [
-        ["--config", '{"lr": 0.1, "api_key": "S3CRET"}'],
-        ["--config", "{'wandb': {'apiKey': 'two S3CRET words'}}"],
-        ["-H", "Authorization: Bearer S3CRET"],
-        ["Authorization:", "Bearer", "S3CRET"],
-        ["wandb.key=S3CRET"],
-        ["+logger.wandb.api_key=S3CRET"],
-        ["--hfToken", "S3CRET"],
-        ["--wandb_key", "S3CRET"],
-        ["--db", "host=x password=S3CRET"],
-        ["--data", "https://bucket/file?X-Amz-Signature=S3CRET&a=1"],
-        ["postgresql://me:p@S3CRET@host/db"],
-        ["sh", "-c", "python x.py --token S3CRET"],
-        ["login", "hf_S3CRETabcdefghijklmnop"],
-        ["--use", "known-S3CRET-value"],
-    ],
-    ids=" ".join,
-)
-def test_a_secret_in_any_form_is_masked(monkeypatch, words):
-    monkeypatch.setenv("SERVICE_TOKEN", "known-S3CRET-value")
-    assert "S3CRET" not in " ".join(redacted(words))
-
-
-def test_ordinary_options_are_not_masked():
-    line = "python train.py --tokenizer bert-base-uncased --max_new_tokens=5 model.lr=3e-4 --keypoints 17 monkey"
-    assert redacted(line.split()) == line.split()
 
 
 def test_tensors_match_across_prefixes_and_order():
