@@ -2,8 +2,10 @@ import collections
 import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -64,6 +66,24 @@ def _isolated(request, monkeypatch, tmp_path):
         monkeypatch.setenv("PARITY_CODEX_URL", (tmp_path / "no-codex").as_uri())
 
 
+@functools.cache
+def _has_overlays():
+    """Asked of the system's own tools, so that a fault of ours cannot skip its tests."""
+    with tempfile.TemporaryDirectory() as folder:
+        mount = "mkdir a b c && mount -t overlay -o lowerdir=a,upperdir=b,workdir=c,userxattr overlay a && rmdir c/work"
+        words = ["unshare", "-Urm", "sh", "-c", mount]
+        return shutil.which("unshare") and not subprocess.run(words, cwd=folder, capture_output=True).returncode
+
+
+@pytest.fixture(params=["overlay", "copy"])
+def isolation(request, monkeypatch):
+    """With namespaces, and without."""
+    if request.param == "overlay" and not _has_overlays():
+        pytest.skip("this system has no overlay mounts")
+    monkeypatch.setenv("PARITY_ISOLATION", request.param)
+    return request.param
+
+
 @pytest.fixture
 def real_data():
     return Path(os.environ["PARITY_DATA"])
@@ -91,6 +111,11 @@ def launch(*words, module="parity"):
         stderr=subprocess.PIPE,
         text=True,
     )
+
+
+def git(*words):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    return subprocess.run(["git", *identity, *words], check=True, capture_output=True, text=True).stdout.strip()
 
 
 def wait_for(pattern, process):

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import select
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -14,7 +13,6 @@ from pathlib import Path
 from statistics import fmean, median, quantiles, stdev
 from typing import Any, NamedTuple
 
-from parity.console import say, short
 from parity.errors import RunFailed
 from parity.launch.files.footprint import Care
 from parity.launch.process import supervise
@@ -85,7 +83,7 @@ class Timer:
     take_turns: bool
     """Whether the sides stay in memory together and alternate every few updates, or run one after another."""
     care: Care | None = None
-    """For users' commands, which are ended from outside after `stop_after` updates, and undone."""
+    """For users' commands, which are ended from outside after `stop_after` updates, and isolated."""
     stop_after: int | None = None
 
     def time(self, sides: Mapping[str, Side], traces: Mapping[str, Path] | None = None) -> dict[str, Timing]:
@@ -112,9 +110,6 @@ class Timer:
         timings = {
             name: _read(sides[name].label, work / name / "timings", launched[name], self.warm_up) for name in sides
         }
-        for kept in work.glob("*/out-displaced"):
-            kept.rename(place := tempfile.mkdtemp(prefix="displaced-", dir=self.out))
-            say(f"Files changed during a timed run, by what is not known. That was undone, and kept in {short(place)}.")
         remove(work)
         return timings
 

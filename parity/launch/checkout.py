@@ -1,29 +1,53 @@
-"""The tree that a side is to run from, and the proof that it imported its code from there."""
+"""A side that runs at some commit of a git repository, and the proof that its code came from there."""
 
-import filecmp
 import os
-from dataclasses import dataclass
+import re
+import subprocess
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from parity.console import some
+from parity.errors import UsageError
+from parity.record.imports import INSTALLED
+
+
+def git(folder: Path, *words: str, **env: str) -> str:
+    """Its output. No call of ours changes the user's repository."""
+    # A hook's own variables would point every command at the user's index.
+    inherited = {
+        name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+    }
+    try:
+        done = subprocess.run(
+            ["git", "-C", str(folder), *words],
+            env=inherited | {"GIT_OPTIONAL_LOCKS": "0"} | env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+    except OSError as error:
+        raise UsageError(f"cannot run git: {error.strerror}.") from None
+    if done.returncode:
+        raise UsageError(f"git {words[0]} failed in {folder}: {os.fsdecode(done.stderr).strip()[-300:]}")
+    return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def state_of(folder: Path) -> tuple[str | None, bool]:
+    """The commit that is checked out, if any, and whether tracked files differ from it."""
+    try:
+        return git(folder, "rev-parse", "HEAD"), bool(git(folder, "status", "--porcelain", "--untracked-files=no"))
+    except UsageError:
+        return None, False
 
 
 @dataclass(frozen=True)
 class Checkout:
     root: Path
-    """The user's own."""
-    tree: Path
-    """The same, or a copy at another commit."""
     tracked: frozenset[str]
-    """In either, relative to the root."""
+    """In the working tree or at the commit, relative to the root."""
     commit: str | None = None
-
-    def in_the_tree(self, path: str) -> str:
-        """Where the copy has this file of the user's."""
-        return str(self.tree / Path(path).relative_to(self.root)) if Path(path).is_relative_to(self.root) else path
-
-    def _relative(self, path: Path) -> str:
-        return str(path.relative_to(self.tree if path.is_relative_to(self.tree) else self.root))
+    """None for the working tree."""
+    given: dict[str, str | None] = field(default_factory=dict)
+    """What turns the working tree into that commit, in a view: paths, each with the commit's file or None."""
 
     def _packages(self) -> dict[str, set[str]]:
         """The project's top-level packages, each with its files."""
@@ -46,40 +70,30 @@ class Checkout:
         theirs = {str(path.relative_to(file.parent)) for path in file.parent.rglob("*.py")} if files else set()
         return len(files & theirs) > len(files | theirs) / 2
 
-    def judge(self, processes: list[dict[str, str]], reached: set[str]) -> tuple[list[str], list[str]]:
+    def judge(
+        self, processes: list[dict[str, str]], reached: set[str], bypassed: list[str] | None
+    ) -> tuple[list[str], list[str]]:
         """What spoils the comparison, and what it does not cover.
 
-        `processes` has the files of each one's modules, and `reached` what a copy has read, in either tree.
+        `processes` has the files of each one's modules, `reached` what they read in the repository, and `bypassed`
+        the working tree's files that were opened in place of the commit's, if that is known.
         """
         if not processes:
             return ["which code it imported, since none of its processes said so at exit"], []
-        wrong, untracked, packages = [], [], self._packages()
-        for name, file in sorted({(name, Path(file)) for modules in processes for name, file in modules.items()}):
-            if "-packages" in str(file) or not file.is_relative_to(self.root):
-                if (
-                    name.isidentifier()
-                    and not file.is_relative_to(self.tree)
-                    and self._is_installed_copy(name, file, packages)
-                ):
-                    wrong.append(f"its own code, as it imported {name} from an installed copy; pip install -e would do")
-            elif self.tree != self.root and not file.is_relative_to(self.tree):
-                relative = str(file.relative_to(self.root))
-                if relative in self.tracked:
-                    wrong.append(f"its own code, as it imported {relative} from the working tree")
-                elif "_parity" not in file.parts and f"{os.sep}lib{os.sep}python" not in str(file):
-                    untracked.append(relative)
-        for path in map(Path, sorted(reached)):
-            relative = self._relative(path)
-            if relative not in self.tracked and (self.root / relative).is_file() and "_parity" not in path.parts:
-                untracked += [] if path.suffix == ".pyc" or relative.startswith(".git/") else [relative]
-            if relative not in self.tracked or path.is_relative_to(self.tree):
-                continue
-            mine, theirs = self.tree / relative, self.root / relative
-            if not (mine.is_file() and theirs.is_file() and filecmp.cmp(mine, theirs, shallow=False)):
-                wrong.append(f"its own files, as it read {relative} from the working tree")
-        unseen = (
-            [f"how {some(sorted(set(untracked)))} came about, which git does not track and both sides are given"]
-            if untracked
-            else []
-        )
+        wrong, unseen, used, packages = [], [], set(reached), self._packages()
+        for name, file in sorted({(name, file) for modules in processes for name, file in modules.items()}):
+            if Path(file).is_relative_to(self.root) and not INSTALLED.match(file):
+                used.add(file)
+            elif name.isidentifier() and self._is_installed_copy(name, Path(file), packages):
+                wrong.append(f"its own code, as it imported {name} from an installed copy; pip install -e would do")
+        if not self.commit:
+            return wrong[:2], []
+        for name in (os.path.relpath(path, self.root) for path in bypassed or ()):
+            wrong += [f"its own files, as {name} was read from the working tree"] if name in self.tracked else []
+        if bypassed is None:
+            unseen.append("any file of the working tree that native code read by its whole path")
+        names = (os.path.relpath(path, self.root) for path in used if os.path.isfile(path) and "/_parity/" not in path)
+        passed_over = re.compile(r"\.git/|.*\.pyc$|(.*/)?lib/python\d")  # An environment may be in the repository.
+        if untracked := sorted(name for name in names if name not in self.tracked and not passed_over.match(name)):
+            unseen.append(f"how {some(untracked)} came about, which git does not track and both sides are given")
         return wrong[:2], unseen

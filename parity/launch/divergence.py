@@ -14,6 +14,7 @@ class _Weights:
     def __init__(self, trace: Path) -> None:
         self.path, self.read = trace / "rank-0.jsonl", 0
         self.digests: deque[str] = deque()
+        self.scheme: str | None = None
 
     def fill(self) -> None:
         if self.digests or not self.path.exists():
@@ -26,6 +27,8 @@ class _Weights:
                 self.read += len(line)
                 if (record := decode(line))["kind"] == "update":
                     self.digests.append(record["weights"]["digest"])
+                elif record["kind"] == "start":
+                    self.scheme = record.get("digests")
 
 
 class Divergence:
@@ -42,7 +45,8 @@ class Divergence:
             b.fill()
         while self.since is None and a.digests and b.digests:
             self.update += 1
-            if a.digests.popleft() != b.digests.popleft():
+            # Two schemes give the same weights different digests.
+            if a.digests.popleft() != b.digests.popleft() and a.scheme == b.scheme:
                 self.since = time.monotonic()
         return (
             self.since is not None

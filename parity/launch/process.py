@@ -1,17 +1,20 @@
 """A command and everything that it starts, watched for progress and ended as one."""
 
 import contextlib
-import ctypes
+import json
 import math
 import os
 import re
+import selectors
 import signal
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -19,9 +22,8 @@ from parity.console import say, short
 from parity.errors import UsageError
 from parity.launch import reaper
 from parity.launch.failure import error_class, explain
+from parity.trace.secrets import secrets_in
 
-_PRCTL = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-_PR_SET_PDEATHSIG = 1
 _SECONDS_TO_EXIT = 2
 _SECONDS_FOR_STRAGGLERS = 20
 _SECONDS_FOR_A_SAVE = 300
@@ -29,8 +31,7 @@ _SECONDS_FOR_A_SAVE = 300
 
 def die_with_parent(number: int) -> None:
     """Have the kernel send this process a signal when its parent dies, even of SIGKILL. Linux only."""
-    if _PRCTL:
-        _PRCTL(_PR_SET_PDEATHSIG, int(number))
+    reaper.prctl(reaper.PR_SET_PDEATHSIG, int(number))
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ class Command:
     """The signal that it gets if we die first."""
     grace: float = _SECONDS_TO_EXIT
     """Seconds that it has to exit after SIGTERM."""
-    afterwards: tuple[str, ...] = ()
-    """A command that tidies up after it, if we die first."""
+    scratch: tuple[str, ...] = ()
+    """Folders of ours to remove after it, if we die first."""
 
     @property
     def wrapped(self) -> bool:
@@ -65,7 +66,8 @@ class Job:
         `lingers` says whether its children still have work to finish once the command itself has exited.
         """
         self.log, self.progress, self.lingers, self._grace = log, progress, lingers, command.grace
-        self._tidies = bool(command.afterwards)
+        self._secrets = secrets_in(command.words, command.env)
+        self.status: int | None = None
         self.stalled: float | None = None
         self.stopped = False
         self.seconds = 0.0
@@ -79,40 +81,56 @@ class Job:
             log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") if log else contextlib.nullcontext() as file:
             self._log_start = file.tell() if file else 0
-            try:
-                self._process = subprocess.Popen(
-                    command.words,
-                    env=os.environ | ({"PYTHONUNBUFFERED": "1"} if log else {}) | command.env,
-                    cwd=command.cwd,
+            self._channel, theirs = socket.socketpair()
+            with theirs:
+                theirs.set_inheritable(True)
+                self._reaper = psutil.Popen(
+                    [sys.executable, "-IS", reaper.__file__, str(theirs.fileno())],
                     stdin=subprocess.DEVNULL if log else None,
                     stdout=file,
                     stderr=file,
                     close_fds=log is not None,
+                    pass_fds=[theirs.fileno()] if log else [],
                     start_new_session=True,
                 )
-            except OSError as error:
-                raise UsageError(f"cannot start {command.words[0]}: {error.strerror}.") from None
-        self._root = psutil.Process(self._process.pid)
-        self._reaper = subprocess.Popen(
-            [
-                sys.executable,
-                "-IS",
-                reaper.__file__,
-                str(int(command.orphaned)),
-                str(command.grace),
-                *command.afterwards,
-            ],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-            bufsize=0,
+        self._news = selectors.PollSelector()
+        self._news.register(self._channel, selectors.EVENT_READ)
+        orders = reaper.Orders(
+            words=command.words,
+            env=os.environ | ({"PYTHONUNBUFFERED": "1"} if log else {}) | command.env,
+            cwd=str(command.cwd) if command.cwd else None,
+            orphaned=int(command.orphaned),
+            grace=command.grace,
+            scratch=list(command.scratch),
         )
+        reaper.send(self._channel, orders)
+        self.pid = self._hear()
+        if not isinstance(self.pid, int):
+            self._release()
+            raise UsageError(f"cannot start {command.words[0]}: {self.pid or 'its parent process has died'}.")
         self._count_family()
 
-    @property
-    def status(self) -> int | None:
-        return self._process.returncode
+    def _hear(self) -> Any:
+        """The reaper's next message, or None if it has died."""
+        line = b""
+        with contextlib.suppress(ConnectionError):
+            while not line.endswith(b"\n") and (byte := self._channel.recv(1)):
+                line += byte
+        return json.loads(line or "null")
+
+    def _has_exited(self) -> bool:
+        if self.status is None and self._news.select(0):
+            self._take_status()
+        return self.status is not None
+
+    def _take_status(self) -> None:
+        if self.status is None:
+            status = self._hear()
+            self.status = -signal.SIGKILL if status is None else status
+
+    def _release(self) -> None:
+        self._reaper.wait()
+        self._channel.close()
 
     def running(self, timeout: float) -> bool:
         if self.seconds:
@@ -122,7 +140,7 @@ class Job:
             self._mark, self._moved = mark, now
         if now - self._counted > 0.5:
             self._count_family()
-        if self._process.poll() is not None:
+        if self._has_exited():
             self._exited = self._exited or now
             waiting = now - max(self._exited, self._moved) < _SECONDS_FOR_STRAGGLERS
             if not (self.status == 0 and waiting and self.lingers() and self._alive()):
@@ -134,13 +152,13 @@ class Job:
 
     def stop(self) -> None:
         """End the job on purpose."""
-        self.stopped = self._process.poll() is None
+        self.stopped = not self._has_exited()
         self.end()
 
     def kill(self) -> None:
         """End it with no chance to run anything more, not even a shell's trap."""
         self._count_family()
-        self.stopped = self._process.poll() is None
+        self.stopped = not self._has_exited()
         self._signal(signal.SIGKILL)
         self.end()
 
@@ -150,27 +168,20 @@ class Job:
         elapsed = time.monotonic() - self._started
         self._count_family()
         try:
-            self._let_a_save_finish()
+            self.let_a_save_finish()
             self._signal(signal.SIGTERM)
             deadline = time.monotonic() + self._grace
             while self._alive() and time.monotonic() < deadline:
-                self._let_a_save_finish()
+                self.let_a_save_finish()
                 time.sleep(0.02)
         finally:
             self._signal(signal.SIGKILL)
-            self._process.wait()
+            reaper.send(self._channel, None)
+            self._take_status()
+            self._release()
             self.seconds = elapsed
-            self._tell_reaper("")
-            if not self._tidies:
-                self.dismiss_reaper()
 
-    def dismiss_reaper(self) -> None:
-        """Call once there is nothing left to tidy up."""
-        if self._reaper.returncode is None:
-            self._reaper.kill()
-            self._reaper.communicate()
-
-    def _let_a_save_finish(self) -> None:
+    def let_a_save_finish(self) -> None:
         """A checkpoint may be several files, so a quiet second is best. A script that never has one gets less."""
         begun, told = time.monotonic(), False
         while self._alive() and not self.stalled and (waited := time.monotonic() - begun) < _SECONDS_FOR_A_SAVE:
@@ -184,32 +195,33 @@ class Job:
 
     def forward(self, number: int, to_all: bool) -> None:
         """Pass a signal on to the command, or to all that is left of it."""
-        if to_all or self._process.poll() is not None:
+        if self.seconds:
+            return
+        if to_all or self._has_exited():
             self._count_family()
             self._signal(number)
         else:
-            self._process.send_signal(number)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     def wait_unhurried(self) -> None:
         """Until the command and its ranks have ended by themselves. Anything else that it leaves is let be."""
-        while self._process.poll() is None or (self._alive() and self.progress() is not None and self.lingers()):
+        while not self._has_exited() or (self._alive() and self.progress() is not None and self.lingers()):
             if time.monotonic() - self._counted > 0.5:
                 self._count_family()
             time.sleep(0.1)
+        with contextlib.suppress(psutil.Error):
+            self._reaper.kill()
+        self._release()
         self.seconds = time.monotonic() - self._started
 
     def _count_family(self) -> None:
         # torchrun gives each rank a session of its own, so the process group is not the whole family.
         self._counted = time.monotonic()
         with contextlib.suppress(psutil.Error):
-            self._family.update([self._root, *self._root.children(recursive=True)])
+            self._family.update(self._reaper.children(recursive=True))
         self.on_family(list(self._family))
-        self._tell_reaper(" ".join(map(str, [self._process.pid, *self._pids()])))
-
-    def _tell_reaper(self, line: str) -> None:
-        assert self._reaper.stdin
-        with contextlib.suppress(OSError, ValueError):
-            self._reaper.stdin.write(f"{line}\n".encode())
+        reaper.send(self._channel, self._pids())
 
     def _pids(self) -> list[int]:
         self._family = {member for member in self._family if member.is_running()}
@@ -224,7 +236,7 @@ class Job:
         return False
 
     def _signal(self, number: int) -> None:
-        reaper.signal_once(self._process.pid, self._pids(), number)
+        reaper.signal_once(self.pid, self._pids(), number)
 
     def error(self) -> str | None:
         return error_class(self.log_tail())
@@ -244,7 +256,7 @@ class Job:
             return f"made no progress for {self.stalled:g} s (--timeout), and was ended. Log: {short(self.log)}"
         if self.stopped or not self.status:
             return None
-        return f"{explain(self.log_tail(), self.status, self.log.parent)}. Log: {short(self.log)}"
+        return f"{explain(self.log_tail(), self.status, self.log.parent, self._secrets)}. Log: {short(self.log)}"
 
 
 def supervise(jobs: Sequence[Job], timeout: float, tick: Callable[[], None] = lambda: None) -> None:

@@ -5,14 +5,13 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from parity.console import some
-from parity.launch.files.footprint import STRAY, Care
-from parity.launch.git import state_of
+from parity.console import say, short, some
+from parity.launch.checkout import state_of
+from parity.launch.files.footprint import NATIVE, STRAY, Care
 from parity.launch.sides import Side
 from parity.launch.watched import Places, Watched
 from parity.record.config import RecordConfig
-from parity.record.files.journal import FETCHED
-from parity.record.files.origins import OWN
+from parity.record.files.journal import FETCHED, OWN
 from parity.storage import remove
 from parity.trace.manifest import take_metrics, write_manifest
 from parity.trace.reader import Trace
@@ -66,6 +65,11 @@ class Recording(Watched):
 
     def close(self) -> None:
         super().close()
+        if saved := self.files and self.files.care.saved:
+            with contextlib.suppress(OSError):
+                saved.rmdir()
+            if saved.exists():
+                say(f"What {self.side.label} wrote is in {short(saved)}")
         with contextlib.suppress(OSError):
             self.places.work.rmdir()
             if self.places.work.parent == self.trace.parent / "work":
@@ -90,10 +94,11 @@ class Recording(Watched):
                     f"its metrics, as line {self._bad_metrics} of PARITY_METRICS is not a JSON object"
                 )
             if job.status and self.all_ended("finished") and not job.stopped:
-                manifest.notes = [_ABORT_NOTE]
+                manifest.notes.append(_ABORT_NOTE)
         manifest.blind += sorted({pulse["failure"] for pulse in self.pulses.values() if "failure" in pulse})
         if self.side.checkout and trace.ranks and not failure and not job.stopped:
-            wrong, unseen = self.side.checkout.judge(self.footprint.modules, self.footprint.reached)
+            found = self.footprint
+            wrong, unseen = self.side.checkout.judge(found.modules, found.reached, found.bypassed)
             manifest.blind, manifest.unseen = manifest.blind + wrong, manifest.unseen + unseen
         write_manifest(self.trace, manifest)
         trace = Trace.open(self.trace)
@@ -112,18 +117,22 @@ class Recording(Watched):
         last_call = max((pulse["called"] for pulse in self.pulses.values()), default=0) or float("inf")
         unsure: list[str] = []
         for path, (kind, when) in footprint.reads.items():
-            feeds = kind not in (FETCHED, STRAY) and (when < last_call or kind != OWN)
+            feeds = kind not in (FETCHED, STRAY) and (when < last_call or kind not in (OWN, NATIVE))
             (manifest.leftovers if feeds else unsure).append(self._shown(path))
         del manifest.leftovers[64:]
         if unsure:
             manifest.unseen.append(f"how {some(unsure)} came about: it was read as an earlier start left it")
-        if unwatched := sorted(map(self._shown, footprint.earlier_strays - footprint.reads.keys())):
-            manifest.unseen.append(f"any use of {some(unwatched)}, which an earlier start left by unknown means")
+        if unwatched := sorted(map(self._shown, footprint.unwatched - footprint.reads.keys())):
+            manifest.unseen.append(
+                f"any use of {some(unwatched)}, which an earlier start left by means that are not watched"
+            )
         if footprint.others:
             names = sorted(set(map(os.path.basename, footprint.others)))
             manifest.unseen.append(f"the other files written: {some(names)}")
         if footprint.failure:
             manifest.blind.append(f"its use of files (the recorder failed: {footprint.failure})")
+        if self.files and self.files.view and self.files.view.shortfall:
+            manifest.notes.append(self.files.view.shortfall)
         if self.side.users and not self.files:
             manifest.unseen.append("any use of a stale cache, which --transparent does not watch")
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,12 +11,13 @@ from typing import Any
 import psutil
 from uv import find_uv_bin
 
-from parity.launch.files import undo
+from parity.console import say
+from parity.errors import RunFailed
 from parity.launch.files.footprint import Care, FileWatch, Footprint
-from parity.launch.process import Job
+from parity.launch.process import Command, Job
 from parity.launch.sides import Side
 from parity.launch.staging import search_path, stage_libraries, stage_recorder
-from parity.record.config import CheckoutConfig, RecordConfig
+from parity.record.config import RecordConfig
 from parity.storage import atomically, remove
 
 _SECONDS_FOR_A_PARENT, _SECONDS_TO_UNWIND = 10, 120
@@ -59,61 +59,70 @@ class Watched:
     ) -> None:
         """With `care`, its use of files is watched, apart from the folders that are `ours`."""
         self.side, self.places, self.scratch, self.footprint = side, places, places.scratch, Footprint()
-        path = search_path(stage_recorder(), then=None)
         (self.scratch / "pulse").mkdir(parents=True, exist_ok=True)
         places.work.mkdir(parents=True, exist_ok=True)
         command = side.command(places.work)
-        self.cwd, rerun = command.cwd or Path.cwd(), config.rerun
+        self.cwd = command.cwd or Path.cwd()
         self.files = (
             FileWatch(side.words, command, self.scratch, places.work, list(ours), care, side.checkout) if care else None
         )
+        self.pulses: dict[str, dict[str, Any]] = {}
+        self._stopped_at = self._ranks_gone_at = 0.0
+        self._runs_on = False
+        try:
+            self.job = Job(self._loaded(command, config), places.log, self._read_pulses, self._training)
+        except BaseException:
+            if self.files:
+                self.files.discard()
+            raise
+        if self.files:
+            self.job.on_family = self.files.look_at
+            if not config.rerun:
+                self.job.seconds_since_a_save = self.files.seconds_since_a_save
+
+    def _loaded(self, command: Command, config: RecordConfig) -> Command:
+        """The command with the recorder inside it, and its view around it."""
         config = replace(
             config,
             pulse=str(self.scratch / "pulse"),
             libraries=str(stage_libraries()),
             installer=[find_uv_bin(), "pip", "install"],
-            hold=rerun and command.wrapped,
+            hold=config.rerun and command.wrapped,
+            files=self.files.config if self.files else None,
         )
-        if self.files:
-            checkout = CheckoutConfig(str(side.checkout.root), str(side.checkout.tree)) if side.checkout else None
-            config = replace(config, files=replace(self.files.config, checkout=checkout))
         with atomically(self.scratch / "config.json") as file:
             file.write_text(config.to_json())
         env = {
-            "PYTHONPATH": search_path(path, then=(os.environ | command.env).get("PYTHONPATH")),
+            "PYTHONPATH": search_path(stage_recorder(), then=(os.environ | command.env).get("PYTHONPATH")),
             "PARITY_RECORD": str(self.scratch / "config.json"),
             "PARITY_METRICS": str(self.scratch / "metrics.jsonl"),
-            "PARITY_OUT": str(places.work),
+            "PARITY_OUT": str(self.places.work),
             "PARITY_OUTER_RANK": os.environ.get("RANK", ""),
         }
         if config.deterministic and _CUBLAS not in os.environ | command.env:
             env[_CUBLAS] = ":4096:8"
-        if rerun:  # Whatever it saves as it ends is undone, so there is no need to wait for that.
+        if config.rerun:  # Whatever it saves as it ends is thrown away, so there is no need to wait for that.
             command = replace(command, env=command.env | {"PARITY_RERUN": "1"}, grace=min(command.grace, 2))
-        self.pulses: dict[str, dict[str, Any]] = {}
-        self._stopped_at = self._ranks_gone_at = 0.0
-        tidy = (sys.executable, "-Pm", undo.__name__, str(self.scratch))
-        self.job = Job(
-            replace(command, env=command.env | env, afterwards=tidy), places.log, self._read_pulses, self._training
-        )
-        if self.files:
-            self.job.on_family = self.files.look_at
-        if self.files and not self.files.care.undone:
-            self.job.seconds_since_a_save = self.files.seconds_since_a_save
+        scratch = [str(self.scratch)]
+        if view := self.files and self.files.view:
+            try:
+                command, scratch = view.around(command), view.scratch + scratch
+            except OSError as error:
+                raise RunFailed(f"{self.side.label} could not be isolated: {error}.") from None
+        return replace(command, env=command.env | env, scratch=tuple(scratch))
 
     def close(self) -> None:
-        """Ends the job, undoes it if it was ours, and removes the scratch folder, which may hold the user's text."""
+        """Ends the job, throws its view away, and removes the scratch folder, which may hold the user's text."""
         self.job.end()
         if not self.scratch.exists():
             return
-        self._read_pulses()
-        if self.files:
-            self.footprint = self.files.finish(self.places.work.with_name(f"{self.places.work.name}-displaced"))
         try:
+            self._read_pulses()
+            if self.files:
+                self.footprint = self.files.finish()
             self._salvage()
         finally:
             remove(self.scratch)
-            self.job.dismiss_reaper()
 
     def _salvage(self) -> None:
         """Takes what is wanted from the scratch folder."""
@@ -149,6 +158,20 @@ class Watched:
     def held(self) -> bool:
         """Whether the ranks of a rerun are done, and wait to be killed with their wrapper."""
         return self.all_ended("stopped", "finished") and all(pulse.get("held") for pulse in self._ranks())
+
+    def end_early(self) -> None:
+        """Unless it has begun to write over the user's files, which would then hold a part of a run for good."""
+        if self.job.seconds or self.all_ended("finished") or self._runs_on:
+            return
+        if not self.files or self.files.view:
+            self.job.stop()
+            return
+        self.job.let_a_save_finish()
+        self._runs_on = self.files.has_replaced_files()
+        if self._runs_on:
+            say(f"{self.side.label} has diverged. It has written over files of yours, so it is let finish.")
+        else:
+            self.job.kill()  # Given SIGTERM, it might save over one.
 
     def end_if_stopped(self) -> None:
         """`max_steps` has ended the ranks. They get time to unwind and save, and a waiting parent little."""

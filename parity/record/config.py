@@ -8,13 +8,15 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class CheckoutConfig:
-    """A command that runs at some commit of the user's repository."""
+class ShadowConfig:
+    """The tree that takes an isolated start's writes, where the system has no overlay mounts."""
 
     root: str
-    """The user's own checkout."""
-    copy: str
-    """The tree that the command runs in. It is `root` for the working tree."""
+    """Stands for /."""
+    real: list[str]
+    """Folders in which writes are real."""
+    covered: list[str]
+    """Folders inside those in which they are not."""
 
 
 @dataclass(frozen=True)
@@ -25,18 +27,18 @@ class FilesConfig:
     """The folder in which each process lists what it wrote and read."""
     scratch: str
     """A folder that goes when the start ends."""
-    originals: str | None
-    """Where a start that is undone keeps what it overwrites."""
-    own: str
-    """The {out} of this start alone."""
     ignored: list[str]
     """Folders that are Parity's."""
     shared: list[str]
     """What one start may leave for the next."""
     earlier: dict[str, int]
     """Files that earlier starts wrote, each with the time of its last change."""
-    checkout: CheckoutConfig | None = None
-    """Set under --rev and bisection."""
+    isolated: bool = False
+    """Its writes go to a view that is thrown away."""
+    shadow: ShadowConfig | None = None
+    """Set if that view is a copy."""
+    repository: str | None = None
+    """Its root, under --rev and bisection."""
 
 
 @dataclass(frozen=True)

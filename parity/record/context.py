@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from . import devices
+from .imports import INSTALLED
 
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _STANDARD, _TORCH = os.path.dirname(os.__file__), os.path.dirname(torch.__file__) + os.sep
@@ -59,7 +60,7 @@ def _file(path: str) -> tuple[str, str]:
     """Whose it is, and its name without the folders above the working directory or the installed packages."""
     if cell := _cell(path):
         return "user", f"{cell}, line "
-    if installed := re.match(r".*(?:-packages|/environments/[^/]+)/(.*)", path):
+    if installed := INSTALLED.match(path):
         return "plumbing" if path.startswith((_OURS, _TORCH)) else "library", f"{installed[1]}:"
     if path.startswith((_OURS, _STANDARD, _TORCH, "<")):
         return "plumbing", ""

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 import sys
 import threading
 from importlib.machinery import ModuleSpec
 from typing import Any, Callable
+
+INSTALLED = re.compile(r".*/(?:(?:site|dist)-packages|environments/[0-9a-f]{20})/(.*)")
+"""A file of an installed package, or of one that `parity upgrade` has laid over those, and its name among them."""
 
 
 class _After:

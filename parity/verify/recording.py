@@ -39,10 +39,16 @@ def _places(trace: Path, log: bool) -> Places:
     return Places(_free_name(trace, ".out", folder=True), _free_name(trace, ".log") if log else None, scratch)
 
 
+def _care(trace: Path, rules: Rules) -> Care:
+    """A run that is cut short is not the user's own."""
+    saved = _free_name(trace, ".files", folder=True) if rules.max_steps else None
+    return Care([], rules.starts.shared, isolated=saved is not None, saved=saved)
+
+
 def record(side: Side, trace: Path, rules: Rules) -> tuple[Trace, Path | None]:
     """The trace, and the log."""
     say(f"Running {side.label}")
-    recording = Recording(side, trace, _places(trace, log=True), rules.config, Care([], rules.starts.shared))
+    recording = Recording(side, trace, _places(trace, log=True), rules.config, _care(trace, rules))
     with Bars() as bars, contextlib.closing(recording):
 
         def tick() -> None:
@@ -78,7 +84,8 @@ def record_transparently(side: Side, trace: Path, rules: Rules) -> tuple[Trace |
     """The trace, unless it could not be completed, and the command's status: negative for a signal."""
     jobs: list[Job] = []
     with _forwarding(jobs) as early:
-        recording = Recording(side, trace, _places(trace, log=False), replace(rules.config, transparent=True))
+        care = _care(trace, rules) if rules.max_steps else None
+        recording = Recording(side, trace, _places(trace, log=False), replace(rules.config, transparent=True), care)
         jobs.append(recording.job)
         for number in early:
             recording.job.forward(number, to_all=False)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from parity.console import say, short, some
+from parity.console import say
 from parity.launch.bars import Bars
 from parity.launch.divergence import Divergence
 from parity.launch.files.footprint import Care, Footprint
@@ -26,8 +26,6 @@ class Recorded:
     side: Side | None = None
     """How to run it again; None for a stored trace."""
     seconds: float = 0.0
-    strays: list[str] = field(default_factory=list)
-    """Files that changed while it ran, and that a rerun might change again unseen."""
     remarks: list[str] = field(default_factory=list)
 
 
@@ -41,12 +39,14 @@ class Runner:
         self.runs = 0
         self.commands: list[list[str]] = []
         """Those whose files must not feed a start."""
-        self._footprints: list[Footprint] = []
+        self._firsts: list[tuple[Side, Footprint]] = []
+        """The starts that stand for the user's own runs. Each finds the files of those before it."""
+        self._remarked = False
         self._fed: dict[int, tuple[Path, tuple[Path, ...]]] = {}
 
     def let_read(self, side: Side, earlier: Recorded) -> None:
         """Every start of `side` may read what that first start wrote, and has its {out}."""
-        files = (path for each in self._footprints for path in (*each.written, *each.by_other_programs, *each.strays))
+        files = (path for _, footprint in self._firsts for path in footprint.written)
         self._fed[id(side)] = self.out / "work" / earlier.name, tuple(map(Path, files))
 
     def record(
@@ -72,7 +72,7 @@ class Runner:
     ) -> list[Recorded]:
         """Run the sides at the same time. With `halt`, end them once they diverge from each other or from `against`.
 
-        A start that is `undone`, as a `rerun` always is, leaves no mark on the user's files or trackers.
+        A start that is `undone`, as a rerun always is, stands for no run of the user's. No later one finds its files.
         """
         rules = self.rules
         folders = [*([against.trace.path] if against else []), *(self.out / name for name in sides)]
@@ -89,40 +89,47 @@ class Runner:
                 crashed = any(recording.job.seconds and recording.failure() for recording in recordings)
                 if crashed or (divergence and divergence.settled(min(recording.updates for recording in recordings))):
                     for recording in recordings:
-                        if not recording.job.seconds and not recording.all_ended("finished"):
-                            recording.job.stop()
+                        recording.end_early()
 
             with ExitStack() as stack:
                 for name, side in sides.items():
                     recordings.append(self._start(name, side, undone, config))
                     stack.callback(recordings[-1].close)
                 supervise([recording.job for recording in recordings], rules.timeout, tick)
-        return [self._finish(name, recording) for name, recording in zip(sides, recordings, strict=True)]
+        return [self._finish(name, each, undone, config) for name, each in zip(sides, recordings, strict=True)]
+
+    def _care(self, name: str, side: Side, shared: tuple[Path, ...], undone: bool, config: RecordConfig) -> Care:
+        """Only the user's own whole run writes to the user's files."""
+        footprints = tuple(footprint for _, footprint in self._firsts)
+        before = len(footprints)
+        if undone or config.rerun:  # It finds the files as its side's first start did.
+            before = next((place for place, (first, _) in enumerate(self._firsts) if first is side), 0)
+        other_commit = bool(side.checkout and side.checkout.commit)
+        isolated = undone or config.rerun or other_commit or config.max_steps is not None
+        saved = self.out / "work" / f"{name}-files" if isolated and not config.rerun else None
+        return Care(self.commands, shared, isolated, footprints[:before], footprints[before:], saved)
 
     def _start(self, name: str, side: Side, undone: bool, config: RecordConfig) -> Recording:
         log = self.out / "logs" / (f"{name}.log" if self.peers.leads else f"{name}-node{self.peers.rank}.log")
         care, (work, files) = None, self._fed.get(id(side)) or (self.out / "work" / name, ())
         if side.users:
             self.commands.append(side.words)
-            undone = undone or config.rerun
-            care = Care(self.commands, self.rules.starts.shared + files, undone, tuple(self._footprints))
+            care = self._care(name, side, self.rules.starts.shared + files, undone, config)
         self.runs += 1
         places = Places.beside(work, log)
         return Recording(side, self.out / name, places, config, care, self.peers.leads)
 
-    def _finish(self, name: str, recording: Recording) -> Recorded:
+    def _finish(self, name: str, recording: Recording, undone: bool, config: RecordConfig) -> Recorded:
         failures: Sequence[str] = self.peers.gather(f"the end of {name}", recording.failure() or "")
         if self.peers.leads:
             trace = recording.finish(next(filter(None, failures), None))
         self.peers.gather(f"the trace of {name}", "")
-        if recording.files and not recording.files.care.undone:
-            self._footprints.append(recording.footprint)
-        trace, strays = trace if self.peers.leads else Trace.open(recording.trace), recording.footprint.strays
-        remarks = []
-        tree = recording.side.checkout.tree if recording.side.checkout and recording.side.checkout.commit else self.out
-        if displaced := [path for path in recording.footprint.displaced if not Path(path).is_relative_to(tree)]:
-            files, kept = some(list(map(short, displaced))), short(self.out / "work" / f"{name}-displaced")
-            remarks.append(
-                f"What changed {files} during a rerun is not known. The change was undone, and kept in {kept}."
-            )
-        return Recorded(name, trace, recording.side, recording.job.seconds, sorted(map(short, strays)), remarks)
+        if recording.files and not (undone or config.rerun):
+            self._firsts.append((recording.side, recording.footprint))
+        remarks, view = [], recording.files and recording.files.view
+        if view and view.shortfall:
+            # A first start's trace says so itself.
+            remarks = [f"In a rerun, {view.shortfall}"] if config.rerun and not self._remarked else []
+            self._remarked = True
+        trace = trace if self.peers.leads else Trace.open(recording.trace)
+        return Recorded(name, trace, recording.side, recording.job.seconds, remarks)

@@ -80,7 +80,7 @@ def test_bench_times_three_backends():
 TRAINS = """
 import os, sys, torch
 torch.manual_seed(0)
-assert not os.path.exists("last.pt"), "an earlier start was not undone"
+assert not os.path.exists("last.pt"), "an earlier start was not isolated"
 model, data = torch.nn.Linear(2, 1), torch.arange(400.0).view(200, 2).sin()
 optimizer = torch.optim.SGD(model.parameters(), float(sys.argv[1]))
 for batch in torch.utils.data.DataLoader(data, 4) if "loader" in sys.argv else data.split(4):
@@ -111,6 +111,6 @@ def test_examples_are_counted_and_evaluation_is_left_out(tmp_path, words, steps)
     Path("train.py").write_text(TRAINS)
     side = command_side(split_command(f"python train.py 0.1 {words}"))
     (out := tmp_path / "out").mkdir()
-    timer = Timer(out, 0, 1, 120, take_turns=False, care=Care([side.words], undone=True), stop_after=8)
+    timer = Timer(out, 0, 1, 120, take_turns=False, care=Care([side.words], isolated=True), stop_after=8)
     timing = timer.time({"a": side})["a"]
     assert (timing.examples, len(timing.steps)) == (4, steps)

@@ -2,14 +2,18 @@
 
 import os
 import shutil
-import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, cli, outcome
+from conftest import ROOT, cli, git, outcome, slow
 
 import parity
+from parity.launch.sides import split_command
 from parity.report.terminal import render
+from parity.verify.revisions import Repository
+from parity.verify.rules import Rules
+from parity.verify.runner import Runner
 
 TRAIN = """
 import torch
@@ -31,11 +35,6 @@ class Finder:
         return importlib.util.spec_from_file_location(name, {!r}) if name == "project" else None
 sys.meta_path.append(Finder)
 """
-
-
-def git(*words):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    return subprocess.run(["git", *identity, *words], check=True, capture_output=True, text=True).stdout.strip()
 
 
 def commit(comment, activation="Tanh"):
@@ -118,12 +117,74 @@ def test_an_installed_copy_of_the_project_proves_nothing(site):
     assert "imported project from an installed copy" in result.reason
 
 
-def test_a_commit_that_reads_the_working_tree_proves_nothing():
-    Path("train.py").write_text(TRAIN.replace('"data/numbers.txt"', repr(os.path.abspath("numbers.txt"))))
+@pytest.mark.parametrize(
+    ("isolation", "reader"),
+    [("overlay", "native"), ("copy", "native"), slow("overlay", "python"), slow("copy", "python")],
+    indirect=["isolation"],
+)
+def test_a_changed_file_that_is_read_by_its_whole_path_gives_no_pass(isolation, reader):
+    path = os.path.abspath("numbers.txt")
+    opening = f"open({path!r})" if reader == "python" else f"__import__('os').popen('cat {path}')"
+    Path("train.py").write_text(TRAIN.replace('open("data/numbers.txt")', opening))
     Path("numbers.txt").write_text("1 2")
     commit("by its whole path")
     Path("numbers.txt").write_text("1 3")
-    assert "it read numbers.txt from the working tree" in parity.diff("python train.py", rev="main").reason
+    result = parity.diff("python train.py", rev="main", reruns=False)
+    if (isolation, reader) == ("copy", "native"):
+        assert (result.verdict, "numbers.txt was read from the working tree" in result.reason) == ("inconclusive", True)
+    else:
+        assert result.verdict == "diverged", render(result)
+
+
+def printed_at(revision, line):
+    """What a shell prints at that commit."""
+    command = split_command(["sh", "-c", line])
+    repository, out = Repository(command), Path(tempfile.mkdtemp(dir="..")).absolute()
+    with repository.at(repository.commit(revision), revision, command, out) as side:
+        Runner(out, Rules()).record("a", side)
+    return (out / "logs/a.log").read_bytes()
+
+
+def test_a_commit_has_its_own_files_attributes_and_head(isolation):
+    Path("lines.txt").write_text("one\n")
+    Path("dropped.txt").write_text("two\n")
+    old = commit("plain")
+    Path(".gitattributes").write_text("*.txt text eol=crlf")
+    Path("dropped.txt").rename("added.txt")
+    commit("with attributes")
+    before = repository_state()
+    printed = printed_at(old, "cat *.txt; git rev-parse HEAD; git status --short; git tag mine")
+    assert (printed.decode(), repository_state()) == (f"two\none\n{old}\n", before)
+
+
+@pytest.mark.parametrize("since", ["moved", "shallow"])
+def test_a_commit_has_its_own_submodules(isolation, since):
+    git("init", library := os.path.abspath("../library"))
+    for version in ("old", "new"):
+        Path(library, "version").write_text(version)
+        git("-C", library, "add", "version")
+        git("-C", library, "commit", "--message", version)
+    depth = ["--depth=1"] if since == "shallow" else []
+    git("-c", "protocol.file.allow=always", "submodule", "add", *depth, f"file://{library}", "library")
+    git("update-index", "--cacheinfo", f"160000,{git('-C', library, 'rev-parse', 'HEAD~')},library")
+    git("commit", "--message", "the old library")
+    if since == "moved":
+        git("mv", "library", "src/library")
+    commit("the new library")
+    before = repository_state()
+    assert (printed_at("HEAD~", "cat library/version; ls src"), repository_state()) == (b"oldproject\n", before)
+
+
+@pytest.mark.parametrize("folder", ["my-packages/environments/mine", slow("environments/mine"), slow("my-packages")])
+def test_a_project_is_no_library_whatever_its_folder_is_called(site, monkeypatch, folder):
+    monkeypatch.chdir(root := shutil.copytree(".", site.parent / folder / "repository"))
+    (site / "project.pth").write_text(str(root / "src"))
+    Path("src/project/model.py").rename("src/project/generated.py")
+    Path("src/project/model.py").write_text("from project.generated import build")
+    git("commit", "--all", "--message", "with a module that git does not track")
+    result = parity.diff("python train.py", rev="main")
+    assert "src/project/generated.py came about" in " ".join(result.coverage.not_covered), render(result)
+    assert '"train.py:7"' in Path(result.about.out, "b/rank-0.jsonl").read_text()
 
 
 @pytest.mark.thorough

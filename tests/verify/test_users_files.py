@@ -1,21 +1,17 @@
-"""Parity leaves the user's files as each command's first start left them, and one start does not feed the next."""
+"""One start does not feed the next, and `record` leaves a script its files, its signals and its time to save."""
 
 import json
 import os
 import shutil
 import signal
-import sqlite3
-import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from conftest import SCRIPTS, cli, launch, outcome, survivors, wait_for
 
 import parity
-from parity.packages.environments import build_environment
 from parity.report.terminal import render
 
 
@@ -23,78 +19,6 @@ from parity.report.terminal import render
 def _scripts(_isolated, monkeypatch):
     shutil.copytree(SCRIPTS / "repos", ".", dirs_exist_ok=True)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-
-
-def names(folder="."):
-    return sorted(set(os.listdir(folder)) - set(os.listdir(SCRIPTS / "repos")) - {"runs"})
-
-
-def assert_marks_of_first_starts():
-    assert Path("all.log").read_text() == "none 6\ntanh 6\n"
-    assert Path("notes.txt").read_text() == "mine"
-    assert Path("notes.txt").stat().st_mode & 0o200
-    assert os.readlink("latest") == "tanh-results/deep/step-6.pt"
-    assert sqlite3.connect("results.db").execute("select * from runs").fetchall() == [(6,), (6,)]
-    for name in ("none", "tanh"):
-        assert (Path(f"{name}.txt").read_text(), os.listdir(f"{name}-results/deep")) == ("6", ["step-6.pt"])
-
-
-def test_reruns_are_undone():
-    Path("notes.txt").write_text("mine")
-    result = parity.diff("python quick.py marks", "python quick.py marks tanh")
-    assert outcome(result) == ("diverged", "forward", 1), render(result)
-    assert "Each run repeats itself" in result.findings[0].evidence
-    assert_marks_of_first_starts()
-    expected = "all.log latest none-results none.txt notes.txt results.db tanh-results tanh.txt"
-    assert names() == expected.split()
-
-
-@pytest.mark.thorough
-def test_a_replay_is_undone():
-    result = parity.diff("python finally_saves.py none", "python finally_saves.py tanh", replay=True, max_steps=20)
-    assert outcome(result) == ("diverged", "forward", 1), render(result)
-    assert len(Path("tanh.csv").read_text().splitlines()) == 19
-    assert torch.load("tanh.pt", weights_only=True)["step"] == 20
-
-
-def test_a_rerun_is_undone_even_if_parity_is_killed():
-    Path("notes.txt").write_text("mine")
-    process = launch("diff", "python quick.py marks", "python quick.py marks tanh hangs-again", "--out", "runs/x")
-    wait_for("runs/x/work/b-again*/hanging", process)
-    assert Path("notes.txt").read_text() == "m"
-    family = process.children(recursive=True)
-    process.kill()
-    process.communicate()
-    assert survivors(family, 60) == []
-    assert_marks_of_first_starts()
-
-
-@pytest.mark.thorough
-def test_what_a_shell_writes_is_put_back_or_not_risked():
-    Path("run.sh").write_text(
-        'rm -rf "out-$1"; mkdir "out-$1"; date +%N >> starts; python quick.py "$1" > "out-$1/log"'
-    )
-    result = parity.diff("sh run.sh none", "sh run.sh tanh")
-    assert "Each run repeats itself" in result.findings[0].evidence, render(result)
-    assert (len(Path("starts").read_text().split()), names()) == (2, ["out-none", "out-tanh", "run.sh", "starts"])
-
-    Path("hidden.sh").write_text('echo once >> "$(echo trats | rev)"; python quick.py "$1"')
-    result = parity.diff("sh hidden.sh none", "sh hidden.sh tanh")
-    assert (result.findings[0].subject, Path("start").read_text()) == ("1", "once\nonce\n")
-    assert "start changed while it ran" in result.notes[0]
-
-
-def test_a_wrapper_goes_no_further_in_a_rerun():
-    Path("project").mkdir()
-    shutil.copy("quick.py", "project")
-    wrapper = 'trap "echo >> $PWD/../trapped" EXIT; echo >> ../starts; python quick.py "$1"; echo >> "../$1.done"'
-    Path("project/run.sh").write_text(wrapper)
-    result = parity.diff("bash run.sh none", "bash run.sh tanh", cwd_a="project", cwd_b="project")
-    assert "Each run repeats itself" in result.findings[0].evidence, render(result)
-    assert [len(Path(name).read_text()) for name in ("starts", "trapped", "none.done", "tanh.done")] == [2, 2, 1, 1]
-    (kept,) = Path(result.about.out).glob("work/b-again*-displaced/**/starts")
-    assert len(kept.read_text()) == 3
-    assert "starts during a rerun is not known" in result.notes[0]
 
 
 def test_without_reruns_the_layer_is_still_named():
@@ -110,44 +34,6 @@ def test_a_rerun_that_does_not_get_there_proves_nothing():
     result = parity.diff("python quick.py", "python quick.py tanh skips-finished")
     assert "repeats itself" not in result.findings[0].evidence
     assert "it made 0 updates, and did not get there" in result.notes[0]
-
-
-TRACKED = """
-import os, runpy, sys
-if "tensorboard" in sys.argv:
-    from torch.utils.tensorboard import SummaryWriter
-    SummaryWriter(os.environ["BOARD"]).add_scalar("loss", 1)
-    os.system(f"ls {os.environ['BOARD']} | wc -l")
-else:
-    import mlflow, wandb
-    mlflow.set_tracking_uri(f"sqlite:///{os.environ['BOARD']}.db")
-    mlflow.start_run()
-    print(mlflow.MlflowClient(f"sqlite:///{os.environ['BOARD']}.db").tracking_uri, wandb.init(mode="offline").disabled)
-runpy.run_path("quick.py")
-"""
-
-
-def test_a_rerun_makes_no_run_in_tensorboard(monkeypatch):
-    monkeypatch.setenv("BOARD", "board")
-    Path("tracked.py").write_text(TRACKED)
-    result = parity.diff("python quick.py", "python tracked.py tensorboard tanh")
-    (again,) = Path(result.about.out).glob("logs/b-again*.log")
-    assert (len(os.listdir("board")), again.read_text().split()[-1]) == (1, "1")
-
-
-@pytest.mark.network
-@pytest.mark.slow
-def test_a_rerun_makes_no_run_in_wandb_or_mlflow(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(build_environment(["mlflow", "wandb"], sys.executable).folder))
-    monkeypatch.setenv("BOARD", "board")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    Path("tracked.py").write_text(TRACKED)
-    result = parity.diff("python quick.py", "python tracked.py tanh")
-    (again,) = Path(result.about.out).glob("logs/b-again*.log")
-    assert "/mlflow True" in again.read_text()
-    assert sqlite3.connect("board.db").execute("select count(*) from runs").fetchall() == [(1,)]
-    assert len(list(Path("wandb").glob("offline-run-*"))) == 1
 
 
 @pytest.mark.thorough

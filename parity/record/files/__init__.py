@@ -1,34 +1,34 @@
-"""Watches the files that a script writes and reads, and in a rerun keeps what it would overwrite.
+"""Watches the files that a script writes and reads, and does for an isolated start what its view cannot.
 
 It is installed in every Python process of the command, with or without torch.
 """
 
 from __future__ import annotations
 
-import os
 import sys
 import traceback
 
 from ..config import FilesConfig
 from ..guard import Guard
-from . import caches, checkout, trackers
+from . import libraries
 from .journal import Journal
+from .shadow import Redirection, Shadow, mend_renames
 
 
 def install(config: FilesConfig) -> None:
     def failed(error: Exception) -> None:
         traceback.print_exception(type(error), error, error.__traceback__)
-        try:
-            journal.log(failed=getattr(error, "strerror", None) or type(error).__name__)
-        finally:
-            if config.originals:  # This start is ours, and its next write could not be undone.
-                os._exit(1)
+        journal.log(failed=getattr(error, "strerror", None) or type(error).__name__)
 
-    guard, journal = Guard(failed), Journal(config)
+    # Under no guard: if a write cannot be sent to the shadow it must fail, and not go ahead on the user's file.
+    redirection = Redirection(Shadow(config.shadow)) if config.shadow else None
+    if redirection:
+        redirection.install()
+    guard, journal = Guard(failed), Journal(config, redirection)
     journal.attach(guard)
-    caches.attach(guard, config)
-    if config.originals:
-        trackers.attach(guard, config.scratch)
-    if config.checkout:
-        checkout.attach(guard, journal, config.checkout)
+    libraries.use_own_cache(guard, config)
+    if config.isolated:
+        mend_renames()
+        # A guard of their own, so that a journal that fails does not switch them back on.
+        libraries.silence_trackers(Guard(failed), config.scratch)
     sys.addaudithook(journal.audit_hook(guard))

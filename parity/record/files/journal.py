@@ -2,53 +2,103 @@
 
 from __future__ import annotations
 
-import fcntl
+import atexit
 import json
 import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any, Callable
 
 from ..config import FilesConfig
 from ..guard import Guard, Hook
-from ..imports import when_imported
-from . import originals, origins
+from ..imports import INSTALLED, when_imported
+from .shadow import WRITING, Redirection, folder_of, within
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _MAX_LISTED = 100_000
+_STANDARD = os.path.dirname(os.__file__)
+CACHE, DOWNLOAD, LOG, OWN, TENSORS = "cache", "download", "log", "own", "tensors"
 FETCHED = "fetched"
 """Written just after a network request: most likely a download, and perhaps something made from one."""
+# These caches are keyed by all that they depend on, so they are never stale, and nobody's work.
+_CACHES = (
+    "_frozen_importlib_external", "importlib._bootstrap_external", "torch._inductor", "torch._dynamo",
+    "torch.utils.cpp_extension", "triton", "numba", "matplotlib.font_manager", "filelock", "IPython.core.history",
+    "multiprocessing.shared_memory", "transformers.dynamic_module_utils",
+)  # fmt: skip
+_DOWNLOADS = (
+    "huggingface_hub.file_download", "huggingface_hub._snapshot_download", "datasets.builder", "datasets.download",
+    "datasets.utils.file_utils", "torch.hub", "torchvision.datasets", "torchaudio.datasets", "sklearn.datasets",
+    "urllib.request", "pooch", "gdown", "kagglehub", "nltk.downloader", "tiktoken.load", "s3transfer",
+)  # fmt: skip
+_TRACKERS = ("wandb", "mlflow", "tensorboard", "tensorboardX", "comet_ml", "clearml", "neptune", "aim", "logging")
+_CLIENTS = ("socket", "http", "urllib", "urllib3", "requests", "httpx", "httpcore", "contextlib")
+_KINDS = {CACHE: _CACHES, DOWNLOAD: _DOWNLOADS, LOG: _TRACKERS}
 
 
-def _folder_of(descriptor: int) -> str:
-    if sys.platform == "linux":
-        return os.readlink(f"/proc/self/fd/{descriptor}")
-    return os.fsdecode(fcntl.fcntl(descriptor, getattr(fcntl, "F_GETPATH", 50), bytes(1024)).rstrip(b"\0"))
+def _kind(module: str, function: str) -> str | None:
+    if module in ("tarfile", "zipfile") and "extract" in function:
+        return DOWNLOAD
+    for kind, names in _KINDS.items():
+        if any(module == name or module.startswith(f"{name}.") for name in names):
+            return kind
+    return None
 
 
-def _place(path: Any, descriptor: int | None = None) -> str:
-    """The entry itself, even if it is a link."""
-    path = os.fsdecode(path)
-    if descriptor is not None and descriptor >= 0:
-        path = os.path.join(_folder_of(descriptor), path)
-    parent, name = os.path.split(path.rstrip(os.sep) or path)
-    return os.path.normpath(os.path.join(os.path.realpath(parent), name))
+def _callers() -> Iterator[Any]:
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if not str(frame.f_globals.get("__name__")).startswith(("_parity.", "parity.record.")):
+            yield frame
+        frame = frame.f_back
+
+
+def _is_the_users(frame: Any) -> bool:
+    file = frame.f_code.co_filename
+    return not (file.startswith("<frozen") or within(file, _STANDARD) or INSTALLED.match(file))
+
+
+def _writer() -> str:
+    """Who is writing a file. The search ends at the user's own code: what that does is its own."""
+    for frame in _callers():
+        if kind := _kind(str(frame.f_globals.get("__name__")), frame.f_code.co_name):
+            return kind
+        if _is_the_users(frame):
+            break
+    return OWN
+
+
+def _requested_by_the_user() -> bool:
+    """Whether this network request is the script's own, and not one that a library makes for itself."""
+    outside = (frame for frame in _callers() if str(frame.f_globals.get("__name__")).partition(".")[0] not in _CLIENTS)
+    return any(map(_is_the_users, islice(outside, 1)))
 
 
 class Journal:
-    def __init__(self, config: FilesConfig) -> None:
-        self.folder, self.originals = config.journal, config.originals
-        self.ignored = tuple(f"{folder}{os.sep}" for folder in ("/dev", "/proc", "/sys", *config.ignored))
-        self.own = os.path.join(config.own, "")
-        """The folder of this start alone."""
+    def __init__(self, config: FilesConfig, redirection: Redirection | None) -> None:
+        self.folder, self.repository, self.redirection = config.journal, config.repository, redirection
+        self.ignored = ("/dev", "/proc", "/sys", *config.ignored)
         self.earlier: dict[str, int] = config.earlier
         """Each with the time of its last change."""
-        self.checkout, self._from_the_tree = config.checkout, set[str]()
         self.earlier_names = set(map(os.path.basename, self.earlier))
         self.written: dict[str, str] = {}
+        self._reached: set[str] = set()
         self._latest = self._copying = ""
         self._requesters: set[int] = set()
+
+    def _real(self, path: Any) -> str:
+        path = os.path.realpath(os.fsdecode(path))
+        return self.redirection.shadow.name(path) if self.redirection else path
+
+    def _place(self, path: Any, descriptor: int | None = None) -> str:
+        """The entry itself, even if it is a link."""
+        path = os.fsdecode(path)
+        if descriptor is not None and descriptor >= 0:
+            path = os.path.join(folder_of(descriptor), path)
+        parent, name = os.path.split(path.rstrip(os.sep) or path)
+        return os.path.normpath(os.path.join(self._real(parent), name))
 
     def log(self, **entry: object) -> None:
         descriptor = os.open(os.path.join(self.folder, f"{os.getpid()}.jsonl"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -57,46 +107,28 @@ class Journal:
         finally:
             os.close(descriptor)
 
-    def _changing(self, path: str, kind: str | None = None, removes: bool = False, tree: bool = False) -> None:
-        if f"{path}{os.sep}".startswith(self.ignored):
+    def _writing(self, path: str, kind: str | None = None) -> None:
+        """`kind` holds if it is the script itself that writes."""
+        if within(path, *self.ignored) or (writer := _writer()) == CACHE:
             return
-        writer = origins.writer()
-        if writer == origins.CACHE:
-            return
-        if self.originals and writer != origins.DOWNLOAD and not f"{path}{os.sep}".startswith(self.own):
-            (originals.keep_tree if tree else originals.keep)(self.originals, path, removes)
-            if removes:
-                self.log(touched=path)
-        kind = kind if kind and writer == origins.OWN else writer
-        if not removes and self.written.get(path) != kind:
+        kind = kind if kind and writer == OWN else writer
+        if self.written.get(path) != kind:
             self.written[path] = kind
-            self.log(wrote=path, kind=kind)
+            self.log(wrote=path, kind=kind, new=not os.path.lexists(path))
 
-    def _reading(self, path: Any) -> None:
-        if self.checkout and self.checkout.copy != self.checkout.root and "-packages" not in path:
-            self._reading_the_tree(os.path.realpath(path))
-        if not self.earlier:
+    def _reading(self, path: str) -> None:
+        if self.repository and not INSTALLED.match(path) and len(self._reached) < _MAX_LISTED:
+            real = self._real(path)
+            if within(real, self.repository) and not within(real, *self.ignored) and real not in self._reached:
+                self._reached.add(real)
+                self.log(reached=real)
+        if not self.earlier or (os.path.basename(path) not in self.earlier_names and not os.path.islink(path)):
             return
-        if os.path.basename(path) not in self.earlier_names and not os.path.islink(path):
-            return
-        path = os.path.realpath(path)
-        if path not in self.earlier or not os.path.exists(path) or origins.writer() != origins.OWN:
+        path = self._real(path)
+        if path not in self.earlier or not os.path.exists(path) or _writer() != OWN:
             return
         if self.earlier.pop(path) == os.stat(path).st_mtime_ns:  # Or a process of this start has written it afresh.
             self.log(read=path, time=time.monotonic())
-
-    def _reading_the_tree(self, path: str) -> None:
-        """A copy of another commit can still reach the user's checkout, and what git does not track serves both."""
-        assert self.checkout
-        inside = path.startswith(tuple(os.path.join(tree, "") for tree in (self.checkout.root, self.checkout.copy)))
-        if (
-            inside
-            and "-packages" not in path
-            and path not in self._from_the_tree
-            and len(self._from_the_tree) < _MAX_LISTED
-        ):
-            self._from_the_tree.add(path)
-            self.log(reached=path)
 
     def _opened(self, path: Any, mode: Any, flags: int) -> None:
         if isinstance(path, int):
@@ -104,69 +136,61 @@ class Journal:
         path = os.fsdecode(path)
         if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND):
             self._reading(path)
-        if flags & _WRITING and not os.path.isdir(path):
-            path, thread = os.path.realpath(path), threading.get_ident()
+        if flags & WRITING and not os.path.isdir(path):
+            path, thread = self._real(path), threading.get_ident()
             kind = FETCHED if thread in self._requesters else None
-            self._changing(path, self.written.get(self._copying, FETCHED) if self._copying else kind)
+            self._writing(path, self.written.get(self._copying, FETCHED) if self._copying else kind)
             if path in self.written:
                 self._requesters.discard(thread)
                 self._latest = path
             self._copying = ""
 
     def _requested(self, *_: Any) -> None:
-        if not origins.requested_by_the_user():
+        if not _requested_by_the_user():
             return
         if self._latest and os.path.isfile(self._latest) and not os.path.getsize(self._latest):  # Opened beforehand.
-            self._changing(self._latest, FETCHED)
+            self._writing(self._latest, FETCHED)
         else:
             self._requesters.add(threading.get_ident())
 
     def _copied(self, source: Any, target: Any) -> None:
         """A copy of a file that this process did not make is as good as a download."""
-        self._copying = os.path.realpath(os.fsdecode(source))
+        self._copying = self._real(source)
 
     def _renamed(self, source: Any, target: Any, source_folder: int | None, target_folder: int | None) -> None:
-        source, target = _place(source, source_folder), _place(target, target_folder)
-        kind = self.written.get(source)
-        if self.originals and source not in self.written:  # It may be changed under its new name.
-            self._changing(source, tree=True)
-        self._changing(target, removes=True, tree=True)
-        self._note(target, kind)
-        for parent, folders, files in () if os.path.islink(source) else os.walk(source):
-            for inner in (os.path.join(parent, name) for name in (*folders, *files)):
-                self._changing(target + inner[len(source) :], removes=True)
-                self._note(target + inner[len(source) :], self.written.get(inner))
-
-    def _note(self, path: str, kind: str | None) -> None:
-        writer = origins.writer()
-        if writer != origins.CACHE and not path.startswith(self.ignored):
-            self.written[path] = kind or writer
-            self.log(wrote=path, kind=self.written[path])
+        source, target = self._place(source, source_folder), self._place(target, target_folder)
+        walk = () if os.path.islink(source) else os.walk(source)
+        inside = (os.path.join(parent, name) for parent, folders, files in walk for name in (*folders, *files))
+        for path in (source, *inside):
+            self._writing(target + path[len(source) :], self.written.get(path))
 
     def _made(self, path: Any, mode: int = 0, folder: int | None = None) -> None:
-        if not os.path.lexists(path := _place(path, folder)):
-            self._changing(path)
+        if not os.path.lexists(path := self._place(path, folder)):
+            self._writing(path)
 
     def _linked(self, source: Any, target: Any, *folders: int | None) -> None:
         self._made(target, 0, folders[-1])
 
-    def _removed(self, path: Any, folder: int | None = None) -> None:
-        self._changing(_place(path, folder), removes=True)
-
-    def _altered(self, path: Any, *_: Any) -> None:
+    def _truncated(self, path: Any, length: int) -> None:
         if not isinstance(path, int):
-            self._changing(os.path.realpath(os.fsdecode(path)))
-
-    def _chmodded(self, path: Any, mode: int, folder: int | None) -> None:
-        if self.originals and not isinstance(path, int):
-            self._changing(os.path.realpath(_place(path, folder)), removes=True)
+            self._writing(self._real(path))
 
     def _connected(self, database: Any) -> None:
         path = os.fsdecode(database).removeprefix("file:").partition("?")[0]
-        if path and ":memory:" not in path:
+        if path and ":memory:" not in path and _writer() == OWN and not within(path := self._real(path), *self.ignored):
             self._reading(path)
-            for suffix in ("", "-journal", "-wal", "-shm"):
-                self._altered(path + suffix)
+            if not os.path.exists(path):
+                self._writing(path)
+            else:
+                self.log(database=path, changed=os.stat(path).st_mtime_ns)
+
+    def _list_modules(self, repository: str, script: list[str]) -> None:
+        """Where they came from, for the launcher to check that the project's own are the repository's."""
+        files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+        named = {name: file for name, file in files.items() if isinstance(file, str) and os.path.isabs(file)}
+        named.update(("__main__", file) for file in script)
+        real = {name: self._real(file) for name, file in named.items() if "." not in name or not INSTALLED.match(file)}
+        self.log(modules={name: file for name, file in real.items() if "." not in name or within(file, repository)})
 
     def audit_hook(self, guard: Guard) -> Callable[[str, tuple[Any, ...]], None]:
         handlers: dict[str, Callable[..., None]] = {
@@ -175,10 +199,7 @@ class Journal:
             "os.mkdir": self._made,
             "os.link": self._linked,
             "os.symlink": self._linked,
-            "os.remove": self._removed,
-            "os.rmdir": self._removed,
-            "os.truncate": self._altered,
-            "os.chmod": self._chmodded,
+            "os.truncate": self._truncated,
             "sqlite3.connect": self._connected,
             "shutil.copyfile": self._copied,
             "urllib.Request": self._requested,
@@ -187,7 +208,7 @@ class Journal:
         }
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
-            if event in handlers:
+            if event in handlers and not Redirection.is_busy():
                 guard.run(handlers[event], *arguments)
 
         return hook
@@ -197,7 +218,7 @@ class Journal:
 
         def saving(target: Any) -> Hook:
             if isinstance(target, (str, os.PathLike)) or isinstance(target := getattr(target, "name", None), str):
-                self._changing(os.path.realpath(target), "tensors")
+                self._writing(self._real(target), TENSORS)
                 self.log(saving=True)
                 try:
                     yield
@@ -219,20 +240,24 @@ class Journal:
             guard.wrap(module, "save_file", save_file)
 
         def attach_reader(module: Any) -> None:
-            original = module.safe_open
+            original, redirection = module.safe_open, self.redirection
 
             class Reader(type):
                 """The class cannot be subclassed, and a function in its place would fail as a type."""
 
                 def __call__(cls, filename: Any, *args: Any, **kwargs: Any) -> Any:
                     guard.run(lambda: self._reading(os.fspath(filename)))
-                    return original(filename, *args, **kwargs)
+                    return original(redirection.path(filename) if redirection else filename, *args, **kwargs)
 
                 def __instancecheck__(cls, instance: Any) -> bool:
                     return isinstance(instance, original)
 
             module.safe_open = Reader("safe_open", (), {})
 
+        if self.repository:
+            # Python forgets a script's file before exit.
+            script = [os.path.abspath(word) for word in getattr(sys, "argv", [])[:1] if word.endswith(".py")]
+            atexit.register(guard.run, self._list_modules, self.repository, script)
         when_imported("torch", lambda module: guard.run(attach_torch, module))
         when_imported("safetensors", lambda module: guard.run(attach_reader, module))
         when_imported("safetensors.torch", lambda module: guard.run(attach_safetensors, module))

@@ -3,7 +3,6 @@
 import os
 import pickle
 import shutil
-import sqlite3
 import sys
 import time
 import urllib.request
@@ -42,26 +41,6 @@ def data():
     return prepared()
 
 
-def leave_marks(done):
-    """Every way of changing files, with results that depend on how far the run got."""
-    shutil.rmtree(f"{NAME}-results", ignore_errors=True)
-    Path(f"{NAME}-part/deep").mkdir(parents=True)
-    torch.save(torch.ones(done), f"{NAME}-part/deep/step-{done}.pt")
-    os.rename(f"{NAME}-part", f"{NAME}-results")
-    Path(f"{NAME}.tmp").write_text(str(done))
-    os.replace(f"{NAME}.tmp", f"{NAME}.txt")
-    Path("latest").unlink(missing_ok=True)
-    Path("latest").symlink_to(f"{NAME}-results/deep/step-{done}.pt")
-    with open("all.log", "a") as file:
-        print(NAME, done, file=file)
-    with sqlite3.connect("results.db") as database:
-        database.execute("create table if not exists runs (steps)")
-        database.execute("insert into runs values (?)", (done,))
-    if RERUN:
-        os.truncate("notes.txt", 1)
-        os.chmod("notes.txt", 0o400)
-
-
 if "skips-finished" in CHANGES and RERUN:
     sys.exit()
 torch.manual_seed(0)
@@ -76,10 +55,8 @@ try:
         if "crashes" in CHANGES and done == 4:
             raise KeyError("loss")
 finally:
-    if "marks" in CHANGES:
-        leave_marks(done)
     if "reports" in CHANGES:
         Path(os.environ["PARITY_METRICS"]).write_text('{"answer": "a private sentence"}\n')
-    if "hangs" in CHANGES or ("hangs-again" in CHANGES and RERUN):
+    if "hangs" in CHANGES:
         Path(os.environ["PARITY_OUT"], "hanging").write_text(str(os.getpid()))
         time.sleep(300)
