@@ -7,7 +7,7 @@ from typing import Any
 from parity.bench.timing import Timer, Timing, figures_of, measurable, ratio, rotated, step_means
 from parity.console import say
 from parity.errors import RunFailed
-from parity.launch.files.footprint import Care
+from parity.launch.files.footprint import FilePolicy
 from parity.launch.process import Command
 from parity.launch.sides import Side, command_side, told_apart
 from parity.report.files import write_reports
@@ -72,8 +72,8 @@ def bench_commands(
     """The result as JSON, and the comparisons. The commands never run at once: they may want one port, file or GPU."""
     sides, rules = _sides(commands), runner.rules
     results = _compare(runner, sides, commands) if len(sides) > 1 else []
-    care = Care([side.words for side in sides.values()], rules.starts.shared, True, ())
-    timer = Timer(runner.out, 0, warm_up, rules.timeout, take_turns=False, care=care, stop_after=rules.max_steps)
+    policy = FilePolicy([side.words for side in sides.values()], rules.starts.shared, True, ())
+    timer = Timer(runner.out, 0, warm_up, rules.timeout, take_turns=False, policy=policy, stop_after=rules.max_steps)
     timings: dict[str, list[Timing]] = {name: [] for name in sides}
     for number in range(rounds):
         say(f"Round {number + 1} of {rounds}")

@@ -14,7 +14,7 @@ from statistics import fmean, median, quantiles, stdev
 from typing import Any, NamedTuple
 
 from parity.errors import RunFailed
-from parity.launch.files.footprint import Care
+from parity.launch.files.footprint import FilePolicy
 from parity.launch.process import supervise
 from parity.launch.sides import Side
 from parity.launch.watched import Places, Watched
@@ -82,7 +82,7 @@ class Timer:
     timeout: float
     take_turns: bool
     """Whether the sides stay in memory together and alternate every few updates, or run one after another."""
-    care: Care | None = None
+    policy: FilePolicy | None = None
     """For users' commands, which are ended from outside after `stop_after` updates, and isolated."""
     stop_after: int | None = None
 
@@ -94,11 +94,11 @@ class Timer:
             folder, trace = work / name / "timings", (traces or {}).get(name)
             for made in filter(None, (folder, trace)):
                 made.mkdir(parents=True)
-            timing = TimingConfig(str(folder), turns, self.stop_after if self.care else None)
-            config = RecordConfig(timing=timing, trace=str(trace or ""), rerun=self.care is not None)
-            log = self.out / "logs" / (f"{name}.log" if self.care else f"{name}-{self.ranks}.log")
+            timing = TimingConfig(str(folder), turns, self.stop_after if self.policy else None)
+            config = RecordConfig(timing=timing, trace=str(trace or ""), rerun=self.policy is not None)
+            log = self.out / "logs" / (f"{name}.log" if self.policy else f"{name}-{self.ranks}.log")
             launched[name] = time.time()
-            return Watched(sides[name], Places.beside(work / name / "out", log), config, self.care, (work, log))
+            return Watched(sides[name], Places.beside(work / name / "out", log), config, self.policy, (work, log))
 
         work.mkdir()
         if self.take_turns:

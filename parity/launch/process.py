@@ -1,4 +1,4 @@
-"""A command and everything that it starts, watched for progress and ended as one."""
+"""A command and everything that it starts, watched for progress and ended as one, and the error that it ended with."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ import math
 import os
 import re
 import selectors
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,15 +19,22 @@ from typing import Any
 
 import psutil
 
-from parity.console import say, short
+from parity.console import clipped, say, short
 from parity.errors import UsageError
 from parity.launch import reaper
-from parity.launch.failure import error_class, explain
-from parity.trace.secrets import secrets_in
+from parity.trace.secrets import masked, secrets_in
 
 _SECONDS_TO_EXIT = 2
 _SECONDS_FOR_STRAGGLERS = 20
 _SECONDS_FOR_A_SAVE = 300
+_ERROR = re.compile(
+    r"^(?:\[rank(\d+)\]: ?)?((?:[\w.]*(?:Error|Exception|Failed|Interrupt)\b|error|\S*python[\d.]*): ?.*|\w+Error)$",
+    re.M,
+)
+_ROOT_CAUSE = re.compile(r"Root Cause.*?rank\s*: (\d+).*?exitcode\s*: (-?\d+)", re.S)
+# What the other ranks and the launcher say once one rank has gone.
+_ECHOES = re.compile(r"ChildFailedError|SignalException|Connection (closed|reset) by peer|ProcessRaisedException")
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def die_with_parent(number: int) -> None:
@@ -51,6 +59,33 @@ class Command:
     def wrapped(self) -> bool:
         """Whether it starts with a program that is not Python's, such as a shell, whose writes we cannot follow."""
         return not Path(self.words[0]).name.startswith(("python", "torchrun", "accelerate", "deepspeed", "fabric"))
+
+
+def _ending(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+    return f"was killed by {name}" + (", perhaps for want of memory" if -status == signal.SIGKILL else "")
+
+
+def _errors(log: str) -> list[re.Match[str]]:
+    return [match for match in _ERROR.finditer(log) if not _ECHOES.search(match[2])]
+
+
+def _explain(log: str, status: int, folder: Path, secrets: list[str]) -> str:
+    """The error that ended a job, from the end of its log."""
+    errors, who = _errors(log), ""
+    if root := _ROOT_CAUSE.search(log):
+        who, status = f"rank {root[1]} ", int(root[2])
+        errors = [match for match in errors if match[1] == root[1]] or errors
+    # Without torchrun's word for it, a kill may be Lightning's launcher answering another rank's error.
+    if errors and not (root and status in (-signal.SIGKILL, -signal.SIGSEGV)):
+        rank, message = errors[-1].groups()
+        message = masked(re.sub("^(RunFailed|UsageError|error): ", "", message[:4000]), secrets)
+        message = clipped(message, 400).rstrip(". ")
+        return f"{f'rank {rank} ' if rank else who}failed: {message}"
+    full = " (the disk is full)" if shutil.disk_usage(folder).free < 1 << 16 else ""
+    return f"{who}{_ending(status)}{full}"
 
 
 class Job:
@@ -239,14 +274,17 @@ class Job:
         reaper.signal_once(self.pid, self._pids(), number)
 
     def error(self) -> str | None:
-        return error_class(self.log_tail())
+        """The class of the error that ended it."""
+        errors = _errors(self.log_tail())
+        found = re.match(r"[\w.]+", errors[-1][2]) if errors else None
+        return found[0] if found else None
 
     def log_tail(self) -> str:
         if self.log is None:
             return ""
         with self.log.open("rb") as file:
             file.seek(max(self._log_start, self.log.stat().st_size - (1 << 18)))
-            return re.sub(r"\x1b\[[\d;]*m", "", file.read().decode(errors="replace"))  # Without its colours.
+            return _COLOURS.sub("", file.read().decode(errors="replace"))
 
     def failure(self) -> str | None:
         """What went wrong, with the log's path; None if nothing did."""
@@ -256,7 +294,7 @@ class Job:
             return f"made no progress for {self.stalled:g} s (--timeout), and was ended. Log: {short(self.log)}"
         if self.stopped or not self.status:
             return None
-        return f"{explain(self.log_tail(), self.status, self.log.parent, self._secrets)}. Log: {short(self.log)}"
+        return f"{_explain(self.log_tail(), self.status, self.log.parent, self._secrets)}. Log: {short(self.log)}"
 
 
 def supervise(jobs: Sequence[Job], timeout: float, tick: Callable[[], None] = lambda: None) -> None:

@@ -1,23 +1,28 @@
-"""Runs one side with the recorder inside it, and completes its trace."""
+"""Runs one side with the recorder inside it, follows its trace as that is written, and completes it."""
 
 import contextlib
 import os
+import time
+from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
 from parity.console import say, short, some
 from parity.launch.checkout import state_of
-from parity.launch.files.footprint import NATIVE, STRAY, Care
+from parity.launch.files.footprint import NATIVE, STRAY, FilePolicy
 from parity.launch.sides import Side
 from parity.launch.watched import Places, Watched
 from parity.record.config import RecordConfig
 from parity.record.files.journal import FETCHED, OWN
 from parity.storage import remove
+from parity.trace.format import decode
 from parity.trace.manifest import take_metrics, write_manifest
 from parity.trace.reader import Trace
 from parity.trace.schema import End, Manifest, Start
 
 _ABORT_NOTE = "a rank aborted in gloo's teardown, after its work was done. Call destroy_process_group before exit."
+_SECONDS_OF_GRACE = 5
+"""A short run is let finish, so that its report has whole curves."""
 
 
 def _same_version(imported: str, expected: str) -> bool:
@@ -35,7 +40,7 @@ class Recording(Watched):
         trace: Path,
         places: Places,
         config: RecordConfig,
-        care: Care | None = None,
+        policy: FilePolicy | None = None,
         leads: bool = True,
     ) -> None:
         self.trace, self._leads = trace, leads
@@ -53,7 +58,7 @@ class Recording(Watched):
         folders = (config.measures, *(part.folder for part in (config.tape, config.operations) if part))
         ours = (trace, *map(Path, filter(None, (places.log, *folders))))
         try:
-            super().__init__(side, places, replace(config, trace=str(trace)), care, ours)
+            super().__init__(side, places, replace(config, trace=str(trace)), policy, ours)
         except BaseException:
             remove(places.scratch)
             raise
@@ -65,7 +70,7 @@ class Recording(Watched):
 
     def close(self) -> None:
         super().close()
-        if saved := self.files and self.files.care.saved:
+        if saved := self.files and self.files.policy.saved:
             with contextlib.suppress(OSError):
                 saved.rmdir()
             if saved.exists():
@@ -148,3 +153,50 @@ class Recording(Watched):
             if self.side.must_import and not expected.keys() & found.keys():
                 problems.append(f"{' or '.join(expected)}, which rank {rank} never imported")
         return problems[:2]
+
+
+class _Weights:
+    def __init__(self, trace: Path) -> None:
+        self.path, self.read = trace / "rank-0.jsonl", 0
+        self.digests: deque[str] = deque()
+        self.scheme: str | None = None
+
+    def fill(self) -> None:
+        if self.digests or not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            file.seek(self.read)
+            for line in file.readlines(1 << 22):
+                if not line.endswith(b"\n"):
+                    break
+                self.read += len(line)
+                if (record := decode(line))["kind"] == "update":
+                    self.digests.append(record["weights"]["digest"])
+                elif record["kind"] == "start":
+                    self.scheme = record.get("digests")
+
+
+class Divergence:
+    """Tells when the weights of two runs have parted."""
+
+    def __init__(self, a: Path, b: Path) -> None:
+        self.sides = _Weights(a), _Weights(b)
+        self.update = 0
+        self.since: float | None = None
+
+    def settled(self, updates_everywhere: int) -> bool:
+        """Whether the weights have parted, and every rank has recorded enough to say why."""
+        a, b = self.sides
+        if self.since is None:
+            a.fill()
+            b.fill()
+        while self.since is None and a.digests and b.digests:
+            self.update += 1
+            # Two schemes give the same weights different digests.
+            if a.digests.popleft() != b.digests.popleft() and a.scheme == b.scheme:
+                self.since = time.monotonic()
+        return (
+            self.since is not None
+            and updates_everywhere > self.update
+            and time.monotonic() - self.since > _SECONDS_OF_GRACE
+        )

@@ -13,7 +13,7 @@ from uv import find_uv_bin
 
 from parity.console import say
 from parity.errors import RunFailed
-from parity.launch.files.footprint import Care, FileWatch, Footprint
+from parity.launch.files.footprint import FilePolicy, FileWatch, Footprint
 from parity.launch.process import Command, Job
 from parity.launch.sides import Side
 from parity.launch.staging import search_path, stage_libraries, stage_recorder
@@ -54,17 +54,19 @@ class Watched:
         side: Side,
         places: Places,
         config: RecordConfig,
-        care: Care | None = None,
+        policy: FilePolicy | None = None,
         ours: tuple[Path, ...] = (),
     ) -> None:
-        """With `care`, its use of files is watched, apart from the folders that are `ours`."""
+        """With a `policy`, its use of files is watched, apart from the folders that are `ours`."""
         self.side, self.places, self.scratch, self.footprint = side, places, places.scratch, Footprint()
         (self.scratch / "pulse").mkdir(parents=True, exist_ok=True)
         places.work.mkdir(parents=True, exist_ok=True)
         command = side.command(places.work)
         self.cwd = command.cwd or Path.cwd()
         self.files = (
-            FileWatch(side.words, command, self.scratch, places.work, list(ours), care, side.checkout) if care else None
+            FileWatch(side.words, command, self.scratch, places.work, list(ours), policy, side.checkout)
+            if policy
+            else None
         )
         self.pulses: dict[str, dict[str, Any]] = {}
         self._stopped_at = self._ranks_gone_at = 0.0

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from parity.console import say
 from parity.errors import Unavailable, UsageError
-from parity.launch.devices import choose_accelerator
 from parity.launch.nodes import Peers
+from parity.launch.torchrun import choose_accelerator
 from parity.storage import CLAIM
 from parity.training import checkpoints
 from parity.training.plan import Plan, SavingOptions

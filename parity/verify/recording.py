@@ -11,7 +11,7 @@ from pathlib import Path
 from parity.console import say
 from parity.errors import UsageError
 from parity.launch.bars import Bars
-from parity.launch.files.footprint import Care
+from parity.launch.files.footprint import FilePolicy
 from parity.launch.process import Job, supervise
 from parity.launch.recording import Recording
 from parity.launch.sides import Side
@@ -39,16 +39,16 @@ def _places(trace: Path, log: bool) -> Places:
     return Places(_free_name(trace, ".out", folder=True), _free_name(trace, ".log") if log else None, scratch)
 
 
-def _care(trace: Path, rules: Rules) -> Care:
+def _policy(trace: Path, rules: Rules) -> FilePolicy:
     """A run that is cut short is not the user's own."""
     saved = _free_name(trace, ".files", folder=True) if rules.max_steps else None
-    return Care([], rules.starts.shared, isolated=saved is not None, saved=saved)
+    return FilePolicy([], rules.starts.shared, isolated=saved is not None, saved=saved)
 
 
 def record(side: Side, trace: Path, rules: Rules) -> tuple[Trace, Path | None]:
     """The trace, and the log."""
     say(f"Running {side.label}")
-    recording = Recording(side, trace, _places(trace, log=True), rules.config, _care(trace, rules))
+    recording = Recording(side, trace, _places(trace, log=True), rules.config, _policy(trace, rules))
     with Bars() as bars, contextlib.closing(recording):
 
         def tick() -> None:
@@ -84,8 +84,8 @@ def record_transparently(side: Side, trace: Path, rules: Rules) -> tuple[Trace |
     """The trace, unless it could not be completed, and the command's status: negative for a signal."""
     jobs: list[Job] = []
     with _forwarding(jobs) as early:
-        care = _care(trace, rules) if rules.max_steps else None
-        recording = Recording(side, trace, _places(trace, log=False), replace(rules.config, transparent=True), care)
+        policy = _policy(trace, rules) if rules.max_steps else None
+        recording = Recording(side, trace, _places(trace, log=False), replace(rules.config, transparent=True), policy)
         jobs.append(recording.job)
         for number in early:
             recording.job.forward(number, to_all=False)

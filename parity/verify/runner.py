@@ -7,11 +7,10 @@ from pathlib import Path
 
 from parity.console import say
 from parity.launch.bars import Bars
-from parity.launch.divergence import Divergence
-from parity.launch.files.footprint import Care, Footprint
+from parity.launch.files.footprint import FilePolicy, Footprint
 from parity.launch.nodes import Peers
 from parity.launch.process import supervise
-from parity.launch.recording import Recording
+from parity.launch.recording import Divergence, Recording
 from parity.launch.sides import Side
 from parity.launch.watched import Places
 from parity.record.config import RecordConfig
@@ -98,7 +97,9 @@ class Runner:
                 supervise([recording.job for recording in recordings], rules.timeout, tick)
         return [self._finish(name, each, undone, config) for name, each in zip(sides, recordings, strict=True)]
 
-    def _care(self, name: str, side: Side, shared: tuple[Path, ...], undone: bool, config: RecordConfig) -> Care:
+    def _policy(
+        self, name: str, side: Side, shared: tuple[Path, ...], undone: bool, config: RecordConfig
+    ) -> FilePolicy:
         """Only the user's own whole run writes to the user's files."""
         footprints = tuple(footprint for _, footprint in self._firsts)
         before = len(footprints)
@@ -107,17 +108,17 @@ class Runner:
         other_commit = bool(side.checkout and side.checkout.commit)
         isolated = undone or config.rerun or other_commit or config.max_steps is not None
         saved = self.out / "work" / f"{name}-files" if isolated and not config.rerun else None
-        return Care(self.commands, shared, isolated, footprints[:before], footprints[before:], saved)
+        return FilePolicy(self.commands, shared, isolated, footprints[:before], footprints[before:], saved)
 
     def _start(self, name: str, side: Side, undone: bool, config: RecordConfig) -> Recording:
         log = self.out / "logs" / (f"{name}.log" if self.peers.leads else f"{name}-node{self.peers.rank}.log")
-        care, (work, files) = None, self._fed.get(id(side)) or (self.out / "work" / name, ())
+        policy, (work, files) = None, self._fed.get(id(side)) or (self.out / "work" / name, ())
         if side.users:
             self.commands.append(side.words)
-            care = self._care(name, side, self.rules.starts.shared + files, undone, config)
+            policy = self._policy(name, side, self.rules.starts.shared + files, undone, config)
         self.runs += 1
         places = Places.beside(work, log)
-        return Recording(side, self.out / name, places, config, care, self.peers.leads)
+        return Recording(side, self.out / name, places, config, policy, self.peers.leads)
 
     def _finish(self, name: str, recording: Recording, undone: bool, config: RecordConfig) -> Recorded:
         failures: Sequence[str] = self.peers.gather(f"the end of {name}", recording.failure() or "")

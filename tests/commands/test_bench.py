@@ -7,7 +7,7 @@ from conftest import cli
 from parity.bench.backends import recommend
 from parity.bench.timing import Timer, ratio
 from parity.errors import RunFailed
-from parity.launch.files.footprint import Care
+from parity.launch.files.footprint import FilePolicy
 from parity.launch.sides import command_side, split_command
 from parity.report.bench import render_text
 
@@ -111,6 +111,6 @@ def test_examples_are_counted_and_evaluation_is_left_out(tmp_path, words, steps)
     Path("train.py").write_text(TRAINS)
     side = command_side(split_command(f"python train.py 0.1 {words}"))
     (out := tmp_path / "out").mkdir()
-    timer = Timer(out, 0, 1, 120, take_turns=False, care=Care([side.words], isolated=True), stop_after=8)
+    timer = Timer(out, 0, 1, 120, take_turns=False, policy=FilePolicy([side.words], isolated=True), stop_after=8)
     timing = timer.time({"a": side})["a"]
     assert (timing.examples, len(timing.steps)) == (4, steps)

@@ -17,7 +17,7 @@ from conftest import ROOT, cli, script
 import parity
 from parity.commands.main import main
 from parity.errors import UsageError
-from parity.launch import devices
+from parity.launch import torchrun
 from parity.storage import atomically
 from parity.trace.reader import Trace
 from parity.workloads import registry
@@ -26,17 +26,17 @@ from parity.workloads.options import cores
 
 @pytest.mark.parametrize(("count", "ranks", "expected"), [(0, 2, "cpu"), (1, 2, "cpu"), (1, 1, "cuda"), (8, 2, "cuda")])
 def test_the_default_accelerator_always_fits(monkeypatch, count, ranks, expected):
-    monkeypatch.setattr(devices, "gpus", lambda: ["H100"] * count)
-    assert devices.choose_accelerator(None, ranks) == expected
+    monkeypatch.setattr(torchrun, "gpus", lambda: ["H100"] * count)
+    assert torchrun.choose_accelerator(None, ranks) == expected
     with pytest.raises(UsageError, match=f"torch sees {count}"):
-        devices.choose_accelerator("cuda", 9)
+        torchrun.choose_accelerator("cuda", 9)
 
 
 def test_both_sides_keep_the_users_gpus(monkeypatch):
-    monkeypatch.setattr(devices, "gpus", lambda: ["NVIDIA GeForce RTX 4090"] * 2)
+    monkeypatch.setattr(torchrun, "gpus", lambda: ["NVIDIA GeForce RTX 4090"] * 2)
     monkeypatch.setenv("NCCL_IB_DISABLE", "0")
-    assert devices.device_settings("cuda") == {"NCCL_P2P_DISABLE": "1"}
-    assert devices.device_settings("cpu") == {"CUDA_VISIBLE_DEVICES": ""}
+    assert torchrun.device_settings("cuda") == {"NCCL_P2P_DISABLE": "1"}
+    assert torchrun.device_settings("cpu") == {"CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from conftest import outcome
 
 import parity
-from parity.launch import divergence
+from parity.launch import recording
 from parity.trace.format import encode
 
 SAVES = """
@@ -32,7 +32,7 @@ finally:
 @pytest.mark.thorough
 @pytest.mark.parametrize(("saves", "left"), [("as-it-goes", "40"), ("at-the-end", "trained")])
 def test_a_diverged_run_leaves_no_half_trained_model(monkeypatch, saves, left):
-    monkeypatch.setattr(divergence, "_SECONDS_OF_GRACE", 0)
+    monkeypatch.setattr(recording, "_SECONDS_OF_GRACE", 0)
     Path("train.py").write_text(SAVES)
     Path("model.txt").write_text("trained")
     result = parity.diff("python train.py 0.1 never", f"python train.py 0.2 {saves}", reruns=False)
@@ -41,9 +41,9 @@ def test_a_diverged_run_leaves_no_half_trained_model(monkeypatch, saves, left):
 
 @pytest.mark.parametrize(("scheme", "ends"), [({}, True), ({"digests": "folded"}, False)])
 def test_digests_of_two_schemes_end_no_run(monkeypatch, scheme, ends):
-    monkeypatch.setattr(divergence, "_SECONDS_OF_GRACE", -1)
+    monkeypatch.setattr(recording, "_SECONDS_OF_GRACE", -1)
     for name, start in (("a", {}), ("b", scheme)):
         lines = [{"kind": "start", **start}, {"kind": "update", "weights": {"digest": name * 16}}]
         Path(name).mkdir()
         Path(name, "rank-0.jsonl").write_bytes(b"".join(map(encode, lines)))
-    assert divergence.Divergence(Path("a"), Path("b")).settled(updates_everywhere=2) == ends
+    assert recording.Divergence(Path("a"), Path("b")).settled(updates_everywhere=2) == ends

@@ -60,13 +60,14 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Care:
+class FilePolicy:
     """What a start must be kept from, and what it may share."""
 
     commands: list[list[str]]
     """Those whose earlier starts must not feed this one."""
     shared: tuple[Path, ...] = ()
     isolated: bool = False
+    """Whether its writes go to a view."""
     follows: tuple[Footprint, ...] = ()
     """Starts whose files it finds, as it would on disk."""
     forgets: tuple[Footprint, ...] = ()
@@ -140,26 +141,26 @@ def _outermost(path: str, is_new: Callable[[str], bool]) -> str:
     return path
 
 
-def _inherited(care: Care, shared: list[str]) -> Changes:
+def _inherited(policy: FilePolicy, shared: list[str]) -> Changes:
     """How a start's view differs from the disk. A new folder stays or goes whole, as scripts test for the folder."""
     given: Changes = {}
-    kinds = (item for each in care.forgets for item in each.written.items())
+    kinds = (item for each in policy.forgets for item in each.written.items())
     needed = {path for path, kind in kinds if kind in (DOWNLOAD, FETCHED) or within(path, *shared)}
-    needed.difference_update(*(each.written for each in care.follows))  # Such as the checkpoint that it resumes from.
-    created = {path for each in care.forgets for path in each.created}
+    needed.difference_update(*(each.written for each in policy.follows))  # Such as the checkpoint that it resumes from.
+    created = {path for each in policy.forgets for path in each.created}
 
     def top(path: str) -> str:
         return _outermost(path.rstrip("/"), lambda folder: folder in created or not os.path.lexists(folder))
 
     kept = set(map(top, needed))
-    for each, follows in [*((each, True) for each in care.follows), *((each, False) for each in care.forgets)]:
+    for each, follows in [*((each, True) for each in policy.follows), *((each, False) for each in policy.forgets)]:
         for path, source in each.changes.items():
             if follows or top(path) in kept:
                 key = f"{path}/" if source == FOLDER and given.get(path, FOLDER) is None else path
                 given.pop(key, None)  # So that it comes after whatever has removed its folder.
                 given[key] = source
     # One that another start went on to read may be someone else's, which only happened to appear meanwhile.
-    kept.update(top(path) for each in care.forgets for path, (kind, _) in each.reads.items() if kind != TENSORS)
+    kept.update(top(path) for each in policy.forgets for path, (kind, _) in each.reads.items() if kind != TENSORS)
     return given | dict.fromkeys(sorted(set(map(top, created)) - kept))
 
 
@@ -173,23 +174,23 @@ class FileWatch:
         scratch: Path,
         own: Path,
         ours: list[Path],
-        care: Care,
+        policy: FilePolicy,
         checkout: Checkout | None,
     ) -> None:
         """`words` are the command as it is remembered, `own` its {out}, and `ours` the folders that are Parity's."""
-        self.words, self.scratch, self.care, self.checkout = words, scratch, care, checkout
+        self.words, self.scratch, self.policy, self.checkout = words, scratch, policy, checkout
         self.own, self.cwd = os.path.realpath(own), os.path.realpath(command.cwd or Path.cwd())
         self.ignored = [os.path.realpath(folder) for folder in (*ours, scratch, cache_folder(""))]
-        self.shared = list(map(os.path.realpath, care.shared))
+        self.shared = list(map(os.path.realpath, policy.shared))
         self.caches = library_caches(os.environ | command.env)
-        self.earlier = _recall([words, *care.commands])
-        for footprint in (*care.follows, *care.forgets):
+        self.earlier = _recall([words, *policy.commands])
+        for footprint in (*policy.follows, *policy.forgets):
             self.earlier |= footprint.left
         self._named, self._wrapped = _words_of(command, self.cwd), command.wrapped
         self._held_open: set[str] = set()
         self._journal = scratch / "journal"
         self._journal.mkdir()
-        self.view = new_view(scratch, self._scope()) if care.isolated else None
+        self.view = new_view(scratch, self._scope()) if policy.isolated else None
         self._before = {} if self.view else self._survey()
 
     def _named_paths(self) -> list[str]:
@@ -197,7 +198,7 @@ class FileWatch:
         return [path for path in paths if not within(path, "/proc", "/sys", "/dev", self.own, *self.ignored)]
 
     def _scope(self) -> Scope:
-        care, checkout = self.care, self.checkout
+        policy, checkout = self.policy, self.checkout
         run_folder = [str(folder.resolve()) for folder in self.scratch.parents if (folder / CLAIM).exists()][:1]
         caches = [folder for folder in self.caches if os.path.isdir(folder) and not within(self.cwd, folder)]
         named = [path for path in self._named_paths() if self._wrapped or not os.path.isfile(path)]
@@ -208,7 +209,7 @@ class FileWatch:
             # A resumed run has the {out} that holds the whole run's checkpoints, which later starts need as they are.
             covered=[self.own] if any(Path(self.own).iterdir()) else [],
             likely=[self.cwd, *named, *self.earlier],
-            given=_inherited(care, self.shared) | (checkout.given if checkout else {}),
+            given=_inherited(policy, self.shared) | (checkout.given if checkout else {}),
         )
 
     def _survey(self) -> dict[str, Stamp | None]:
@@ -282,7 +283,7 @@ class FileWatch:
         news -= found.written.keys()
         news -= _open_for_writing(psutil.process_iter()) if news else set()
         names = {os.path.basename(word) for word in self._named if self._wrapped}
-        made = [path for each in (found, *self.care.follows) for path in each.written if os.path.isdir(path)]
+        made = [path for each in (found, *self.policy.follows) for path in each.written if os.path.isdir(path)]
         for path in sorted(news):
             if path.endswith((".py", ".sh")) and path not in self._held_open:  # The user's own edit.
                 continue
@@ -330,8 +331,8 @@ class FileWatch:
         found.others = [p for p, kind in found.written.items() if kind == OWN and os.path.isfile(changes.get(p) or p)]
         if not view:
             self._attribute(found)
-        elif self.care.saved:
-            self._keep(found, changes, self.care.saved)
+        elif self.policy.saved:
+            self._keep(found, changes, self.policy.saved)
         for path, kind in found.written.items():
             file = found.changes.get(path, path if not view or within(path, self.own) else None)
             if kind not in (DOWNLOAD, LOG) and file and os.path.isfile(file) and (now := stamp(file)):
