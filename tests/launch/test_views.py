@@ -98,7 +98,7 @@ def test_a_shell_changes_nothing_in_the_project(runner, isolation):
 def test_a_shell_outside_the_project_is_held_or_else_owned_up_to(runner, isolation):
     side = shell(f"echo more >> {os.path.abspath('../data/rows.csv')}")
     manifest = runner.record("a", side, replace(runner.config, max_steps=1)).trace.manifest
-    said = "the writes of a shell or of native code were real" in " ".join(manifest.notes)
+    said = "those writes were real" in " ".join(manifest.notes)
     assert Path("../data/rows.csv").read_text() == ("minemore\n" if said else "mine")
     assert said == (isolation == "copy")
 

@@ -175,8 +175,8 @@ class Copy(View):
     def __init__(self, folder: str, scope: Scope, reason: str) -> None:
         super().__init__(folder, scope)
         self.shortfall = (
-            f"it ran in a copy of its folder, since {reason}. Outside that, and in its folders and files "
-            "that are too large to copy, the writes of a shell or of native code were real."
+            f"it ran in a copy of its folder, since {reason}. If a shell or native code wrote outside that, "
+            "or to what was too large to copy, those writes were real."
         )
         # Temporary files pass between Python and other programs, and a socket's path must be short.
         self._temporary = os.path.realpath(tempfile.mkdtemp(prefix="parity-"))
