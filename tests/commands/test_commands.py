@@ -263,7 +263,7 @@ def test_no_process_is_left_behind(blow):
     for side in ("lightning", "accelerate"):
         wait_for(f"out/{side}/rank-0.jsonl", process)
     family = process.children(recursive=True)
-    ranks = [member for member in family if member.ppid() != process.pid]
+    ranks = [member for member in family if process not in member.parents()[:2]]  # Below a reaper and a launcher.
     if blow == "kill a rank":
         ranks[0].kill()
     else:

@@ -24,8 +24,6 @@ def _project(_isolated, monkeypatch):
     shutil.copy(SCRIPTS / "repos/careless.py", ".")
     for name in USERS:
         Path(name).write_text(f"my {name}")
-    with contextlib.closing(sqlite3.connect("results.db")) as database:
-        database.execute("create table rows (number)")
 
 
 def state(names):
@@ -34,6 +32,9 @@ def state(names):
 
 @contextlib.contextmanager
 def another_job(real_starts):
+    Path("results.db").unlink(missing_ok=True)
+    with contextlib.closing(sqlite3.connect("results.db")) as database:
+        database.execute("create table rows (number)")
     before, names = state(USERS), set(os.listdir())
     words = [sys.executable, SCRIPTS / "repos/other_job.py"]
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
