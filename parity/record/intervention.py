@@ -61,6 +61,9 @@ class Intervention:
         """The new weights and buffers have been recorded. Returns what to record with this update."""
         return {}
 
+    def ended(self, finished: bool) -> None:
+        """The recording is about to end, after the script has `finished`, or else been stopped or failed."""
+
     def stops(self) -> bool:
         """Whether to end the script after this update."""
         return False

@@ -223,6 +223,7 @@ class Recorder:
         if self.compiled and not self.updates:
             self.miss_compiled_step()
         self.loads.confirm(self.registry)
+        self.intervention.ended(ending == "finished")
         OPERATIONS_GUARD.run(self.operations.note_writers, self.registry.entries)
         record = {
             "updates": self.updates,

@@ -41,8 +41,15 @@ class RankPlan:
     """By update: spans of tensors, and the first run's rate or settings for them, where the user has allowed others."""
     by_index: bool = True
     """Whether both data sets hold each example under the same index."""
+    random_stream: bool = False
+    """Whether both runs' streams give other values in each epoch, so that only their distributions can be compared."""
     copies: bool = False
     """Whether it follows a tape of its own, and takes every field as it was."""
+
+
+def checks_folder(plan: str) -> str:
+    """Where the run that follows the plan in this file tells what it found of its own values."""
+    return f"{plan}-checks"
 
 
 def plans_to_json(plans: dict[int, RankPlan]) -> str:

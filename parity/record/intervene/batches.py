@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ...trace.format import Record
-from ..digest.fields import leaves, readable, with_leaves
-from ..digest.tensors import digests, layout
-from ..observe.loaders import LoaderPass
-from ..observe.randomness import Streams, restore_streams, scramble_streams
-from .distributions import Likeness, describe_values, same_treatment
+from ...trace.plan import RankPlan
+from ..digest.fields import leaves, with_leaves
+from ..digest.tensors import layout
+from .distributions import describe_values
+from .likeness import Likeness
+from .preparation import Checked, Fields, Preparation, fields_of
 
-Fields = dict[str, torch.Tensor]
-DRAWS = 16
 Box = tuple[slice, ...]
 
 
@@ -40,41 +39,13 @@ class TapedRows(NamedTuple):
         return tensor[self.start * each : self.stop * each]
 
 
-def joined(shares: list[TapedRows], name: str) -> torch.Tensor | None:
+def concatenated(shares: list[TapedRows], name: str) -> torch.Tensor | None:
     """None too where the batches are padded to other widths."""
     parts = [rows for share in shares if (rows := share.rows(name)) is not None]
     if len(parts) == len(shares) == 1:
         return parts[0]
     alike = len(parts) == len(shares) and len({part.shape[1:] for part in parts}) == 1 and parts[0].dim()
     return torch.cat(parts) if alike else None
-
-
-def remake(iterator: Any, indices: list[int] | None, seed: int | None = None) -> Any:
-    """The batch that this loader would make of these examples, or None if it cannot be asked."""
-    dataset, streams = iterator._dataset, Streams()
-    if indices is None or not iterator._auto_collation:
-        return None
-    try:
-        if seed is not None:
-            scramble_streams(seed)
-        many = getattr(dataset, "__getitems__", None)
-        return iterator._collate_fn(many(indices) if many else [dataset[index] for index in indices])
-    except Exception:  # The index is not in this data set, or the data set works only inside a worker.
-        return None
-    finally:
-        restore_streams(streams.states)
-
-
-def draws_of(iterator: Any, indices: list[int] | None, count: int) -> list[dict[str, torch.Tensor]]:
-    return [dict(readable(leaves(remake(iterator, indices, seed)))) for seed in range(count)]
-
-
-def random_fields(source: LoaderPass, iterator: Any, indices: list[int] | None) -> list[str]:
-    """The fields that come out differently each time for the same examples, as with augmentation or masking."""
-    if source.random is None:
-        draws = draws_of(iterator, indices, DRAWS // 2)
-        source.random = [name for name in draws[0] if len(set(digests([d[name] for d in draws if name in d]))) > 1]
-    return source.random
 
 
 def equal(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -106,39 +77,6 @@ def fitted(theirs: torch.Tensor, mine: torch.Tensor) -> torch.Tensor:
     if theirs.dim() and mine.dim() and theirs.shape[1:].numel() == mine.shape[1:].numel():
         theirs = theirs.reshape(len(theirs), *mine.shape[1:])
     return theirs.to(mine.device, mine.dtype)
-
-
-def _prepared_otherwise(
-    iterator: Any, taped: Record, mine: dict[str, torch.Tensor], pairs: dict[str, str], random: list[str], first: bool
-) -> list[str] | None:
-    """The first field that this script would not have made so: its name, and a description of each side's."""
-    draws = draws_of(iterator, taped["indices"], DRAWS) if random and first else []
-    for name, other in pairs.items():
-        a, b, flags = taped["fields"][other], mine[name], (other in taped["random"], name in random)
-        if flags[0] != flags[1]:
-            return [f"field {name}", *("random" if flag else "the same each time" for flag in flags)]
-        alike = (not draws or same_treatment(a, [draw[name] for draw in draws])) if flags[0] else equal(a, b)
-        if not alike:
-            return _row(name, a, b)
-    return None
-
-
-def substitute(iterator: Any, value: Any, taped: Record, random: list[str], first: bool) -> tuple[Any, Record]:
-    """The batch to hand out, in this script's own structure, and what was noticed on the way.
-
-    Random fields take many draws to judge, so they are judged only in the `first` batch of a pass.
-    """
-    remade, theirs = remake(iterator, taped["indices"]), taped["fields"]
-    base = value if remade is None else remade
-    mine = dict(leaves(base))
-    pairs = pair_fields(theirs, mine)
-    if remade is None and (len(pairs) < len(mine) or not mine):
-        lacking = [f"{name} ({layout(mine[name])})" for name in mine if name not in pairs] or ["no tensors"]
-        return value, {"unmatched": f"its batches have {', '.join(lacking)}, unlike the other run's"}
-    noticed: Record = {"replayed": "copied" if remade is None else "remade", "augmented": bool(random)}
-    if remade is not None and (row := _prepared_otherwise(iterator, taped, mine, pairs, random, first)):
-        noticed["prepared"] = row
-    return with_leaves(base, {name: fitted(theirs[other], mine[name]) for name, other in pairs.items()}), noticed
 
 
 def _common(tensor: torch.Tensor, other: torch.Tensor, from_end: bool) -> Box:
@@ -173,7 +111,7 @@ def _row_by_row(shares: list[TapedRows], name: str, mine: torch.Tensor) -> list[
 
 def _overlaid(shares: list[TapedRows], name: str, mine: torch.Tensor, from_end: bool) -> torch.Tensor | None:
     """Their values, in my padding."""
-    whole = joined(shares, name)
+    whole = concatenated(shares, name)
     if whole is not None and (whole.numel() == mine.numel() or whole.is_floating_point()):
         return fitted(whole, mine)
     result = mine.clone()
@@ -189,83 +127,110 @@ def _row(name: str, theirs: torch.Tensor, mine: torch.Tensor) -> list[str]:
     return [f"field {name}", *(f"{layout(tensor)}, {describe_values(tensor)}" for tensor in (theirs, mine))]
 
 
-class Resharder:
-    def __init__(self, by_index: bool, copies: bool) -> None:
-        """With `copies`, the run is its own reference, and is given every field as it was."""
-        self._by_index, self._copies, self._likeness = by_index, copies, Likeness()
+def _noted(checked: Checked) -> Record:
+    """`unproven` is for the caller to take out, and the rest goes into the trace."""
+    return {"prepared": checked.row} if checked.row else {} if checked.proven else {"unproven": True}
+
+
+class BatchGiver:
+    """Each method returns the batch to hand out, in this script's own structure, and what was noticed on the way."""
+
+    def __init__(self, plan: RankPlan, likeness: Likeness, checks: bool) -> None:
+        """Without `checks`, random fields are not judged: an earlier run on the same examples has done that."""
+        self._plan, self._likeness, self._checks = plan, likeness, checks and not plan.copies
+
+    def _judge_copied(self, given: Fields, mine: Fields, update: int, by_moments: bool) -> Record:
+        """For a data set that cannot be asked for the other run's examples, and so is known only by its own."""
+        if not self._checks:
+            return {}
+        alike = {name: own for name, own in mine.items() if name in given and given[name].shape == own.shape}
+        self._likeness.add(update, given, alike, {})
+        rows = [row for name in alike if by_moments and (row := self._likeness.unlike(name, given[name], mine[name]))]
+        return {"prepared": rows[0]} if rows else {}
+
+    def substitute(self, preparation: Preparation, value: Any, taped: Record, update: int) -> tuple[Any, Record]:
+        """One taped batch, whole."""
+        remade, theirs = preparation.remake(taped["indices"], taped["seed"]), taped["fields"]
+        base = value if remade is None else remade
+        mine = dict(leaves(base))
+        pairs = pair_fields(theirs, mine)
+        if remade is None and (len(pairs) < len(mine) or not mine):
+            lacking = [f"{name} ({layout(mine[name])})" for name in mine if name not in pairs] or ["no tensors"]
+            return value, {"unmatched": f"its batches have {', '.join(lacking)}, unlike the other run's"}
+        new = {name: fitted(theirs[other], mine[name]) for name, other in pairs.items()}
+        if remade is None:
+            noticed = self._judge_copied(new, fields_of(base), update, self._plan.random_stream)
+            return with_leaves(base, new), {"replayed": "copied"} | noticed
+        unequal = [
+            n for n, other in pairs.items() if other not in taped["random"] and not equal(theirs[other], mine[n])
+        ]
+        if {*unequal} - preparation.random:
+            preparation.reconsider(taped["indices"], fields_of(remade))
+        noticed = _noted(preparation.check(taped, fields_of(remade), pairs))
+        if fixed := [name for name in unequal if name not in preparation.random]:
+            noticed["prepared"] = _row(fixed[0], theirs[pairs[fixed[0]]], mine[fixed[0]])
+        augmented = bool(preparation.random or taped["random"])
+        return with_leaves(base, new), {"replayed": "remade", "augmented": augmented} | noticed
 
     def reshard(
-        self, iterator: Any, value: Any, taped: list[tuple[Record, int, int, int]], random: list[str], first: bool
+        self, preparation: Preparation, value: Any, taped: list[tuple[Record, int, int, int]], update: int
     ) -> tuple[Any, list[int] | None, Record]:
-        """The batch to hand out, its indices, and what was noticed. `first` is as for `substitute`."""
+        """Some examples of each of several taped batches. Also returns their indices."""
         shares = [TapedRows(batch["fields"], *rows) for batch, *rows in taped]
         indices = None
-        if self._by_index and all(batch["indices"] for batch, *_ in taped):
+        if self._plan.by_index and all(batch["indices"] for batch, *_ in taped):
             indices = [index for batch, start, stop, _ in taped for index in batch["indices"][start:stop]]
-        remade = remake(iterator, indices)
+        remade = preparation.remake(indices)
         base = value if remade is None else remade
-        mine = dict(readable(leaves(base)))
-        theirs = {
-            name: rows if (rows := joined(shares, name)) is not None else t for name, t in shares[0].fields.items()
-        }
-        pairs = pair_fields(theirs, mine)
-        if remade is None or self._copies:
-            new, noticed = self._copied(shares, mine, pairs, remade is not None)
+        mine = fields_of(base)
+        whole = {name: concatenated(shares, name) for name in shares[0].fields}
+        pairs = pair_fields({name: shares[0].fields[name] if t is None else t for name, t in whole.items()}, mine)
+        if remade is None or self._plan.copies:
+            new, noticed = _copied(whole, mine, pairs, remade is not None)
+            noticed = noticed | self._judge_copied(new, mine, update, by_moments=True)
         else:
-            draws = draws_of(iterator, indices, DRAWS) if random and first else []
-            new, noticed = self._remade(shares, mine, pairs, (taped[0][0]["random"], random), draws)
+            taped_random = {name for name, other in pairs.items() if any(other in b["random"] for b, *_ in taped)}
+            new, noticed, from_end = _remade(shares, mine, pairs, taped_random | preparation.random)
+            if "prepared" in noticed and preparation.reconsider(indices, mine):
+                new, noticed, from_end = _remade(shares, mine, pairs, taped_random | preparation.random)
+            # Each taped batch is judged whole, by the rank that gets its first example.
+            for batch in (batch for batch, start, *_ in taped if new and self._checks and not start):
+                again = fields_of(preparation.remake(batch["indices"], batch["seed"]))
+                noticed = _noted(preparation.check(batch, again, pairs, from_end)) | noticed
         return (value, None, noticed) if "unmatched" in noticed else (with_leaves(base, new), indices, noticed)
 
-    def _copied(
-        self, shares: list[TapedRows], mine: Fields, pairs: dict[str, str], remade: bool
-    ) -> tuple[Fields, Record]:
-        new, noticed = {}, {"replayed": "copied"} if mine or remade else {"unmatched": "its batches have no tensors"}
-        for name, own in mine.items():
-            rows = joined(shares, pairs[name]) if name in pairs else None
-            if rows is None:
-                return {}, {
-                    "unmatched": f"its data set cannot be asked by index, and its field {name} ({layout(own)}) cannot "
-                    "be cut from the other run's batches. Try the run with the larger batches first"
-                }
-            new[name] = fitted(rows, own)
-            if rows.shape == own.shape and not self._copies and (unlike := self._likeness.unlike(name, rows, own)):
-                noticed["prepared"] = unlike  # type: ignore[assignment]
-        return new, noticed
 
-    def _remade(
-        self,
-        shares: list[TapedRows],
-        mine: Fields,
-        pairs: dict[str, str],
-        random: tuple[list[str], list[str]],
-        draws: list[Fields],
-    ) -> tuple[Fields, Record]:
-        """The script's own batch of those examples, but for the fields that come out differently each time."""
-        noticed: Record = {"replayed": "remade"}
-        drawn = [name for name, other in pairs.items() if other in random[0] or name in random[1]]
-        fixed = [
-            (name, *both)
-            for name in pairs
-            if name not in drawn
-            for both in _row_by_row(shares, pairs[name], mine[name])
-        ]
-        unlike = {
-            end: next((p for p in fixed if not _same_but_padding(p[1], p[2].cpu(), end)), None) for end in (False, True)
-        }
-        from_end = unlike[False] is not None and unlike[True] is None
-        if found := unlike[from_end]:
-            noticed["prepared"] = _row(*found)
-        new = {}
-        for name in drawn:
-            flags, rows = (
-                (pairs[name] in random[0], name in random[1]),
-                _overlaid(shares, pairs[name], mine[name], from_end),
-            )
-            if rows is None:
-                return {}, {"unmatched": f"its field {name} is random, and has no row for each example"}
-            new[name], noticed["augmented"] = rows, True
-            if flags[0] != flags[1]:
-                noticed["prepared"] = [f"field {name}", *("random" if flag else "the same each time" for flag in flags)]
-            elif draws and not same_treatment(rows, [draw[name] for draw in draws]):
-                noticed["prepared"] = _row(name, rows, mine[name])
-        return new, noticed
+def _copied(
+    theirs: dict[str, torch.Tensor | None], mine: Fields, pairs: dict[str, str], remade: bool
+) -> tuple[Fields, Record]:
+    new = {}
+    for name, own in mine.items():
+        if (rows := theirs[pairs[name]] if name in pairs else None) is None:
+            return {}, {
+                "unmatched": f"its data set cannot be asked by index, and its field {name} ({layout(own)}) cannot "
+                "be cut from the other run's batches. Try the run with the larger batches first"
+            }
+        new[name] = fitted(rows, own)
+    return new, {"replayed": "copied"} if mine or remade else {"unmatched": "its batches have no tensors"}
+
+
+def _remade(
+    shares: list[TapedRows], mine: Fields, pairs: dict[str, str], random: set[str]
+) -> tuple[Fields, Record, bool]:
+    """The script's own batch of those examples, but for the `random` fields. Also whether it pads at the start."""
+    noticed: Record = {"replayed": "remade"}
+    fixed = [
+        (name, *both) for name in pairs if name not in random for both in _row_by_row(shares, pairs[name], mine[name])
+    ]
+    unlike = {
+        end: next((p for p in fixed if not _same_but_padding(p[1], p[2].cpu(), end)), None) for end in (False, True)
+    }
+    from_end = unlike[False] is not None and unlike[True] is None
+    if found := unlike[from_end]:
+        noticed["prepared"] = _row(*found)
+    new = {}
+    for name in (name for name in pairs if name in random):
+        if (rows := _overlaid(shares, pairs[name], mine[name], from_end)) is None:
+            return {}, {"unmatched": f"its field {name} is random, and has no row for each example"}, from_end
+        new[name], noticed["augmented"] = rows, True
+    return new, noticed, from_end

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from typing import Any, Callable
 
 import torch
 
-from ..digest.tensors import plain, row_digests
+from ..digest.tensors import layout, plain, row_digests
 
 _SAMPLE = 1 << 16
-_SIGMAS, _LEAST_ROWS = 6.5, 16
+SIGMAS = 6.5
+DRAWS, _PILOTS = 20, 4
+"""Of each side's draws, the first few choose what is measured of the others."""
+_MOST_INVERSIONS = 6
+"""Mann and Whitney's U. Two sets of 16 from one distribution overlap so little once in ten million times."""
+
+
+def sampled(tensor: torch.Tensor, most: int = _SAMPLE) -> torch.Tensor:
+    """A copy on the host: of all of it, or flat and evenly spaced. The step is odd, or it might keep to one column."""
+    values = plain(tensor)
+    return (values if values.numel() <= most else values.view(-1)[:: -(-values.numel() // most) | 1]).cpu().clone()
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    flat = plain(tensor).view(-1)
-    return flat[:: -(-len(flat) // _SAMPLE) or 1].cpu().double()
+    return sampled(tensor).flatten().double()
+
+
+def rounding_of(*tensors: torch.Tensor) -> float:
+    """The relative gap that some hundreds of roundings may leave, in the narrowest of these types."""
+    return 2.0**-6 if any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors) else 2e-5
 
 
 def _spread(values: torch.Tensor) -> tuple[float, float]:
@@ -45,7 +61,7 @@ def same_distribution(first: torch.Tensor, second: torch.Tensor) -> bool:
     if float((below[0] - below[1]).abs().max()) > 3 * math.sqrt(1 / len(a) + 1 / len(b)):
         return False
     (log_a, error_a), (log_b, error_b) = _spread(a), _spread(b)
-    return min(len(a), len(b)) < 48 or abs(log_a - log_b) <= _SIGMAS * math.sqrt(error_a + error_b)
+    return min(len(a), len(b)) < 48 or abs(log_a - log_b) <= SIGMAS * math.sqrt(error_a + error_b)
 
 
 def is_constant(tensor: torch.Tensor) -> bool:
@@ -73,7 +89,7 @@ def independent(first: torch.Tensor, second: torch.Tensor) -> bool:
     apart = a != b
     if int(apart.sum()) < 8:
         return False
-    return not abs(float(torch.corrcoef(torch.stack([a[apart], b[apart]]))[0, 1])) > _SIGMAS / math.sqrt(
+    return not abs(float(torch.corrcoef(torch.stack([a[apart], b[apart]]))[0, 1])) > SIGMAS / math.sqrt(
         int(apart.sum())
     )
 
@@ -88,45 +104,66 @@ def could_be_redrawn(first: torch.Tensor, second: torch.Tensor) -> bool:
         for values in (a, b)
     ):
         return False  # Repeated or round numbers.
-    return len(a) < 3 or abs(float(torch.corrcoef(torch.stack([a, b]))[0, 1])) < _SIGMAS / math.sqrt(len(a))
+    return len(a) < 3 or abs(float(torch.corrcoef(torch.stack([a, b]))[0, 1])) < SIGMAS / math.sqrt(len(a))
 
 
-def same_treatment(theirs: torch.Tensor, draws: list[torch.Tensor]) -> bool:
-    """Whether `theirs` could be one more of these random preparations of the same examples."""
-    samples = [_sample(tensor) for tensor in (theirs, *draws)]
-    if not all(map(len, samples)):
-        return True
-    if len({draw.shape[1:].numel() for draw in draws}) == 1 and theirs.shape[1:].numel() != draws[0].shape[1:].numel():
-        return False
-    # The commonest values are the ones that masking writes. A least spread allows for what is rare in a few draws.
-    marks, size = [values.mode().values for values in samples[:2]], float(samples[1].std(correction=0))
-    table = torch.tensor(
-        [[v.mean(), v.std(correction=0), *((v == mark).double().mean() for mark in marks)] for v in samples]
-    )
-    least = torch.tensor([0.03 * size, 0.03 * size, *[max(0.01, 1 / len(samples[0]))] * 2])
-    return bool(((table[0] - table[1:].mean(0)).abs() <= _SIGMAS * table[1:].std(0).maximum(least)).all())
+def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
+    return float((first - second).square().mean().sqrt())
 
 
-class Likeness:
-    """Whether the rows that a script is given are distributed as those that it made itself."""
+def _finite(draws: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [_sample(draw).nan_to_num(0, 0, 0) for draw in draws]
 
-    def __init__(self) -> None:
-        self._sums: dict[str, torch.Tensor] = {}
-        """By field and side: the count, sum and sum of squares of the rows' means and deviations."""
 
-    def unlike(self, name: str, given: torch.Tensor, own: torch.Tensor) -> list[str] | None:
-        """A row for the finding, once there is enough to tell."""
-        if not (own.dim() and own.numel() and given.numel()) or own.is_complex():
-            return None
-        sums = self._sums.setdefault(name, torch.zeros(2, 3, 2, dtype=torch.float64, device="cpu"))
-        for side, tensor in enumerate((given, own)):
-            rows = plain(tensor).reshape(len(tensor), -1).float()
-            moments = torch.stack([rows.mean(1), rows.std(1, correction=0)], 1).cpu().double()
-            sums[side] += torch.stack([torch.ones_like(moments), moments, moments.square()]).sum(1)
-        counts, means = sums[:, 0], sums[:, 1] / sums[:, 0]
-        variances = (sums[:, 2] / counts - means.square()).clamp(min=0)
-        error, size = (variances / counts).sum(0).sqrt(), means.abs().max() + variances.max().sqrt()
-        allowed = _SIGMAS * (1 + _LEAST_ROWS / counts.min()) * error + 0.03 * size
-        if counts.min() < _LEAST_ROWS or not bool(((means[0] - means[1]).abs() > allowed).any()):
-            return None
-        return [f"field {name}", *(f"rows of mean {mean:.3g}, deviation {spread:.3g}" for mean, spread in means)]
+def _separate(mine: list[float], theirs: list[float], least: float) -> bool:
+    """Whether nearly all of one side's numbers lie above the other's. That holds for any shape of distribution."""
+    gaps = [x - y for x in mine[_PILOTS:] for y in theirs[_PILOTS:]]
+    return any(sum(sign * gap <= least for gap in gaps) <= _MOST_INVERSIONS for sign in (1, -1))
+
+
+def _described(theirs: list[torch.Tensor], mine: list[torch.Tensor]) -> list[str]:
+    a, b = _finite(theirs[:2]), _finite(mine[:2])
+    cells = [f"mean {side[0].mean():.3g}, deviation {side[0].std(correction=0):.3g}" for side in (a, b)]
+    if len(set(map(len, a + b))) > 1:
+        return [f"{layout(side[0])}, {cell}" for side, cell in zip((theirs, mine), cells)]
+    return [
+        f"{cells[0]}, draws {_distance(*a):.3g} apart",
+        f"{cells[1]}, draws {_distance(*b):.3g} apart and {_distance(a[0], b[0]):.3g} from those",
+    ]
+
+
+def unlike_draws(theirs: list[torch.Tensor], mine: list[torch.Tensor]) -> list[str] | None:
+    """A description of each side's random preparations of the same examples, if they differ by more than chance."""
+    rounding, sides = rounding_of(theirs[0], mine[0]), (_finite(theirs), _finite(mine))
+    a, b = sides
+    if not all(map(len, a + b)):
+        return None
+    least = rounding * float(torch.cat([a[0], b[0]]).square().mean().sqrt())
+
+    def separate(measure: Callable[[torch.Tensor], Any], by: float = least) -> bool:
+        return _separate([float(measure(draw)) for draw in a], [float(measure(draw)) for draw in b], by)
+
+    def share(mark: torch.Tensor, draw: torch.Tensor) -> torch.Tensor:
+        return ((draw - mark).abs() <= least).double().mean()
+
+    # The commonest values are the ones that masking writes.
+    shares = (functools.partial(share, side[0].mode().values) for side in sides)
+    spread = functools.partial(torch.std, correction=0)
+    if separate(len, 0) or separate(torch.mean) or separate(spread) or any(separate(each, 0.01) for each in shares):
+        return _described(theirs, mine)
+    if len(set(map(len, a + b))) > 1:
+        return None
+    # Those measures ignore where a value lies, and so which example it is of. These do not.
+    centres = [torch.stack(side[:_PILOTS]).mean(0) for side in sides]
+    direction = (centres[0] - centres[1]) / (_distance(*centres) or 1)
+    measures = (lambda draw: (draw * direction).mean()), functools.partial(_distance, (centres[0] + centres[1]) / 2)
+    return _described(theirs, mine) if any(map(separate, measures)) else None
+
+
+def out_of_reach(theirs: list[torch.Tensor], mine: list[torch.Tensor]) -> list[str] | None:
+    """The same, for a few of theirs that all lie much further from my draws than those do from one another."""
+    a, b = _finite(theirs), _finite(mine)
+    if len(set(map(len, a + b))) > 1 or not len(a[0]):
+        return None
+    reach = 8 * max(_distance(b[0], draw) for draw in b) + rounding_of(theirs[0], mine[0]) * _distance(b[0], 0 * b[0])
+    return _described(theirs, mine) if all(_distance(b[0], draw) > reach for draw in a) else None

@@ -10,8 +10,10 @@ from ...trace.format import Record
 from ...trace.plan import Share
 from ..digest.fields import argument_leaves, with_leaves
 from ..digest.tensors import layout
-from .batches import Fields, TapedRows, equal, joined, pair_fields
-from .distributions import Likeness
+from ..observe.randomness import Streams
+from .batches import TapedRows, concatenated, equal, pair_fields
+from .likeness import Likeness
+from .preparation import Fields
 from .tape import Tape
 
 
@@ -50,8 +52,8 @@ def _other_shift(given: Fields, own: Fields) -> list[str] | None:
 class InlineSwapper:
     """Works on one micro-batch at a time."""
 
-    def __init__(self, tape: Tape) -> None:
-        self.tape, self._likeness = tape, Likeness()
+    def __init__(self, tape: Tape, likeness: Likeness) -> None:
+        self.tape, self._likeness = tape, likeness
         self.begin([])
 
     def begin(self, sources: list[Share]) -> None:
@@ -61,6 +63,9 @@ class InlineSwapper:
         self._counts = {"calls": 0, "targets": 0}
         self._given: Fields = {}
         self._own: Fields = {}
+        self._targets: dict[str, bool] = {}
+        """For each of the losses' targets: whether it may have been sampled from the model's output."""
+        self._returned: Streams | None = None
         self.noticed: Record = {"changed": False, "labels": False} if sources else {}
 
     def _shares(self, kind: str) -> list[TapedRows]:
@@ -73,8 +78,9 @@ class InlineSwapper:
             self.noticed["unmatched"] = "the runs call their models another number of times for one backward pass"
         return []
 
-    def _swapped(self, shares: list[TapedRows], own: Fields, label: str) -> Fields:
-        theirs = {name: rows for name in shares[0].fields if (rows := joined(shares, name)) is not None}
+    def _swapped(self, shares: list[TapedRows], own: Fields, label: str, needed: bool) -> Fields:
+        """Fields are known by `label` and name. If they are `needed`, the largest must have a counterpart."""
+        theirs = {name: rows for name in shares[0].fields if (rows := concatenated(shares, name)) is not None}
         pairs, new = pair_fields(theirs, own), {}
         largest = max(own, key=lambda name: own[name].numel())
         for name, mine in own.items():
@@ -85,14 +91,15 @@ class InlineSwapper:
                 new.update({} if equal(given.cpu(), mine) else {name: given})
                 if unlike := self._likeness.unlike(label + name, given, mine):
                     self.noticed["prepared"] = unlike
-            elif name == largest and not label:
+            elif name == largest and needed:
                 self.noticed["unmatched"] = f"a model is given {layout(mine)}, and the other run has nothing like it"
         self.noticed["changed"] |= bool(new)
         return new
 
     def arguments(self, args: Any, kwargs: dict[str, Any]) -> Any:
         shares, own = self._shares("calls") if self._taped else [], data_among(args, kwargs)
-        if not (shares and own and (new := self._swapped(shares, own, ""))):
+        label = f"call {self._counts['calls']} " if self._counts["calls"] > 1 else ""
+        if not (shares and own and (new := self._swapped(shares, own, label, needed=True))):
             return None
         positional = tuple(with_leaves(value, new, str(place)) for place, value in enumerate(args))
         return positional, {key: with_leaves(value, new, key) for key, value in kwargs.items()}
@@ -109,16 +116,20 @@ class InlineSwapper:
             if any(bool(((target >= classes) & (target != own.max())).any()) for target in taped):
                 return None  # The loss would refuse them.
         label = f"loss {self._counts['targets']} "
-        new = self._swapped(shares, {"target": own}, label)
+        new = self._swapped(shares, {"target": own}, label, needed=False)
+        self._targets[f"{label}target"] = bool(self._returned and self._returned.moved_until(Streams()))
         self.noticed["labels"] |= f"{label}target" in self._given
         return new.get("target")
 
     def called(self, outputs: list[torch.Tensor]) -> None:
         """A model that returns its loss has been given the labels."""
+        self._returned = Streams() if self._taped else None
         if self._taped and any(not tensor.dim() and tensor.requires_grad for tensor in outputs):
             self.noticed["labels"] = True
 
-    def finish(self) -> Record:
+    def finish(self, update: int, checks: bool) -> Record:
+        if self._taped and checks:
+            self._likeness.add(update, self._given, self._own, self._targets)
         if self._taped and (row := _other_shift(self._given, self._own)):
             self.noticed["prepared"] = row
         return {"swapped": self.noticed} if self._taped else {}

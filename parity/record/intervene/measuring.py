@@ -25,7 +25,7 @@ from ..recorder import Recorder
 from .dropout import DROPPED
 from .playback import Resharding
 from .tape import Held, gradients_of, values_of
-from .taping import BoundedTaping
+from .taping import Taping
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FETCHED_AHEAD = 2
@@ -172,7 +172,7 @@ class Measuring(Intervention):
         return super().stepped(entries)
 
 
-class MeasuredTaping(Measuring, BoundedTaping):
+class MeasuredTaping(Measuring, Taping):
     pass
 
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-import gc
+import os
 from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
 
 from ...trace.format import Record, hexed, unspan
-from ...trace.plan import RankPlan, plans_from_json
+from ...trace.plan import RankPlan, checks_folder, plans_from_json
+from ...trace.writer import RankWriter
 from .. import context
 from ..digest.shards import local
 from ..digest.sketches import fixed_weights
-from ..digest.tensors import is_transformed, of_text
+from ..digest.tensors import of_text
 from ..intervention import Intervention
 from ..observe.calls import Call
 from ..observe.entries import Entry
@@ -22,9 +23,12 @@ from ..observe.loaders import LoaderPass
 from ..observe.randomness import restore_streams
 from ..observe.registry import TensorRegistry
 from ..recorder import Recorder
-from .batches import Resharder, random_fields, substitute
+from .batches import BatchGiver
+from .copies import Snapshots, exact_copies
 from .distributions import could_be_redrawn, describe_values, independent, is_constant, same_distribution
 from .inline import InlineSwapper
+from .likeness import Likeness
+from .preparation import Preparation
 from .tape import Stored, Tape
 
 _PERIOD = 65_521
@@ -62,30 +66,16 @@ def _own(entry: Entry) -> torch.Tensor:
     return local(entry.tensor).data
 
 
+def _name(entry: Entry) -> str:
+    return entry.names[0] if entry.names else f"parameter {entry.number}"
+
+
 def _is_seed_dependent(entry: Entry, theirs: torch.Tensor) -> bool:
     mine = _own(entry).to("cpu", None if entry.working_copy is None else entry.working_copy.dtype)
     if torch.equal(theirs.to(mine.dtype), mine) or torch.equal(theirs, mine.to(theirs.dtype)):
         return True
     drawn = independent(theirs, mine) if entry.kind == "parameter" else could_be_redrawn(theirs, mine)
     return drawn and same_distribution(theirs, mine)
-
-
-def _copies(entries: list[Entry]) -> dict[Entry, list[torch.Tensor]]:
-    """The script's other tensors that hold these values, as a moving average or a target network does at first."""
-    by_shape: dict[Any, list[Entry]] = {}
-    for entry in entries:
-        by_shape.setdefault((_own(entry).shape, entry.tensor.dtype), []).append(entry)
-    found: dict[Entry, list[torch.Tensor]] = {}
-    for item in gc.get_objects() if entries else ():
-        if type(item) not in (torch.Tensor, torch.nn.Parameter) or item.is_meta or item.layout != torch.strided:
-            continue
-        for entry in () if item.is_nested or is_transformed(item) else by_shape.get((item.shape, item.dtype), ()):
-            # FSDP frees the memory of the tensors that it gathers, and keeps views that autograd refuses to look at.
-            computed = (item.requires_grad and item._is_view()) or item.grad_fn is not None
-            usable = item is not entry.tensor and not computed and item.untyped_storage().size()
-            if usable and torch.equal(item.cpu(), _own(entry).cpu()):
-                found.setdefault(entry, []).append(item)
-    return found
 
 
 class Playback(Intervention):
@@ -98,7 +88,12 @@ class Playback(Intervention):
         with open(recorder.config.tape.plan) as file:
             self.plans = plans_from_json(file.read())
         self.unlike: dict[Entry, list[Any]] = {}
-        self.swapper, self._swapping = InlineSwapper(self.tape), ""
+        self.perturbation = recorder.config.tape.perturbation
+        self._likeness, self._snapshots = Likeness(), Snapshots(recorder)
+        self.swapper, self._swapping = InlineSwapper(self.tape, self._likeness), ""
+        self._checks_folder = checks_folder(recorder.config.tape.plan)
+        self._checks: RankWriter | None = None
+        self._reported: set[tuple[str, bool]] = set()
         self.calls_this_turn = 0
         self.evaluation: Record | None = None
         """The random states for the batch that is about to be used, if the other run evaluated it."""
@@ -123,6 +118,42 @@ class Playback(Intervention):
     @property
     def micro(self) -> Record:
         return next(iter(self.updates[0]["micro"][len(self.recorder.window.micros) :]), {})
+
+    @functools.cached_property
+    def giver(self) -> BatchGiver:
+        return BatchGiver(self.plan, self._likeness, checks=not self.perturbation)
+
+    def report(self, what: str, row: list[str] | None = None, update: int | None = None) -> None:
+        """That something of this run's own differs, as in `row`, or could not be shown to be the same."""
+        if (what, bool(row)) not in self._reported:
+            self._reported.add((what, bool(row)))
+            if self._checks is None:
+                os.makedirs(self._checks_folder, 0o700, exist_ok=True)
+                self._checks = RankWriter(self._checks_folder, context.rank(), trains=True)
+            self._checks.write("check", {"what": what, "row": row, "update": update or self.recorder.updates + 1})
+
+    def noted(self, noticed: Record) -> Record:
+        if noticed.pop("unproven", False):
+            self.report("augmentation")
+        return noticed
+
+    def _compare_snapshots(self, name: str | None, update: int) -> None:
+        if self.perturbation or not (taped := self.tape.get(name, self.plan.sources[0])):
+            return
+        if taped["sharded"]:
+            self.report("copies")
+        for entry, cells in self._snapshots.other_copies(taped, self.plan.tensors):
+            # Many scripts keep their average on the first rank alone.
+            if cells or not context.rank():
+                self.report("copies", [_name(entry), *cells] if entry and cells else None, update)
+        for entry, cells in self._snapshots.other_buffers(taped, self.plan.tensors):
+            self.report("buffers", [_name(entry), *cells], update)
+
+    def ended(self, finished: bool) -> None:
+        if finished:
+            self._compare_snapshots(self._snapshots.at_exit(), self.recorder.updates)
+        if mismatch := self._likeness.mismatch():
+            self.report("examples", mismatch.row, mismatch.update)
 
     def change(self, entry: Entry, number: int, stage: str) -> Callable[[torch.Tensor], torch.Tensor] | None:
         """What is done to a taped tensor before it is given."""
@@ -155,7 +186,7 @@ class Playback(Intervention):
                     self.unlike[entry] = [entry.number, describe_values(theirs), describe_values(entry.tensor)]
                 if not torch.equal(theirs.to(_own(entry)), _own(entry)):
                     redrawn.append(entry)
-            copies = _copies([entry for entry in redrawn if not is_constant(entry.tensor)])
+            copies = exact_copies([entry for entry in redrawn if not is_constant(entry.tensor)])
             for entry, theirs in self._theirs(redrawn, stored, "initial"):
                 for tensor in (_own(entry), *copies.get(entry, ())):
                     tensor.data.copy_(theirs)
@@ -164,6 +195,7 @@ class Playback(Intervention):
                     number = self.plan.tensors[entry.number]
                     if (whole := stored.get(number, None, self.change(entry, number, "initial"))) is not None:
                         working.data.copy_(whole)
+        self._snapshots.note_starts(entries)
 
     def between_batches(self) -> None:
         self.calls_this_turn = 0
@@ -208,12 +240,13 @@ class Playback(Intervention):
                 local(entry.grad).data.copy_(theirs)
 
     def backward_done(self, calls: list[Call], entries: list[Entry]) -> Record:
-        return self._swapper().finish()
+        return self._swapper().finish(self.recorder.updates + 1, checks=not self.perturbation)
 
     def ends_window(self, micros: int) -> bool:
         return bool([micros] == self.plan.window_lengths[self.recorder.updates :][:1])
 
     def stepping(self, entries: list[Entry]) -> None:
+        self._compare_snapshots(self._snapshots.stepping(entries), self.recorder.updates + 1)
         # LBFGS comes here after each call of its closure, and the tape has only the last one's gradients.
         if self.ends_window(len(self.recorder.window.micros)):
             self.set_gradients(entries, "applied")
@@ -243,9 +276,9 @@ class Replaying(Playback):
         taped = self.tape.get(f"batch{key}") if key else None
         if taped is None:
             return value, indices, {"off_tape": True} if key else {}
-        random = random_fields(source, iterator, indices)
-        value, noticed = substitute(iterator, value, taped, random, not source.position)
-        return value, taped["indices"] if "replayed" in noticed else indices, noticed
+        preparation = Preparation.of(source, iterator, value, indices)
+        value, noticed = self.giver.substitute(preparation, value, taped, self.recorder.updates + 1)
+        return value, taped["indices"] if "replayed" in noticed else indices, self.noted(noticed)
 
     def called(self, call: Call, outputs: list[torch.Tensor], last: Any) -> None:
         taped = self.micro.get("calls", {}).get(self.calls_this_turn) if call.grad else None
@@ -281,11 +314,6 @@ def _perturbed(size: float, salt: int, whole: torch.Tensor) -> torch.Tensor:
 class Resharding(Playback):
     """On any layout: the other run's weights and examples, and the weights perturbed if so asked."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder)
-        self.perturbation = recorder.config.tape.perturbation if recorder.config.tape else None
-        self._resharder: Resharder | None = None
-
     def change(self, entry: Entry, number: int, stage: str) -> Callable[[torch.Tensor], torch.Tensor] | None:
         """Gradients are perturbed too, or the rounding in the optimizer's own state would repeat."""
         if not (self.perturbation and entry.kind == "parameter" and entry.tensor.is_floating_point()):
@@ -303,6 +331,6 @@ class Resharding(Playback):
         taped = [(self.tape.get(f"batch{key}", rank), start, stop, size) for rank, key, start, stop, size in shares]
         if any(batch is None for batch, *_ in taped):
             return value, indices, {"off_tape": True}
-        self._resharder = self._resharder or Resharder(self.plan.by_index, self.plan.copies)
-        random = random_fields(source, iterator, indices)
-        return self._resharder.reshard(iterator, value, taped, random, not source.position)
+        preparation = Preparation.of(source, iterator, value, indices)
+        value, given, noticed = self.giver.reshard(preparation, value, taped, self.recorder.updates + 1)
+        return value, given, self.noted(noticed)

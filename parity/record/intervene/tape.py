@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+import io
 import os
-from collections.abc import Iterator
 from typing import IO, Any, Callable, Optional
 
 import torch
@@ -17,6 +16,8 @@ from ..observe.entries import Entry
 
 Held = dict[Entry, tuple[torch.Tensor, Optional[Piece]]]
 """What this rank has of each tensor."""
+_USABLE = 0.97
+"""The rest is for the ledger and the replay plans."""
 
 
 def values_of(entries: list[Entry]) -> Held:
@@ -35,49 +36,71 @@ class Tape:
         own = name if name.startswith("tensors-") else f"rank{context.rank() if rank is None else rank}-{name}"
         return os.path.join(self.folder, own)
 
-    @contextlib.contextmanager
-    def _writing(self, name: str) -> Iterator[IO[bytes]]:
-        scratch = f"{self.path(name)}.{os.getpid()}"
-        with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            yield file
-        os.replace(scratch, self.path(name))
-
-    def put(self, name: str, value: Any) -> None:
-        with self._writing(name) as file:
-            torch.save(value, file)
-
     def get(self, name: str | None, rank: int | None = None) -> Any:
         if name is None or not os.path.exists(self.path(name, rank)):
             return None
         return torch.load(self.path(name, rank), map_location="cpu", weights_only=True)
 
-    def put_tensors(self, held: Held) -> str:
+
+def _private(path: str, flags: int) -> IO[bytes]:
+    return open(
+        os.open(path, os.O_WRONLY | os.O_CREAT | flags, 0o600), "wb", buffering=0 if flags & os.O_APPEND else -1
+    )
+
+
+class TapeWriter(Tape):
+    """Never lets the tape pass `budget` bytes, however many ranks write to it at once.
+
+    A write first books its room, by appending a byte for each unit to a ledger. That is atomic, and tells the total.
+    """
+
+    def __init__(self, folder: str, budget: int) -> None:
+        super().__init__(folder)
+        self.budget, self._unit = int(budget * _USABLE), max(256, budget >> 20)
+        self._ledger = os.path.join(folder, "ledger")
+
+    def size(self) -> int:
+        return os.path.getsize(self._ledger) * self._unit if os.path.exists(self._ledger) else 0
+
+    def _book(self, size: int, spare: int = 0) -> bool:
+        if self.size() + size + spare > self.budget:
+            return False
+        with _private(self._ledger, os.O_APPEND) as ledger:
+            ledger.write(bytes(-(-size // self._unit)))
+            return ledger.tell() * self._unit <= self.budget
+
+    def put(self, name: str, value: Any, spare: int = 0) -> bool:
+        """Whether it fitted, with `spare` bytes left over."""
+        packed = io.BytesIO()
+        torch.save(value, packed)
+        if fits := self._book(packed.tell(), spare):
+            with _private(self.path(name), os.O_TRUNC) as file:
+                file.write(packed.getbuffer())
+        return fits
+
+    def put_tensors(self, held: Held) -> str | None:
         """One after another, and named by content, so that what the ranks have in common is stored once."""
         tensors, pieces = [plain(tensor) for tensor, _ in held.values()], [piece for _, piece in held.values()]
         numbers = [entry.number for entry in held]
-        name = f"tensors-{hexed(combine(*numbers, *digests(tensors), of_text(pieces)))}"
-        if not os.path.exists(self.path(f"{name}-index")):
-            index = {}
-            with self._writing(name) as file:
-                for number, tensor, piece, memory in zip(numbers, tensors, pieces, memories(tensors)):
-                    index[number] = file.tell(), str(tensor.dtype)[6:], tuple(tensor.shape), piece and tuple(piece)
-                    file.write(memory)
-            self.put(f"{name}-index", index)
-        return name
-
-    def size(self) -> int:
-        total = 0
-        for entry in os.scandir(self.folder):
-            with contextlib.suppress(FileNotFoundError):  # Another rank has just renamed it.
-                total += entry.stat().st_size
-        return total
+        name, index = f"tensors-{hexed(combine(*numbers, *digests(tensors), of_text(pieces)))}", {}
+        try:
+            file = _private(self.path(name), os.O_EXCL)
+        except FileExistsError:  # It has been written, or another rank is at it, and will tell if it does not fit.
+            return name
+        with file:
+            if not self._book(sum(tensor.nbytes for tensor in tensors)):
+                return None
+            for number, tensor, piece, memory in zip(numbers, tensors, pieces, memories(tensors)):
+                index[number] = file.tell(), str(tensor.dtype)[6:], tuple(tensor.shape), piece and tuple(piece)
+                file.write(memory)
+        return name if self.put(f"{name}-index", index) else None
 
 
 class Stored:
     """The tensors that some ranks taped at one moment, read one at a time."""
 
     def __init__(self, tape: Tape, names: list[str | None]) -> None:
-        self._files = [(tape.path(name), tape.get(f"{name}-index")) for name in dict.fromkeys(names) if name]
+        self._files = [(tape.path(name), tape.get(f"{name}-index") or {}) for name in dict.fromkeys(names) if name]
 
     def _read(self, path: str, offset: int, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")

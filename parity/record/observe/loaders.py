@@ -137,8 +137,6 @@ class LoaderPass:
         """Indices that the sampler has given and the loader has yet to deliver."""
         self.waiting: deque[FetchedBatch] = deque(maxlen=_MAX_WAITING)
         self.advanced = self.cut = False
-        self.random: list[str] | None = None
-        """The fields that come out differently each time, once a tape has asked."""
 
     @property
     def key(self) -> str:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
+import itertools
 import json
 import multiprocessing
 import os
 import random
 import sys
+import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -20,6 +23,7 @@ from ..devices import PLACEMENT
 from ..digest.tensors import digests, of_text
 
 _DEPTH, _WIDTH, _MOST_BYTES, _MOST_DRAWS = 4, 32, 1 << 20, 128
+_MOST_OBJECTS = 20_000
 
 
 def torch_states() -> list[torch.Tensor]:
@@ -91,25 +95,83 @@ def restore_streams(states: dict[str, Any]) -> None:
         sys.modules["numpy.random"].set_state((kind, keys, *rest))
 
 
-def scramble_streams(seed: int) -> None:
-    """Put the streams in a state that depends only on `seed`."""
-    for stream in (torch.default_generator, *PLACEMENT.streams().values()):
-        stream.manual_seed(seed)
-    random.seed(seed)
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed(seed)
+def _kind(value: Any) -> str | None:
+    """None for anything but a generator. By its type, since isinstance would run the code of a lazy proxy."""
+    numpy = sys.modules.get("numpy.random")
+    if numpy and issubclass(type(value), (numpy.RandomState, numpy.Generator)):
+        return "legacy" if isinstance(value, numpy.RandomState) else "numpy"
+    return "torch" if issubclass(type(value), torch.Generator) else "python" if type(value) is random.Random else None
 
 
 def _state(value: Any) -> Any:
     """None for anything but a generator."""
-    numpy = sys.modules.get("numpy.random")
-    if isinstance(value, torch.Generator):
+    kind = _kind(value)
+    if kind == "torch":
         return value.get_state().tolist()
-    if type(value) is random.Random:
-        return value.getstate()
-    if numpy and isinstance(value, numpy.RandomState):
+    if kind == "legacy":
         return [getattr(part, "tolist", lambda part=part: part)() for part in value.get_state()]
-    return value.bit_generator.state if numpy and isinstance(value, numpy.Generator) else None
+    return value.getstate() if kind == "python" else value.bit_generator.state if kind else None
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    kind = _kind(generator)
+    if kind == "numpy":
+        generator.bit_generator.state = state
+    elif kind == "python":
+        generator.setstate(state)
+    else:
+        generator.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu") if kind == "torch" else tuple(state))
+
+
+def _seed(generator: Any, seed: int) -> None:
+    kind = _kind(generator)
+    if kind == "numpy":
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        (generator.manual_seed if kind == "torch" else generator.seed)(seed)
+
+
+def held_generators(*owners: Any) -> list[Any]:
+    """Those that these objects can reach, through their attributes, closures and the globals of their code."""
+    streams = (
+        torch.default_generator,
+        vars(random)["_inst"],
+        getattr(sys.modules.get("numpy.random.mtrand"), "_rand", 0),
+    )
+    queue, seen, found = list(owners), set(map(id, streams)), []
+    for value in itertools.islice(queue, _MOST_OBJECTS):
+        if id(value) in seen or issubclass(type(value), (type, type(sys), torch.Tensor, str, int, float)):
+            continue
+        seen.add(id(value))
+        if _kind(value):
+            found.append(value)
+        elif type(value) is types.FunctionType:
+            queue += [each for each in list(value.__globals__.values()) if _kind(each)]
+            queue += [*(value.__closure__ or ()), *map(value.__globals__.get, value.__code__.co_names)]
+        else:
+            queue += gc.get_referents(value)[:_WIDTH]
+            queue += [getattr(type(value), name, None) for name in ("__getitem__", "__call__")]
+    return found
+
+
+@contextlib.contextmanager
+def seeded(seed: int, held: list[Any]) -> Iterator[Callable[[], bool]]:
+    """For a while, all generators depend only on `seed`. Gives a function that tells whether any has moved since."""
+    streams, states = Streams(), list(map(_state, held))
+    try:
+        for stream in (torch.default_generator, *PLACEMENT.streams().values()):
+            stream.manual_seed(seed)
+        random.seed(seed)
+        if "numpy.random" in sys.modules:
+            sys.modules["numpy.random"].seed(seed)
+        for place, generator in enumerate(held):
+            _seed(generator, of_text((seed, place)) >> 32)  # Or two of one kind would draw the same numbers.
+        start, starts = Streams(), list(map(_state, held))
+        yield lambda: bool(start.moved_until(Streams())) or repr(starts) != repr(list(map(_state, held)))
+    finally:
+        restore_streams(streams.states)
+        for generator, state in zip(held, states):
+            _set_state(generator, state)
 
 
 def _private(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:

@@ -1,0 +1,21 @@
+"""What a run that follows a tape finds of its own values. It lies beside the tape and goes with it."""
+
+from pathlib import Path
+from typing import Literal
+
+from parity.trace.plan import checks_folder
+from parity.trace.reader import Part
+from parity.trace.schema import Opening
+
+
+class Check(Opening, tag="check"):
+    what: Literal["augmentation", "examples", "copies", "buffers"]
+    update: int
+    row: tuple[str, str, str] | None
+    """A subject, and a description of each side's. None if it could be shown neither to differ nor to be the same."""
+
+
+def read_checks(plan: str) -> list[Check]:
+    """Those of the first run that followed this plan, earliest first."""
+    files = sorted(Path(checks_folder(plan)).glob("rank-*.jsonl"))
+    return sorted((check for file in files for check in Part[Check](Check, file)), key=lambda check: check.update)
