@@ -8,6 +8,7 @@ from parity.compare.evidence import Evidence, Sides
 from parity.compare.outcome import PASSES, Excused, Neutralised, Outcome, Reach
 from parity.compare.runs import Run
 from parity.compare.sketches import LAST_BITS, Sketch, Tolerance
+from parity.trace.checks import Check
 from parity.trace.format import Summary
 from parity.trace.plan import RankPlan
 from parity.trace.schema import Saved
@@ -36,6 +37,8 @@ class ReplayPlan:
     """The last update at which both runs are in the same epoch, if their epochs have other lengths."""
     obstacle: str | None = None
     """Why the second run cannot follow the first."""
+    checks: list[Check] = field(default_factory=list)
+    """What the second run found of its own values, as it followed this plan."""
 
     def obstruct(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
@@ -52,6 +55,14 @@ class ReplayPlan:
             outcome.add(each, cause)
         for what in self.not_covered:
             outcome.leave(what, Reach.REPLAY)
+        if any(check.what == "copies" and not check.row for check in self.checks):
+            what = "moving averages and other copies of the weights that are sharded, or that only the first run keeps"
+            outcome.leave(what, Reach.REPLAY)
+
+    @property
+    def augments_alike(self) -> bool:
+        """Whether the same seeds gave the same values in every batch with a random field."""
+        return {check.what for check in self.checks} & {"same draws", "other draws"} == {"same draws"}
 
 
 @dataclass
@@ -165,6 +176,11 @@ class Context:
     def leave_replaced(self, what: str) -> None:
         """For what goes unchecked because the second run was given the first one's."""
         self.outcome.leave(what, Reach.REPLAY)
+
+    def failed_check(self, what: str) -> tuple[str, str, str] | None:
+        """Its row, if the second run found at this update that its own are not those on the tape."""
+        checks = self.plan.checks if self.plan else ()
+        return next((each.row for each in checks if (each.what, each.update) == (what, self.update) and each.row), None)
 
     def enter(self, update: int, stage: str) -> None:
         self._stage, self.tolerance = (update, stage), self.comparator.at(update, stage)

@@ -73,5 +73,5 @@ def equivalent(comparator: Comparator, plan: ReplayPlan | None = None, offset: i
     """Each update whole, as `comparator` scores it."""
     given = ("fresh start", "architecture", "trained tensors", "batch", "dropout", "averaging", "edits")
     scored = ("forward", "loss", "backward", "clipping", "learning rate", "settings", "step", "buffers", "length")
-    stages = _judged((*given, *scored), "whole", "plain")
+    stages = _judged((*given, *scored, "copies"), "whole", "plain")
     return Mode(GlobalBatch(plan=plan, offset=offset), comparator, stages, every_cause=True, explainers=())

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
-from parity.compare.evidence import Detector
+from parity.compare.evidence import Detector, Evidence
 from parity.compare.pairs import MicroPair, Pair
 from parity.compare.stages import (
     accumulation,
@@ -113,10 +113,25 @@ _GIVEN = ("trained tensors", "batch", "averaging", "edits")
 _STEP_CAUSES = ("trainable", "accumulation", "learning-rate", "optimizer")
 _AT_START = check(on=On.RUNS, when=When.START)
 _AT_EXIT = check(on=On.RUNS, when=When.EXIT, follows=(ANY_CAUSE,))
+_KEPT_ASIDE = check(on=On.RUNS, follows=(ANY_FINDING, "optimizer-state"))
+_OF_THE_WEIGHTS = (ANY_FINDING, "weight-average")
+"""For what comes of the weights alone. A tape puts those back, whatever else is allowed to differ."""
 
 
 def _like(checks: Checks, *detectors: Detector[Any]) -> Checks:
     return replace(checks, detectors=detectors)
+
+
+def _unless_allowed(stage: str, detector: Detector[Pair], *causes: str) -> Detector[Pair]:
+    """For one detector of a stage, where only that one is reached by these causes."""
+
+    def check(pair: Pair) -> Evidence | None:
+        if pair.context.spreading.isdisjoint(causes):
+            return detector(pair)
+        pair.context.unjudged[stage] = None
+        return None
+
+    return check
 
 
 _TABLE = (
@@ -133,7 +148,13 @@ _TABLE = (
         resharded=_like(_AT_START, weights.restored_on_another_layout),
         agrees=("weights",),
     ),
-    Stage("copies", "tensors", resumed=check(weights.restored_copies)),
+    Stage(
+        "copies",
+        "tensors",
+        replayed=_like(_KEPT_ASIDE, weights.replayed_copies, forward.unsaved_buffers),
+        whole=_like(_KEPT_ASIDE, weights.replayed_copies, forward.whole_unsaved_buffers),
+        resumed=check(weights.restored_copies),
+    ),
     Stage("trained tensors", "optimizer", check(weights.trainable)),
     Stage("window", "micro", check(accumulation.window), by_epoch=True),
     Stage(
@@ -265,20 +286,30 @@ _TABLE = (
         check(evaluation.evaluation, on=On.RUNS, when=When.BETWEEN),
         replayed=check(evaluation.replayed_evaluation, on=On.RUNS, when=When.BETWEEN),
     ),
-    Stage("saved files", "saved", check(saved.at_the_same_update, on=On.RUNS, when=When.BETWEEN, follows=(ANY_CAUSE,))),
+    Stage(
+        "saved files", "saved", check(saved.at_the_same_update, on=On.RUNS, when=When.BETWEEN, follows=_OF_THE_WEIGHTS)
+    ),
     Stage("length", "update", check(shape.length, on=On.RUNS, when=When.PARTED)),
     Stage("predictions", "evaluation", check(evaluation.inference, when=When.EXIT)),
     Stage(
         "final state",
         "end",
         check(
-            weights.at_exit, optimizer.state_at_exit, accumulation.unused_passes, when=When.EXIT, follows=(ANY_CAUSE,)
+            weights.at_exit,
+            _unless_allowed("final state", optimizer.state_at_exit, "optimizer", "optimizer-state"),
+            _unless_allowed("final state", accumulation.unused_passes, *evaluation.FORWARD_CAUSES, "loss"),
+            when=When.EXIT,
+            follows=_OF_THE_WEIGHTS,
         ),
     ),
     Stage(
         "the rest",
         "evaluation saved end",
-        _like(_AT_EXIT, evaluation.before_training, evaluation.on_other_threads, saved.left_behind),
+        # Which checkpoint is the best one depends on the evaluation.
+        replace(
+            _like(_AT_EXIT, evaluation.before_training, evaluation.on_other_threads, saved.left_behind),
+            follows=(*_OF_THE_WEIGHTS, *evaluation.FORWARD_CAUSES, "loss"),
+        ),
     ),
     Stage("metrics", "metrics", _like(_AT_EXIT, metrics.metrics)),
 )

@@ -9,10 +9,11 @@ from parity.trace.schema import Opening
 
 
 class Check(Opening, tag="check"):
-    what: Literal["augmentation", "examples", "copies", "buffers"]
+    what: Literal["same draws", "other draws", "examples", "copies", "buffers"]
+    """The first two tell what the same seeds made of a batch with random fields."""
     update: int
     row: tuple[str, str, str] | None
-    """A subject, and a description of each side's. None if it could be shown neither to differ nor to be the same."""
+    """If they differ: a subject, and a description of each side's. Copies with none could not be compared."""
 
 
 def read_checks(plan: str) -> list[Check]:

@@ -70,6 +70,7 @@ class Equivalence(Taped):
             plain.doubt(f"The runs cannot be paired: {plan.obstacle}.", instead=known)
             return self.obstructed(plain, plan)
         given = self._follow(name, alone, plan)
+        plan.checks = self.checks(name)
         pairs, low = [(self.first, given)], in_low_precision(self._measures(self.first.name), self._measures(name))
         while True:
             floor = NoiseFloor.measure(

@@ -45,6 +45,7 @@ class Replay(Taped):
         assert alone.side
         purpose = f" on {plain.sides[0]}'s weights, batches and random state"
         replayed = self.runner.record(name, alone.side, config, purpose=purpose)
+        plan.checks = self.checks(name)
         mode = modes.replayed(plan, rules.tolerance, neutralises=rules.replay.replay)
         outcome = compare(first.trace, replayed.trace, mode, allowances=allowed, by_themselves=plain)
         for remark in replayed.remarks:
@@ -59,7 +60,8 @@ class Replay(Taped):
         seen = next((each for each in findings if each.distance is not None and each.cause != "evaluation"), None)
         if seen is None or outcome.verdict != "diverged" or replayed.side is None:
             return
-        config = replace(config, max_steps=seen.update, layers_at=seen.update)
+        if not (seen.after_training or seen.cause == "saved-weights"):  # Those show only after their update's step.
+            config = replace(config, max_steps=seen.update, layers_at=seen.update)
         again = run_again(self.runner, outcome, f"{replayed.name}-again", replayed, config, " on the tape again")
         second = repeat(self.runner, replayed, again, seen, numbers_only=True)
         if second.unsteady:

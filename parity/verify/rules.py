@@ -22,7 +22,7 @@ class ReplayOptions:
     replay_updates: int | None = None
     """Replay at most this many updates. Default: 200."""
     replay_size: float | None = None
-    """Keep the tape under about this many GB. Default: 8."""
+    """Keep the tape under this many GB. Default: 8."""
     keep_tape: bool = False
     """Keep the tape, which holds real data and weights, in the run folder."""
     equivalent: bool = False

@@ -10,6 +10,7 @@ from parity.console import plural, short
 from parity.launch.sides import Side
 from parity.record.config import Perturbation, RecordConfig, TapeConfig
 from parity.report.result import About, Replayed
+from parity.trace.checks import Check, read_checks
 from parity.trace.plan import plans_to_json
 from parity.verify.answer import Answer
 from parity.verify.runner import Recorded, Runner
@@ -43,11 +44,18 @@ class Taped:
     def against(self, name: str, alone: Recorded) -> Answer:
         raise NotImplementedError
 
+    def _plan_file(self, name: str) -> Path:
+        return self.tape / f"{name}.json"
+
+    def checks(self, name: str) -> list[Check]:
+        """What the run of that name found of its own values, as it followed the tape."""
+        return read_checks(str(self._plan_file(name)))
+
     def playback(
         self, name: str, plan: ReplayPlan, perturbation: Perturbation | None = None, after: int = 0
     ) -> RecordConfig:
         """For a run that follows the tape."""
-        file = self.tape / f"{name}.json"
+        file = self._plan_file(name)
         file.touch(0o600)
         file.write_text(plans_to_json(plan.ranks))
         tape = TapeConfig(str(self.tape), plan=str(file), perturbation=perturbation, begin_after=after)

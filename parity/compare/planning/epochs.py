@@ -80,7 +80,11 @@ def stored_in_another_order(a: list[Epoch], b: list[Epoch]) -> bool:
     mine, theirs = (side[0].by_index() if side else {} for side in (a, b))
     known = set(theirs.values())
     moved = sum(digest in known and theirs.get(index) != digest for index, digest in mine.items())
-    return moved > sum(theirs.get(index) == digest for index, digest in mine.items())
+    stayed = sum(theirs.get(index) == digest for index, digest in mine.items())
+    # Where inputs have slipped against their labels, some examples turn up under another index too, but not most.
+    seen = min(1.0, len(theirs) / (b[0].size or 1)) if b else 0.0
+    expected = len(mine) * seen
+    return moved > stayed and moved + stayed >= 0.9 * expected - 4 * math.sqrt(expected * (1 - seen))
 
 
 def _repeats(epochs: list[Epoch], number: int) -> bool:
@@ -120,6 +124,14 @@ def _two_samples(a: list[Epoch], b: list[Epoch], number: int, by_content: bool) 
     return same_count and len(mine & theirs) >= expected - 5 * deviation - 1
 
 
+def are_random_streams(a: list[Epoch], b: list[Epoch]) -> bool:
+    """Whether no example comes again in either stream's second epoch, as when it is augmented."""
+    return all(
+        len(side) > 1 and not side[0].size and side[0].covered(True).isdisjoint(side[1].covered(True))
+        for side in (a, b)
+    )
+
+
 def order_fault(a: list[Epoch], b: list[Epoch], sides: Sides) -> Evidence | None:
     """The first way in which the epochs differ by more than a shuffle."""
 
@@ -142,7 +154,7 @@ def order_fault(a: list[Epoch], b: list[Epoch], sides: Sides) -> Evidence | None
         same, whole = mine.covered(True) == theirs.covered(True), mine.whole and theirs.whole
         if mine.size != theirs.size and mine.size and theirs.size and not (same and whole):
             return fault("set-size", number, ["examples in the data set", mine.size, theirs.size])
-        if not whole:
+        if not whole or (mine.batches == theirs.batches and are_random_streams(a, b)):
             continue
         covers = (
             same or mine.covered(by_content) == theirs.covered(by_content) or _two_samples(a, b, number, by_content)

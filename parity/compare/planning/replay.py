@@ -27,6 +27,9 @@ class _History:
         self.states: set[str] = set()
         self.repeats_at: int | None = None
         """The first update that starts from a random state that an earlier one used."""
+        self.same_inputs: set[bool] = set()
+        self.same_states: set[bool] = set()
+        """For each micro-batch on several ranks: whether all have the same inline batch, or random state."""
 
     def watch(self, run: Run) -> None:
         self.epochs.watch(run)
@@ -35,6 +38,11 @@ class _History:
                 if state in self.states:
                     self.repeats_at = self.repeats_at or rank.updates
                 self.states.add(state)
+        for micros in zip(*(rank.update.micro for rank in run.active), strict=False) if len(run.active) > 1 else ():
+            if micros[0].input_fields() and not micros[0].batches:
+                self.same_inputs.add(all(each.input_fields() == micros[0].input_fields() for each in micros))
+            if micros[0].rng:
+                self.same_states.add(all(each.rng == micros[0].rng for each in micros))
 
 
 def _keys(mine: list[Batch], theirs: list[Batch]) -> dict[str, str]:
@@ -54,6 +62,17 @@ def _is_a_copy(tensor: TensorSpec, side: Rank) -> bool:
 def _was_drawn(run: Run, tensor: TensorSpec) -> bool:
     """Of a sharded tensor, only the rank with the last row can tell."""
     return any(part.drawn for part in run.layout.parts[tensor.id].values())
+
+
+def _start_apart(run: Run) -> list[str]:
+    """The trained tensors of which several ranks hold the same part, with other starting values."""
+    trained = {rank.tensors[number].id for rank in run.ranks.values() for number in rank.trained}
+    return [
+        tensor.name
+        for tensor, parts in run.layout.parts.items()
+        if tensor in trained
+        and len({(part.shard, part.digest) for part in parts.values()}) > len({part.shard for part in parts.values()})
+    ]
 
 
 def _steps_on_copies(side: Rank) -> bool:
@@ -121,6 +140,7 @@ class ReplayPlanner:
             if len(copying := [side.who for side in pair.sides if _steps_on_copies(side)]) == 1:
                 self.plan.obstruct(f"only {copying[0]} steps on master weights, and not on its model's own")
                 return
+        self._ranks(context)
         self._epochs(context)
         if len(noisy := [(run, noise) for run in context.runs if (noise := noise_of(run))]) == 1:
             run, noise = noisy[0]
@@ -130,6 +150,21 @@ class ReplayPlanner:
             run, update = repeating[0]
             where = run.first.seeded_at() if run.first else []
             self._report(found("rng", "repeated-state", side=run.who, update=update, where=where))
+
+    def _ranks(self, context: Context) -> None:
+        """Each rank is about to be given the first run's values, which would hide how they stand to one another."""
+        apart = list(map(_start_apart, context.runs))
+        if bool(apart[0]) != bool(apart[1]) and not self.plan.obstacle:
+            names, row = apart[0] or apart[1], ["tensors whose start differs between ranks", *map(len, apart)]
+            side = context.sides[bool(apart[1])]
+            # First, since such ranks' gradients also look as if they were not averaged.
+            seen = found("gradient-sync", "start-apart", names=names, side=side, subject=names[0], rows=[row])
+            self.plan.findings.insert(0, seen)
+        a, b = self._histories
+        if a.same_inputs and b.same_inputs and all(a.same_inputs) != all(b.same_inputs):
+            self._report(found("data-order", "shared-examples", side=context.sides[all(b.same_inputs)]))
+        if a.same_states and b.same_states and all(a.same_states) != all(b.same_states):
+            self.plan.leave(f"that all ranks of {context.sides[all(b.same_states)]} draw the same random numbers")
 
     def _follow(self, pair: Pair) -> None:
         (a, b), plan = pair.sides, self.plan
@@ -229,6 +264,10 @@ class ReplayPlanner:
         plan, runs = self.plan, context.runs
         a, b = (history.epochs.finish(run.stopped) for history, run in zip(self._histories, runs, strict=True))
         plan.by_content = epochs.stored_in_another_order(a, b)
+        if epochs.are_random_streams(a, b):
+            plan.leave("which examples the streams hold: no value comes twice, so only distributions were compared")
+            for own in plan.ranks.values():
+                own.random_stream = True
         if seen := epochs.order_fault(a, b, context.sides) or epochs.other_odds(a, b, plan):
             self._report(seen)
         starts = [[epoch.update for epoch in side] + [run.updates + 1] for side, run in ((a, runs[0]), (b, runs[1]))]

@@ -3,6 +3,7 @@
 import math
 
 from parity.compare.comparators import LIMIT
+from parity.compare.context import Context
 from parity.compare.evidence import Evidence, Focus, Row, Who, explained_by, found
 from parity.compare.pairs import GlobalUpdate, MicroPair, Pair, worst
 from parity.compare.sketches import LAST_BITS, relative
@@ -127,6 +128,19 @@ def whole_outputs(whole: GlobalUpdate) -> Evidence | None:
         row = ["examples in a forward pass", *sizes]
         return found("forward", "batch-statistics", side=sides[split], **whole.measure(scores, row))
     return found("forward", "global-batch", **whole.measure(scores)) if differ else None
+
+
+def unsaved_buffers(context: Context) -> Evidence | None:
+    row = context.failed_check("buffers")
+    if row and context.spreading:
+        context.unjudged["buffers"] = None
+    return found("forward", "unsaved-buffers", subject=row[0], rows=[row]) if row and not context.spreading else None
+
+
+def whole_unsaved_buffers(context: Context) -> None:
+    """One may hold something of the last micro-batch, which another layout cuts otherwise."""
+    if row := context.failed_check("buffers"):
+        context.leave_replaced(f"{row[0]}, a buffer that is not saved, and that differs")
 
 
 def buffers(pair: Pair) -> Evidence | None:

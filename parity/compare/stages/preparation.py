@@ -23,6 +23,11 @@ def _swapped_unlike(swapped: Swapped | None) -> Evidence | None:
     return found("data-content", "distribution", subject=row[0], rows=[row]) if row else None
 
 
+def _mismatched(context: Context) -> Evidence | None:
+    row = context.failed_check("examples")
+    return found("data-content", "mismatched", subject=row[0].removeprefix("field "), rows=[row]) if row else None
+
+
 def _labels_not_swapped(record: Micro, side: Who) -> str | None:
     if not (record.swapped and record.swapped.changed) or record.swapped.labels:
         return None
@@ -39,6 +44,7 @@ def _take_note(records: list[Micro], context: Context) -> None:
             context.outcome.obstruct(f"the batches cannot be matched: {detail.unmatched}")
         if detail.augmented:
             context.neutralise("augmentation", "another draw of a random augmentation")
+        if detail.augmented and not (context.plan and context.plan.augments_alike):
             context.leave_replaced("small differences in the random augmentation, which is compared only statistically")
         if detail.replayed == "copied":
             context.leave_replaced(
@@ -72,7 +78,8 @@ def substitution(micro: MicroPair) -> None:
 
 def preparation(micro: MicroPair) -> Evidence | None:
     assert micro.context.plan
-    return first_unlike([] if micro.context.plan.by_content else micro.b.batches) or _swapped_unlike(micro.b.swapped)
+    prepared = first_unlike([] if micro.context.plan.by_content else micro.b.batches)
+    return prepared or _swapped_unlike(micro.b.swapped) or _mismatched(micro.context)
 
 
 def _open_to_judgement(whole: GlobalUpdate) -> bool:
@@ -112,4 +119,4 @@ def resharding(whole: GlobalUpdate) -> Evidence | None:
         replaced = batch.detail and (batch.detail.augmented or batch.detail.replayed == "copied")
         if (unlike := first_unlike([batch])) and (replaced or (whole.judged and whole.gradient_gap())):
             return unlike
-    return next(filter(None, (_swapped_unlike(record.swapped) for record in records)), None)
+    return next(filter(None, (_swapped_unlike(record.swapped) for record in records)), _mismatched(context))

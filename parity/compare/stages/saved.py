@@ -81,6 +81,23 @@ def _beyond_tolerance(differing: Matches, file: str, context: Context) -> Matche
     return [(x, y) for x, y in differing if not close(x, y)]
 
 
+def _beyond_allowances(differing: Matches, context: Context) -> Matches:
+    """The tape puts the weights and gradients back, so an allowed difference does not reach what comes of those alone.
+
+    It may reach anything else in a file, such as a best score.
+    """
+    shapes = {each.layout.partition("[")[2] for rank in context.runs[0].ranks.values() for each in rank.tensors}
+    other_slots = not context.spreading.isdisjoint(("optimizer", "optimizer-state"))
+    kept = [
+        (x, y)
+        for x, y in ([] if context.edited_apart else differing)
+        if x.layout.partition("[")[2] in shapes - {"]"} and not (other_slots and _kind(x))
+    ]
+    if len(kept) < len(differing):
+        context.unjudged["saved files"] = None
+    return kept
+
+
 def _compare(mine: _File, theirs: _File, context: Context) -> Evidence | None:
     a, b = mine.saved, theirs.saved
     mine.compared = theirs.compared = True
@@ -97,6 +114,7 @@ def _compare(mine: _File, theirs: _File, context: Context) -> Evidence | None:
     if a.unread or b.unread:
         context.leave(f"the sharded or wrapped tensors in {a.file}", topic="unread tensors")
     differing = _beyond_tolerance([(x, y) for x, y in matches if x.digest != y.digest], a.file, context)
+    differing = _beyond_allowances(differing, context) if context.spreading else differing
     if not differing:
         return None
     differing.sort(key=lambda both: -relative(both[0].sketch, both[1].sketch))

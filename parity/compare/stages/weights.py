@@ -180,6 +180,16 @@ def restored_copies(pair: Pair) -> Evidence | None:
     return seen.but(latent=True, displaces=_follows_from_a_copy) if lost else None
 
 
+def replayed_copies(context: Context) -> Evidence | None:
+    """Both runs had the same weights at every update, so whatever they derive from those must agree."""
+    if not (row := context.failed_check("copies")):
+        return None
+    if context.edited_apart and context.spreading:
+        context.unjudged["copies"] = None
+        return None
+    return found("weight-average", "copies", side=context.sides[1], subject=row[0], rows=[row])
+
+
 def trainable(pair: Pair) -> Evidence | None:
     a, b = pair.sides
     if pair.same_gradients:

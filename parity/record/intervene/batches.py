@@ -127,9 +127,10 @@ def _row(name: str, theirs: torch.Tensor, mine: torch.Tensor) -> list[str]:
     return [f"field {name}", *(f"{layout(tensor)}, {describe_values(tensor)}" for tensor in (theirs, mine))]
 
 
-def _noted(checked: Checked) -> Record:
-    """`unproven` is for the caller to take out, and the rest goes into the trace."""
-    return {"prepared": checked.row} if checked.row else {} if checked.proven else {"unproven": True}
+def _noted(checked: Checked, noticed: Record) -> Record:
+    """`proven` is for the caller to take out, and the rest goes into the trace."""
+    proven = checked.proven and noticed.get("proven", True)
+    return ({"prepared": checked.row} if checked.row else {}) | noticed | {"proven": proven}
 
 
 class BatchGiver:
@@ -166,7 +167,7 @@ class BatchGiver:
         ]
         if {*unequal} - preparation.random:
             preparation.reconsider(taped["indices"], fields_of(remade))
-        noticed = _noted(preparation.check(taped, fields_of(remade), pairs))
+        noticed = _noted(preparation.check(taped, fields_of(remade), pairs), {})
         if fixed := [name for name in unequal if name not in preparation.random]:
             noticed["prepared"] = _row(fixed[0], theirs[pairs[fixed[0]]], mine[fixed[0]])
         augmented = bool(preparation.random or taped["random"])
@@ -196,7 +197,7 @@ class BatchGiver:
             # Each taped batch is judged whole, by the rank that gets its first example.
             for batch in (batch for batch, start, *_ in taped if new and self._checks and not start):
                 again = fields_of(preparation.remake(batch["indices"], batch["seed"]))
-                noticed = _noted(preparation.check(batch, again, pairs, from_end)) | noticed
+                noticed = _noted(preparation.check(batch, again, pairs, from_end), noticed)
         return (value, None, noticed) if "unmatched" in noticed else (with_leaves(base, new), indices, noticed)
 
 

@@ -156,8 +156,9 @@ def unlike_draws(theirs: list[torch.Tensor], mine: list[torch.Tensor]) -> list[s
     # Those measures ignore where a value lies, and so which example it is of. These do not.
     centres = [torch.stack(side[:_PILOTS]).mean(0) for side in sides]
     direction = (centres[0] - centres[1]) / (_distance(*centres) or 1)
-    measures = (lambda draw: (draw * direction).mean()), functools.partial(_distance, (centres[0] + centres[1]) / 2)
-    return _described(theirs, mine) if any(map(separate, measures)) else None
+    elsewhere = separate(lambda draw: (draw * direction).mean())
+    wider = separate(functools.partial(_distance, (centres[0] + centres[1]) / 2))
+    return _described(theirs, mine) if elsewhere or wider else None
 
 
 def out_of_reach(theirs: list[torch.Tensor], mine: list[torch.Tensor]) -> list[str] | None:

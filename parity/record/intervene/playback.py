@@ -124,7 +124,7 @@ class Playback(Intervention):
         return BatchGiver(self.plan, self._likeness, checks=not self.perturbation)
 
     def report(self, what: str, row: list[str] | None = None, update: int | None = None) -> None:
-        """That something of this run's own differs, as in `row`, or could not be shown to be the same."""
+        """Tell the comparison, once for each kind, what was found of this run's own values: see trace/checks.py."""
         if (what, bool(row)) not in self._reported:
             self._reported.add((what, bool(row)))
             if self._checks is None:
@@ -133,8 +133,8 @@ class Playback(Intervention):
             self._checks.write("check", {"what": what, "row": row, "update": update or self.recorder.updates + 1})
 
     def noted(self, noticed: Record) -> Record:
-        if noticed.pop("unproven", False):
-            self.report("augmentation")
+        if (proven := noticed.pop("proven", None)) is not None and noticed.get("augmented"):
+            self.report("same draws" if proven else "other draws")
         return noticed
 
     def _compare_snapshots(self, name: str | None, update: int) -> None:
