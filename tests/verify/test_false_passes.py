@@ -160,7 +160,7 @@ def test_a_baseline_hides_no_more_than_a_trace(traces, case, change, rtol, expec
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("unseeded", "saved-weights"),
+        ("unseeded", "weight-average"),
         ("pretrained", "initial-weights"),
         ("pretrained frozen", "initial-weights"),
         ("rare-draws", "data-order"),
