@@ -153,6 +153,8 @@ def replayed_evaluation(context: Context) -> Evidence | None:
     if seen.pattern == "outputs" and not seen.facts["same_batches"] and (seen.distance or 0) < LAST_BITS:
         context.leave_replaced("the last bits of the evaluation's outputs, since the runs batch it differently")
         return None
+    if seen.pattern == "outputs":  # One fault, where a copy is what is evaluated, and a rerun finds this one's line.
+        seen = seen.but(displaces=lambda known: (known.cause, known.pattern) == ("weight-average", "copies"))
     explained = (context.edited_apart and context.causes) or context.causes.intersection(FORWARD_CAUSES)
     if explained and context.spreading:
         context.unjudged["evaluation"] = None
