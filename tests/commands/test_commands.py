@@ -170,7 +170,7 @@ def test_a_trace_holds_no_example_weight_or_secret(monkeypatch):
         "--token=hunter2",
         expect=3,
     )
-    assert "RuntimeError: no more, hunter2" in done.json["reason"]
+    assert "RuntimeError: no more, ***" in done.json["reason"]
     stored = b"".join(path.read_bytes() for path in Path("trace").rglob("*") if path.is_file())
     assert b'"update":3' in stored
     assert b"hunter2" not in stored

@@ -157,6 +157,14 @@ def test_a_commit_has_its_own_files_attributes_and_head(isolation):
     assert (printed.decode(), repository_state()) == (f"two\none\n{old}\n", before)
 
 
+def test_a_folder_that_is_added_to_the_import_path_holds_the_commits_modules(isolation):
+    Path("src/settings.py").write_text("print('old')")
+    Path("show.py").write_text(f"import sys; sys.path.insert(0, {os.path.abspath('src')!r}); import settings")
+    old = commit("with settings")
+    Path("src/settings.py").write_text("print('new')")
+    assert printed_at(old, "python show.py") == b"old\n"
+
+
 @pytest.mark.parametrize("since", ["moved", "shallow"])
 def test_a_commit_has_its_own_submodules(isolation, since):
     git("init", library := os.path.abspath("../library"))

@@ -340,8 +340,17 @@ class Redirection:
             return None
         return importlib.util.spec_from_file_location(name, origin)
 
+    def _path_hook(self, entry: str) -> Any:
+        """For a folder that is put on sys.path later, by its real name."""
+        if (found := self.path(entry)) != entry:
+            for hook in (hook for hook in sys.path_hooks if hook != self._path_hook):
+                with contextlib.suppress(ImportError):
+                    return hook(found)
+        raise ImportError(entry)
+
     def install(self) -> None:
         sys.path[:] = [self.path(entry) for entry in sys.path]
+        sys.path_hooks.insert(0, self._path_hook)
         sys.meta_path.insert(0, self)
         _replace(io, "open", self._open, builtins)
         _replace(os, "open", self._os_open)
