@@ -162,4 +162,5 @@ def summary_rows(result: Result) -> list[list[str]]:
         rows.append(
             [name, *(f"{v:.6g}" if isinstance(v, float) and values[0] == values[1] else shown(v) for v in values)]
         )
-    return [*rows, ["final weights", *(shown(side["weights"]) for side in sides)]]
+    label = "final weights, each run by itself" if result.about.replayed else "final weights"
+    return [*rows, [label, *(shown(side["weights"]) for side in sides)]]

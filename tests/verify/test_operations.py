@@ -123,6 +123,14 @@ def test_an_allowance_hides_nothing_else(tmp_path, change, allow, causes):
     assert causes or {each.cause for each in result.about.allowed} == {each.split(":")[0] for each in allow.split()}
 
 
+def test_the_final_digests_under_an_allowance_are_the_real_runs(traces, tmp_path):
+    result = diff(tmp_path, "", "decays", allow=("optimizer",))
+    real = compare(traces("reported.py"), traces("reported.py", "decays"))
+    shown, had = ([side["weights"] for side in each.sides.values()] for each in (result, real))
+    assert (result.verdict, shown, len(set(shown))) == ("identical", had, 2)
+    assert "final weights, each run by itself" in render(result)
+
+
 @pytest.mark.parametrize(("subject", "passes"), [("mix", True), ("head", False)])
 def test_an_allowance_for_one_module(tmp_path, subject, passes):
     result = diff(tmp_path, "loads", "initialises", allow=(f"initial-weights:{subject}", "rng"))
