@@ -125,7 +125,7 @@ class Runner:
     def let_read(self, side, earlier):
         """Every start may read any file here."""
 
-    def record(self, name, side, config=None, against=None, purpose="", undone=False):
+    def record(self, name, side, config=None, against=None, purpose="", throwaway=False):
         from parity.verify.runner import Recorded
 
         self.runs += 1

@@ -29,9 +29,9 @@ def _compare(runner: Runner, sides: dict[str, Side], commands: list[Command]) ->
     (name, first), *others = sides.items()
     runner.commands += [side.words for side in sides.values()]
     results = []
-    with reference(runner, name, first, undone=True) as recorded:
+    with reference(runner, name, first, throwaway=True) as recorded:
         for (name, side), command in zip(others, commands[1:], strict=True):
-            result = suggest(recorded.against(name, side, command == commands[0], undone=True).result())
+            result = suggest(recorded.against(name, side, command == commands[0], throwaway=True).result())
             if result.crashed:
                 raise RunFailed(result.reason)
             (folder := runner.out / f"{name}-report").mkdir()

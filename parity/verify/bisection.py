@@ -83,7 +83,7 @@ class Search:
     def _judge(self, point: str, stack: ExitStack) -> Answer:
         for name, side in self.history.sides(point, self.runner, stack).items():
             first = self.references[name]
-            answer = first.against(f"{name}-{point[:20]}", side, control=False, halt=not self.crash, undone=True)
+            answer = first.against(f"{name}-{point[:20]}", side, control=False, halt=not self.crash, throwaway=True)
             self._latest = first.first, first.latest
             if _crash(answer) or not (self.crash or answer.outcome.passed):
                 break
@@ -111,7 +111,7 @@ class Search:
         good, bad = 0, len(points) - 1
         with ExitStack() as stack:
             for name, side in self.history.sides(points[good], self.runner, stack).items():
-                first = reference(self.runner, f"{name}-{points[good][:20]}", side, undone=True)
+                first = reference(self.runner, f"{name}-{points[good][:20]}", side, throwaway=True)
                 self.references[name] = stack.enter_context(first)
             answer = self.tested[points[bad]] = self._judge(points[bad], stack)
             # A script that does not repeat itself would blame whichever point came first.

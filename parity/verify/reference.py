@@ -43,24 +43,24 @@ class Reference:
         same_script: bool = False,
         control: bool = True,
         halt: bool = True,
-        undone: bool = False,
+        throwaway: bool = False,
     ) -> Answer:
         if self.tape:
-            self.latest = self.tape.watch(name, side, undone)
+            self.latest = self.tape.watch(name, side, throwaway)
             return self.tape.against(name, self.latest)
-        self.latest = self.runner.record(name, side, against=self.first if halt else None, undone=undone)
+        self.latest = self.runner.record(name, side, against=self.first if halt else None, throwaway=throwaway)
         return judge(self.runner, self.first, self.latest, same_script, control)
 
 
 @contextmanager
-def reference(runner: Runner, name: str, side: Side, undone: bool = False, after: int = 0) -> Iterator[Reference]:
+def reference(runner: Runner, name: str, side: Side, throwaway: bool = False, after: int = 0) -> Iterator[Reference]:
     options, folder = runner.rules.replay, runner.out / f"tape-{name}"
     if not options.taped:
-        yield Reference(runner, runner.record(name, side, undone=undone), None)
+        yield Reference(runner, runner.record(name, side, throwaway=throwaway), None)
         return
     folder.mkdir(0o700)
     try:
-        tape = (Equivalence if options.equivalent else Replay)(runner, name, side, folder, undone, after)
+        tape = (Equivalence if options.equivalent else Replay)(runner, name, side, folder, throwaway, after)
         yield Reference(runner, tape.first, tape)
     finally:
         if not options.keep_tape:

@@ -55,10 +55,10 @@ class Runner:
         config: RecordConfig | None = None,
         against: Recorded | None = None,
         purpose: str = "",
-        undone: bool = False,
+        throwaway: bool = False,
     ) -> Recorded:
         config = config or (self.config if side.users else self.rules.config)
-        return self.record_together({name: side}, config, against, purpose=purpose, undone=undone)[0]
+        return self.record_together({name: side}, config, against, purpose=purpose, throwaway=throwaway)[0]
 
     def record_together(
         self,
@@ -67,11 +67,11 @@ class Runner:
         against: Recorded | None = None,
         halt: bool = True,
         purpose: str = "",
-        undone: bool = False,
+        throwaway: bool = False,
     ) -> list[Recorded]:
         """Run the sides at the same time. With `halt`, end them once they diverge from each other or from `against`.
 
-        A start that is `undone`, as a rerun always is, stands for no run of the user's. No later one finds its files.
+        A `throwaway` start, as a rerun always is, stands for no run of the user's. No later one finds its files.
         """
         rules = self.rules
         folders = [*([against.trace.path] if against else []), *(self.out / name for name in sides)]
@@ -92,40 +92,40 @@ class Runner:
 
             with ExitStack() as stack:
                 for name, side in sides.items():
-                    recordings.append(self._start(name, side, undone, config))
+                    recordings.append(self._start(name, side, throwaway, config))
                     stack.callback(recordings[-1].close)
                 supervise([recording.job for recording in recordings], rules.timeout, tick)
-        return [self._finish(name, each, undone, config) for name, each in zip(sides, recordings, strict=True)]
+        return [self._finish(name, each, throwaway, config) for name, each in zip(sides, recordings, strict=True)]
 
     def _policy(
-        self, name: str, side: Side, shared: tuple[Path, ...], undone: bool, config: RecordConfig
+        self, name: str, side: Side, shared: tuple[Path, ...], throwaway: bool, config: RecordConfig
     ) -> FilePolicy:
         """Only the user's own whole run writes to the user's files."""
         footprints = tuple(footprint for _, footprint in self._firsts)
         before = len(footprints)
-        if undone or config.rerun:  # It finds the files as its side's first start did.
+        if throwaway or config.rerun:  # It finds the files as its side's first start did.
             before = next((place for place, (first, _) in enumerate(self._firsts) if first is side), 0)
         other_commit = bool(side.checkout and side.checkout.commit)
-        isolated = undone or config.rerun or other_commit or config.max_steps is not None
+        isolated = throwaway or config.rerun or other_commit or config.max_steps is not None
         saved = self.out / "work" / f"{name}-files" if isolated and not config.rerun else None
         return FilePolicy(self.commands, shared, isolated, footprints[:before], footprints[before:], saved)
 
-    def _start(self, name: str, side: Side, undone: bool, config: RecordConfig) -> Recording:
+    def _start(self, name: str, side: Side, throwaway: bool, config: RecordConfig) -> Recording:
         log = self.out / "logs" / (f"{name}.log" if self.peers.leads else f"{name}-node{self.peers.rank}.log")
         policy, (work, files) = None, self._fed.get(id(side)) or (self.out / "work" / name, ())
         if side.users:
             self.commands.append(side.words)
-            policy = self._policy(name, side, self.rules.starts.shared + files, undone, config)
+            policy = self._policy(name, side, self.rules.starts.shared + files, throwaway, config)
         self.runs += 1
         places = Places.beside(work, log)
         return Recording(side, self.out / name, places, config, policy, self.peers.leads)
 
-    def _finish(self, name: str, recording: Recording, undone: bool, config: RecordConfig) -> Recorded:
+    def _finish(self, name: str, recording: Recording, throwaway: bool, config: RecordConfig) -> Recorded:
         failures: Sequence[str] = self.peers.gather(f"the end of {name}", recording.failure() or "")
         if self.peers.leads:
             trace = recording.finish(next(filter(None, failures), None))
         self.peers.gather(f"the trace of {name}", "")
-        if recording.files and not (undone or config.rerun):
+        if recording.files and not (throwaway or config.rerun):
             self._firsts.append((recording.side, recording.footprint))
         remarks, view = [], recording.files and recording.files.view
         if view and view.shortfall:

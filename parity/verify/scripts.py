@@ -14,10 +14,10 @@ from parity.verify.rules import Rules
 from parity.verify.runner import Runner
 
 
-def _diff(first: Side, second: Side, runner: Runner, same_script: bool, undone: bool = False) -> Result:
+def _diff(first: Side, second: Side, runner: Runner, same_script: bool, throwaway: bool = False) -> Result:
     """One after the other: users' scripts may want the same port, files or GPU."""
     runner.commands.append(second.words)
-    with reference(runner, "a", first, undone) as recorded:
+    with reference(runner, "a", first, throwaway) as recorded:
         return suggest(recorded.against("b", second, same_script).result())
 
 
@@ -49,4 +49,4 @@ def diff_commands(
     commit, second = repository.commit(rev), Repository(b).working_tree(b)
     runner = Runner(new_run_folder(out, "diff"), rules)
     with repository.at(commit, rev[:40], a, runner.out) as first:
-        return _diff(first, second, runner, a == b, undone=True), runner.out
+        return _diff(first, second, runner, a == b, throwaway=True), runner.out

@@ -19,14 +19,14 @@ DEFAULT_UPDATES, DEFAULT_GIGABYTES = 200, 8.0
 
 
 class Taped:
-    def __init__(self, runner: Runner, name: str, side: Side, tape: Path, undone: bool, after: int = 0) -> None:
+    def __init__(self, runner: Runner, name: str, side: Side, tape: Path, throwaway: bool, after: int = 0) -> None:
         """The first run makes `after` updates untouched, which the tape and its trace leave out."""
         options, self.runner, self.tape = runner.rules.replay, runner, tape
         self.after, steps = after, runner.rules.max_steps and runner.rules.max_steps - after
         self.limit = min(filter(None, (options.replay_updates, steps)), default=DEFAULT_UPDATES)
         size = int((options.replay_size or DEFAULT_GIGABYTES) * 1e9)
         config = replace(self.config(name), max_steps=self.limit, tape=TapeConfig(str(tape), size, begin_after=after))
-        self.first = runner.record(name, side, config, purpose=", onto the tape", undone=undone)
+        self.first = runner.record(name, side, config, purpose=", onto the tape", throwaway=throwaway)
         run = Run(self.first.trace).read_to_the_end()
         self.stopped = run.stopped
         # One update more than a finished first run made, to see whether the second would go on.
@@ -36,10 +36,10 @@ class Taped:
         """What every run starts from."""
         return replace(self.runner.config, for_replay=True)
 
-    def watch(self, name: str, side: Side, undone: bool) -> Recorded:
+    def watch(self, name: str, side: Side, throwaway: bool) -> Recorded:
         """What the second run would have used, had it been left alone."""
         config = replace(self.config(f"{name}-alone"), max_steps=self.steps)
-        return self.runner.record(f"{name}-alone", side, config, purpose=" on its own", undone=undone)
+        return self.runner.record(f"{name}-alone", side, config, purpose=" on its own", throwaway=throwaway)
 
     def against(self, name: str, alone: Recorded) -> Answer:
         raise NotImplementedError

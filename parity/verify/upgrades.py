@@ -15,7 +15,7 @@ def upgrade(runner: Runner, target: Target, old: Environment, new: Environment) 
     results, recorded = {}, {}
     for name in olds:
         prefix = "" if target.command else f"{name}-"
-        with reference(runner, f"{prefix}old", olds[name], undone=True) as first:
+        with reference(runner, f"{prefix}old", olds[name], throwaway=True) as first:
             answer = first.against(f"{prefix}new", news[name], same_script=True)
             results[f"{name}: old against new"] = answer.result(_KEYS)
             recorded[name] = {"old": first.first, "new": first.latest}
