@@ -18,7 +18,12 @@ from parity.errors import UsageError
 CLAIM = ".parity"
 
 
+CACHES = ("downloads", "environments", "libraries", "prepared", "recorder", "written")
+"""Parity's own folders in its cache. Anything else there may be the user's."""
+
+
 def cache_folder(kind: str) -> Path:
+    assert kind in CACHES
     root = os.environ.get("PARITY_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "parity")
     folder = Path(root, kind).absolute()
     try:

@@ -18,7 +18,7 @@ def _lay_out(folder: Path, files: dict[str, bytes]) -> None:
     """One command at a time: a folder that another has just made or removed would look like damage."""
     from filelock import FileLock
 
-    with FileLock(cache_folder("") / "staging.lock"):
+    with FileLock(cache_folder("recorder").with_name("staging.lock")):
         _mend(folder, files)
 
 

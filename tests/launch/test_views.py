@@ -135,6 +135,60 @@ def test_a_librarys_cache_is_kept_even_in_a_folder_that_a_rerun_would_not_find(r
     assert Path("caches/triton/kernel").exists()
 
 
+@pytest.mark.parametrize("throwaway", [False, True])
+def test_what_a_script_keeps_in_a_librarys_cache_feeds_no_start_unseen(runner, isolation, monkeypatch, throwaway):
+    monkeypatch.setenv("HF_DATASETS_CACHE", os.path.abspath("../data"))
+    side = python("kept = Path('../data/features'); kept.read_text() if kept.exists() else kept.write_text('1')")
+    config = replace(runner.config, max_steps=1)
+    first, second = (runner.record(name, side, config, throwaway=throwaway).trace.manifest for name in "ab")
+    assert (first.leftovers, [Path(each).name for each in second.leftovers]) == ([], ["features"])
+
+
+def test_a_project_inside_paritys_cache_is_isolated_too(runner, isolation, monkeypatch, tmp_path):
+    monkeypatch.setenv("PARITY_CACHE", str(tmp_path))
+    before = files()
+    start(runner, python("Path('notes.txt').write_text('new'); os.remove('../data/rows.csv')"), rerun=True)
+    assert files() == before
+
+
+def test_a_write_that_gets_past_open_changes_no_file(runner, isolation):
+    before = files()
+    code = f"""
+        import contextlib, io
+        io.FileIO("notes.txt", "w").write(b"new")
+        with contextlib.suppress(PermissionError):
+            io.FileIO({os.path.abspath("../data/rows.csv")!r}, "w").write(b"new")
+        print(Path("notes.txt").read_text())
+    """
+    assert (start(runner, python(code), rerun=True), files()) == ("new\n", before)
+
+
+def test_an_old_pathlib_that_was_imported_first_is_redirected(runner, isolation):
+    """A setuptools editable install imports it from a .pth file."""
+    olds = (shutil.which(f"python3.{minor}") for minor in (10, 9))
+    old = next(
+        (each for each in olds if each and not subprocess.run([each, "-V"], capture_output=True).returncode), None
+    )
+    if not old:
+        pytest.skip("needs Python 3.9 or 3.10")
+    subprocess.run([old, "-m", "venv", "--without-pip", "../venv"], check=True)
+    (next(Path("../venv/lib").glob("*/site-packages")) / "first.pth").write_text("import pathlib")
+    before, here = files(), Path.cwd()
+    code = f"import pathlib; pathlib.Path('{here}/notes.txt').unlink(); pathlib.Path('{here}/new').write_text('')"
+    start(runner, command_side(split_command([str(here.with_name("venv") / "bin/python"), "-c", code])), rerun=True)
+    assert files() == before
+
+
+@pytest.mark.slow
+def test_an_exported_program_changes_no_file(runner, isolation):
+    before, file = files(), os.path.abspath("notes.txt")
+    program = "torch.export.export(torch.nn.Linear(1, 1), (torch.ones(1),))"
+    start(
+        runner, python(f"import torch; torch.export.save({program}, {file!r}); torch.export.load({file!r})"), rerun=True
+    )
+    assert files() == before
+
+
 def test_an_installed_package_is_compiled_once(runner, isolation, monkeypatch):
     (site := runner.out.with_name("site-packages")).mkdir()
     (site / "library.py").touch()

@@ -38,9 +38,8 @@ def test_the_random_stream_is_that_of_the_models_gpu(two_gpus):
     assert context.describe()["setup"]["gpu"] == "card 1"
     before = randomness.Streams().states
     assert torch.equal(before["cuda"], two_gpus[1].get_state())
-    randomness.scramble_streams(9)
-    assert [generator.initial_seed() for generator in two_gpus] == [1, 9]
-    randomness.restore_streams(before)
+    with randomness.seeded(9, []):
+        assert [generator.initial_seed() for generator in two_gpus] == [1, 9]
     assert two_gpus[1].initial_seed() == 2
 
 

@@ -25,7 +25,7 @@ from parity.launch.process import Command
 from parity.record.config import FilesConfig
 from parity.record.files.journal import DOWNLOAD, FETCHED, LOG, OWN, TENSORS
 from parity.record.files.shadow import within
-from parity.storage import CLAIM, atomically, cache_folder, text_digest
+from parity.storage import CACHES, CLAIM, atomically, cache_folder, text_digest
 
 NATIVE, STRAY = "native", "stray"
 """Written by the start, though not by Python; and changed meanwhile, by the start or by anyone else."""
@@ -180,7 +180,7 @@ class FileWatch:
         """`words` are the command as it is remembered, `own` its {out}, and `ours` the folders that are Parity's."""
         self.words, self.scratch, self.policy, self.checkout = words, scratch, policy, checkout
         self.own, self.cwd = os.path.realpath(own), os.path.realpath(command.cwd or Path.cwd())
-        self.ignored = [os.path.realpath(folder) for folder in (*ours, scratch, cache_folder(""))]
+        self.ignored = [os.path.realpath(folder) for folder in (*ours, scratch, *map(cache_folder, CACHES))]
         self.shared = list(map(os.path.realpath, policy.shared))
         self.caches = library_caches(os.environ | command.env)
         self.earlier = _recall([words, *policy.commands])
@@ -334,7 +334,7 @@ class FileWatch:
         elif self.policy.saved:
             self._keep(found, changes, self.policy.saved)
         for path, kind in found.written.items():
-            file = found.changes.get(path, path if not view or within(path, self.own) else None)
+            file = found.changes.get(path, path if not view or within(path, self.own, *self.caches) else None)
             if kind not in (DOWNLOAD, LOG) and file and os.path.isfile(file) and (now := stamp(file)):
                 found.left[path] = kind, now
         given = view.scope.given if view else {}
@@ -343,8 +343,8 @@ class FileWatch:
             if kind in (STRAY, NATIVE) and path not in changes and not within(path, *gone, *self.shared):
                 visible = within(path, self.cwd) and "/." not in path.removeprefix(self.cwd)
                 found.unwatched.update([path] if visible and stamp(given.get(path) or path) == then else [])
-        if not view:
-            _remember(self.words, found.left)
+        # A library's cache is real even in a view, and so is whatever the script itself keeps there.
+        _remember(self.words, {p: left for p, left in found.left.items() if not view or within(p, *self.caches)})
         return found
 
     def discard(self) -> None:

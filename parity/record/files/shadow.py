@@ -188,6 +188,10 @@ def _replace(owner: Any, name: str, replacement: Callable[..., Any], *aliases: A
     new.__module__ = owner.__name__  # Where pickle will look for it.
     for place in (owner, *aliases):
         setattr(place, name, new)
+    # Before Python 3.11, pathlib keeps the functions that it found, and an editable install imports it before we run.
+    accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", object)
+    for key in [key for key, value in vars(accessor).items() if value is original]:
+        setattr(accessor, key, new)
     for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         if original in able:
             able.add(new)
@@ -348,7 +352,14 @@ class Redirection:
                     return hook(found)
         raise ImportError(entry)
 
+    def _refuse_the_rest(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """An open that came by none of the replaced functions, as io.FileIO's does, must not reach a real file."""
+        writes = event == "open" and arguments[2] & WRITING and "__pycache__" not in str(arguments[0])
+        if writes and self.path(path := arguments[0], "change") != path:
+            raise PermissionError(errno.EACCES, "Parity cannot isolate this write without overlay mounts", path)
+
     def install(self) -> None:
+        sys.addaudithook(self._refuse_the_rest)
         sys.path[:] = [self.path(entry) for entry in sys.path]
         sys.path_hooks.insert(0, self._path_hook)
         sys.meta_path.insert(0, self)
@@ -373,7 +384,12 @@ class Redirection:
                 self._wrap(owner, "load", (0, "f", "read"))
             torch.serialization.save, torch.serialization.load = torch.save, torch.load
 
+        def in_export(export: Any) -> None:
+            self._wrap(export, "save", (1, "f", "empty"))
+            self._wrap(export, "load", (0, "f", "read"))
+
         when_imported("torch", in_torch)
+        when_imported("torch.export", in_export)
         when_imported("sqlite3", lambda module: _replace(module, "connect", self._connect, module.dbapi2))
         for module in ("safetensors.torch", "safetensors.numpy"):
             when_imported(module, lambda module: self._wrap(module, "save_file", (1, "filename", "empty")))
