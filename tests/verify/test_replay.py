@@ -7,7 +7,7 @@ from pathlib import Path
 import forked
 import pytest
 import torch
-from conftest import SCRIPTS, script
+from conftest import SCRIPTS, script, slow
 
 from parity.compare.evidence import Who
 from parity.compare.planning.epochs import Epoch, order_fault
@@ -141,8 +141,8 @@ def test_another_distribution_is_not():
         ("default-sampler", set()),
         ("default-sampler no-clipping no-weight-decay scheduler-per-epoch", {"clipping", "optimizer", "learning-rate"}),
         ("default-sampler truncated-inputs", {"data-content"}),
-        ("stale-epoch", {"data-order"}),
-        ("default-sampler eval-mode", {"train-mode"}),
+        slow("stale-epoch", {"data-order"}),
+        slow("default-sampler eval-mode", {"train-mode"}),
         ("default-sampler no-accumulation adam-eps", {"accumulation", "optimizer"}),
         ("default-sampler loss-divided-twice other-validation-set", {"loss", "evaluation"}),
     ],

@@ -34,7 +34,7 @@ def train_all(tmp_path, workload, packages=PACKAGES, saving=None, **options):
 
 
 @pytest.mark.thorough(after=2)
-@pytest.mark.parametrize("devices", [1, 2, slow(3), slow(4)])
+@pytest.mark.parametrize("devices", [slow(1), 2, slow(3), slow(4)])
 @pytest.mark.parametrize(
     ("workload", "metric", "learned"), [("mrpc", "f1", 0.9), ("polarity", "accuracy", 0.9), ("kgt5", "hits@1", 0.15)]
 )
@@ -53,12 +53,12 @@ def test_identical_on_any_number_of_ranks(tmp_path, workload, metric, learned, d
         *(("mrpc", devices, EVERYTHING) for devices in (1, 2)),
         slow("mrpc", 4, EVERYTHING),
         ("polarity", 3, EVERYTHING),
-        ("kgt5", 3, EVERYTHING),
+        slow("kgt5", 3, EVERYTHING),
         ("mrpc", 2, {"fused": True, "precision": "bf16", "clip": 0.5, "padding": "max", "max_steps": 7}),
         ("mrpc", 2, {"group_by_length": True, "batch_size": 16, "epochs": 2}),
         ("polarity", 1, {"group_by_length": True, "max_steps": 3}),
         ("kgt5", 2, {"optimizer": "adafactor", "mrr": True, "eval_limit": 9, "max_steps": 5}),
-        ("polarity", 4, {"batch_size": 128, "eval_limit": 3, "warmup_steps": 1, "epochs": 3}),
+        slow("polarity", 4, {"batch_size": 128, "eval_limit": 3, "warmup_steps": 1, "epochs": 3}),
     ],
     ids=str,
 )

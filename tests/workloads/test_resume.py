@@ -53,7 +53,7 @@ def ending(out):
         slow("mrpc", {"devices": 2}, 31, 26),
         slow("mrpc", {"devices": 3, "accumulate": 3, "num_workers": 1}, 8, 6),
         slow("polarity", {"devices": 3}, 5, 17),
-        ("kgt5", {"devices": 2, "accumulate": 4, "num_workers": 1, "optimizer": "adafactor"}, 9, 7),
+        slow("kgt5", {"devices": 2, "accumulate": 4, "num_workers": 1, "optimizer": "adafactor"}, 9, 7),
     ],
     ids=str,
 )
