@@ -49,7 +49,7 @@ def groups(run: Run, loaded: bool) -> list[list[Rank]]:
     return list(found.values())
 
 
-class GlobalBatch:
+class BatchParts:
     def __init__(self, run: Run, slot: int | None) -> None:
         """`slot` says which of a micro-batch's loaders. Without one, the parts are the models' inputs."""
         self.run, self.groups = run, groups(run, slot is not None)
@@ -73,7 +73,7 @@ class GlobalBatch:
         taken = {str([p.batch and p.batch.indices for p in parts]) for parts in self.by_rank.values()}
         return len(self.by_rank) > 1 and (len(self.groups) == 1 or (len(taken) == 1 and self.of is not None))
 
-    def resharded_for(self, other: "GlobalBatch") -> dict[int, dict[str, list[Share]]]:
+    def resharded_for(self, other: "BatchParts") -> dict[int, dict[str, list[Share]]]:
         """For each of the other's ranks and parts, its examples here. They keep their order."""
         examples = iter([(part, row) for part in self.parts for row in range(part.examples)])
         resharded: dict[int, dict[str, list[Share]]] = {}

@@ -8,7 +8,7 @@ from parity.compare.evidence import Row, found
 from parity.compare.pairing import Pairs
 from parity.compare.pairs import Pair
 from parity.compare.planning.epochs import Epoch
-from parity.compare.planning.global_batch import GlobalBatch, groups
+from parity.compare.planning.global_batch import BatchParts, groups
 from parity.compare.planning.replay import ReplayPlanner
 from parity.compare.runs import ParamId, Run
 from parity.compare.wholes import Whole, same_values
@@ -30,7 +30,7 @@ def _layout(run: Run) -> list[list[list[str]]]:
     return [[[f.layout.partition(",")[0] for f in m.input_fields()[:1]] for m in r.update.micro] for r in run.active]
 
 
-def _examples(whole: GlobalBatch) -> Counter[int]:
+def _examples(whole: BatchParts) -> Counter[int]:
     leaders = (group[0] for group in whole.groups)
     return Counter(digest for rank in leaders for micro in rank.update.micro for digest in micro.example_digests())
 
@@ -76,7 +76,7 @@ class ReshardingPlanner(ReplayPlanner):
             )
 
     def _reshard(self, context: Context, pairs: Pairs, slot: int | None) -> None:
-        a, b = (GlobalBatch(run, slot) for run in context.runs)
+        a, b = (BatchParts(run, slot) for run in context.runs)
         planned = self.updates[context.update]
         epochs = self._note_epochs(context, a, b) if slot == 0 else []
         if not (a.parts and b.parts):
@@ -98,7 +98,7 @@ class ReshardingPlanner(ReplayPlanner):
                 own = self._for_rank(pairs[rank])
                 (own.inline if slot is None else own.resharded).update(shares)
 
-    def _note_epochs(self, context: Context, a: GlobalBatch, b: GlobalBatch) -> list[Epoch]:
+    def _note_epochs(self, context: Context, a: BatchParts, b: BatchParts) -> list[Epoch]:
         if a.of and b.of and a.of != b.of:  # Each rank may hold a share of the data set, under indices of its own.
             sizes = [{of, of * len(whole.groups)} for of, whole in ((a.of, a), (b.of, b))]
             shared_out = any(abs(x - y) < len(a.groups) + len(b.groups) - 1 for x in sizes[0] for y in sizes[1])
@@ -111,7 +111,7 @@ class ReshardingPlanner(ReplayPlanner):
                 epoch.whole = False
         return epochs
 
-    def _other_size(self, context: Context, a: GlobalBatch, b: GlobalBatch, epochs: list[Epoch]) -> None:
+    def _other_size(self, context: Context, a: BatchParts, b: BatchParts, epochs: list[Epoch]) -> None:
         size = max(a.of or 0, b.of or 0)
         ending = [len(epoch.indices[0] or epoch.examples[0]) > size - epoch.largest_batch for epoch in epochs]
         if size and ending and all(ending) and epochs[0].largest_batch == epochs[1].largest_batch:
