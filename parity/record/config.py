@@ -125,6 +125,8 @@ class RecordConfig:
     """Also record what a replay plan is made from."""
     measures: str | None = None
     """For --equivalent: the folder for what is measured of each tensor."""
+    widen: str | None = None
+    """Run every float as float64. Random numbers are drawn in the type that this names: float32 or float64."""
     tape: TapeConfig | None = None
     """For --replay, --allow and --equivalent."""
     operations: OperationsConfig | None = None

@@ -28,6 +28,7 @@ from .observe.randomness import Streams, first_draws
 from .observe.registry import Copies, TensorRegistry, describe_stage
 from .observe.window import Events, Threads, Window
 from .session import Session
+from .widening import Widening
 
 
 class Recorder:
@@ -43,6 +44,7 @@ class Recorder:
         self.threads, self.intervention = Threads(all_train=self.like_format_1), Intervention(self)
         self.finish, self.loads, self.copies = Finish(), Loads(), Copies()
         self.events, self.operations = Events(), Operations(config.operations)
+        self.widening = Widening(draws_in_float32=config.widen == "float32") if config.widen else None
         self.updates = self.functional_calls = 0
         self.compiled: list[str] = []
         self.inductor: str | None = None
@@ -92,6 +94,9 @@ class Recorder:
 
     def note_initial(self, entries: list[Entry]) -> None:
         if entries:
+            if self.widening:
+                for entry in entries:  # One that was loaded may not have been touched yet.
+                    self.widening.tensor(entry.tensor)
             PLACEMENT.note([entry.tensor for entry in entries if entry.kind == "parameter"])
             self._choose_scheme()
             self.registry.draws.note(entries)

@@ -35,6 +35,8 @@ def install(config: RecordConfig) -> Guard:
         intervene(guard, recorder)
     if config.perturb_start is not None:
         recorder.intervention = Perturbing(recorder)
+    if recorder.widening:
+        recorder.widening.until_exit()
     if config.operations:
         EveryOperation(recorder).__enter__()
     return guard
