@@ -42,6 +42,7 @@ class _Finfo:
         limits = _LIMITS[torch.float32 if type is torch.float64 else type]
         for name in limits:
             setattr(self, name, limits[name])
+        self.bits = _LIMITS[type]["bits"]  # torch sizes its storages by this.
 
 
 def _was_rounded(number: float) -> bool:
