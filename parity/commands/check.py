@@ -16,7 +16,7 @@ class CheckOptions(TargetOptions):
     update: bool = False
     """Write the baseline from this run, unless the run fails."""
     portable: bool = False
-    """With --update: measure how far rounding moves the run, so that other hardware needs no tolerance."""
+    """With --update: also store the run in float64, so that other hardware needs no tolerance."""
     allow: Flat[AllowOptions]
 
 

@@ -41,9 +41,10 @@ def plain(comparator: Comparator | Tolerance | None = None, limit: int | None = 
     return Mode(RankWithRank(limit), comparator, _judged(_BY_RANK, "plain"), explainers=explainers)
 
 
-def beyond_rounding(limit: int | None = None) -> Mode:
+def beyond_rounding(limit: int | None = None, dtypes: bool = False) -> Mode:
     """Only what no other hardware could explain, however far two runs have drifted."""
-    return Mode(RankWithRank(limit), Comparator(), _judged(("finite", "length"), "plain"))
+    stages = _judged(STAGES if dtypes else (), "drifted") + _judged(("finite", "length"), "plain")
+    return Mode(RankWithRank(limit), Comparator(), stages)
 
 
 def replayed(plan: ReplayPlan, tolerance: Tolerance, neutralises: bool) -> Mode:

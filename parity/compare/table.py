@@ -13,6 +13,7 @@ from parity.compare.pairs import MicroPair, Pair
 from parity.compare.stages import (
     accumulation,
     batches,
+    dtypes,
     evaluation,
     forward,
     gradients,
@@ -89,6 +90,8 @@ class Stage:
     """Where a resumed run takes up the whole one..."""
     resharded: Checks | None = None
     """...and where it does so on another layout."""
+    drifted: Checks | None = None
+    """Where rounding may have taken two runs anywhere, and only their dtypes can be compared."""
     agrees: tuple[str, ...] = ()
     """What a later finding may say is the same, once this stage is passed."""
     grid: tuple[str, Callable[[Pair], bool]] | None = None
@@ -146,6 +149,7 @@ _TABLE = (
         check(weights.starting_values),
         resumed=check(weights.restored),
         resharded=_like(_AT_START, weights.restored_on_another_layout),
+        drifted=check(dtypes.of_tensors),
         agrees=("weights",),
     ),
     Stage(
@@ -176,9 +180,10 @@ _TABLE = (
     Stage("mode", "modes", check(forward.train_mode, on=On.MICRO), grid=("mode", _any_micro(forward.other_modes))),
     Stage(
         "precision",
-        "autocast",
-        check(forward.precision, on=On.MICRO),
+        "autocast halves",
+        check(forward.precision, lambda micro: dtypes.asked_for(micro.pair), on=On.MICRO),
         resumed=check(loss.restored_scale),
+        drifted=check(forward.precision, dtypes.of_a_pass, on=On.MICRO),
         agrees=("modes",),
     ),
     Stage(
@@ -285,9 +290,13 @@ _TABLE = (
         "evaluation",
         check(evaluation.evaluation, on=On.RUNS, when=When.BETWEEN),
         replayed=check(evaluation.replayed_evaluation, on=On.RUNS, when=When.BETWEEN),
+        drifted=check(dtypes.of_an_evaluation, when=When.BETWEEN),
     ),
     Stage(
-        "saved files", "saved", check(saved.at_the_same_update, on=On.RUNS, when=When.BETWEEN, follows=_OF_THE_WEIGHTS)
+        "saved files",
+        "saved",
+        check(saved.at_the_same_update, on=On.RUNS, when=When.BETWEEN, follows=_OF_THE_WEIGHTS),
+        drifted=check(dtypes.of_saved_files, when=When.BETWEEN),
     ),
     Stage("length", "update", check(shape.length, on=On.RUNS, when=When.PARTED)),
     Stage("predictions", "evaluation", check(evaluation.inference, when=When.EXIT)),
@@ -296,11 +305,13 @@ _TABLE = (
         "end",
         check(
             weights.at_exit,
+            dtypes.asked_for,
             _unless_allowed("final state", optimizer.state_at_exit, "optimizer", "optimizer-state"),
             _unless_allowed("final state", accumulation.unused_passes, *evaluation.FORWARD_CAUSES, "loss"),
             when=When.EXIT,
             follows=_OF_THE_WEIGHTS,
         ),
+        drifted=check(dtypes.of_tensors, when=When.EXIT),
     ),
     Stage(
         "the rest",

@@ -17,6 +17,8 @@ _SHARE = 2e-6
 
 It is applied whenever starting values are noted: when a model is met, and again at its first training call.
 """
+_WIDENED_SHARE = 2.0**-44
+"""256 last places of a float64."""
 
 
 class Intervention:
@@ -82,5 +84,5 @@ class Perturbing(Intervention):
             if entry.kind == "parameter" and values.is_floating_point() and not self.recorder.updates:
                 generator = torch.Generator().manual_seed(entry.number * 16 + pair)
                 signs = torch.randint(2, values.shape, generator=generator, dtype=torch.int8, device="cpu") * 2 - 1
-                share = max(_SHARE, torch.finfo(values.dtype).eps)
+                share = _WIDENED_SHARE if self.recorder.widening else max(_SHARE, torch.finfo(values.dtype).eps)
                 values.addcmul_(values, signs.to(values), value=-share if back else share)

@@ -13,6 +13,7 @@ from . import context
 from .config import RecordConfig
 from .devices import PLACEMENT
 from .digest.shards import splits_layers
+from .digest.sketches import SUMS
 from .digest.summaries import SCHEME, probe
 from .digest.tensors import Later, now
 from .finish import Finish
@@ -45,6 +46,7 @@ class Recorder:
         self.finish, self.loads, self.copies = Finish(), Loads(), Copies()
         self.events, self.operations = Events(), Operations(config.operations)
         self.widening = Widening(draws_in_float32=config.widen == "float32") if config.widen else None
+        SUMS.dtype = torch.float64 if config.widen == "float64" else torch.float32
         self.updates = self.functional_calls = 0
         self.compiled: list[str] = []
         self.inductor: str | None = None
@@ -97,6 +99,8 @@ class Recorder:
             if self.widening:
                 for entry in entries:  # One that was loaded may not have been touched yet.
                     self.widening.tensor(entry.tensor)
+                if not self.updates:  # An import may try out any dtype, and those of the weights show in a real run.
+                    self.widening.take_halves()
             PLACEMENT.note([entry.tensor for entry in entries if entry.kind == "parameter"])
             self._choose_scheme()
             self.registry.draws.note(entries)
@@ -156,6 +160,7 @@ class Recorder:
             **window.step,
             "gradients": window.step["gradients"]() if "gradients" in window.step else None,
             "skipped": skipped,
+            **self._halves(),
             "weights": describe_stage(weights(), changed_only=True),
             "buffers": buffers and describe_stage(buffers(), changed_only=True),
         }
@@ -181,6 +186,11 @@ class Recorder:
         self.note_initial(self.registry.entries)
         self.last_weights = None
         self.between_batches()
+
+    def _halves(self) -> dict[str, list[str]]:
+        """In a portable baseline's widened run, nothing else is left of a cast inside the model."""
+        halves = self.widening.take_halves() if self.widening and self.config.widen == "float64" else []
+        return {"halves": halves} if halves else {}
 
     def _compiler_draws(self) -> bool:
         # Inductor draws its own dropout masks, unless it is told to fall back on eager's.
@@ -247,6 +257,7 @@ class Recorder:
             "states": self.optimizers.final_states(),
             "versions": context.versions(),
             "blind": sorted(self.blind),
+            **self._halves(),
         }
         writer.write("end", record)
         self.session.pulse(self.updates, ending)

@@ -77,9 +77,19 @@ class Widening(TorchFunctionMode):
         self.rounded: dict[str, str] = {}
         """Values that were rounded before they came to torch, each by a fingerprint, with the line that used it."""
         self._numbers: set[float] = set()
+        self._halves: dict[torch.dtype, bool] = {}
+        """The 16-bit types that the code has asked for, and whether each has been taken."""
 
     def _asked_for(self, dtype: torch.dtype) -> None:
         self.coarsest = max(self.coarsest, _FINFO(dtype).eps)
+        if dtype in (torch.bfloat16, torch.float16):
+            self._halves.setdefault(dtype, False)
+
+    def take_halves(self) -> list[str]:
+        """The 16-bit types that the code has asked for since the last call, and never before."""
+        new = sorted(str(dtype).removeprefix("torch.") for dtype, taken in self._halves.items() if not taken)
+        self._halves = dict.fromkeys(self._halves, True)
+        return new
 
     def _note_rounded(self, value: float) -> None:
         self.rounded.setdefault(f"{value:.12g}", context.where() or "")

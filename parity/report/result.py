@@ -85,6 +85,15 @@ class Sharpness:
 
 
 @dataclass(frozen=True)
+class WidenedBaseline:
+    """What a portable baseline's widened run has judged. The faults are as in `Sharpness`."""
+
+    smallest_fault: float | None
+    smallest_fault_at_worst: float | None
+    comparator: str = "widened"
+
+
+@dataclass(frozen=True)
 class WorkloadFacts:
     workload: str
     preset: str
@@ -149,6 +158,7 @@ class About:
     resumed_after: int | None = None
     largest_gap: float | None = None
     portable_updates: int | None = None
+    widened_baseline: WidenedBaseline | None = None
     workload: WorkloadFacts | None = None
     upgraded: Upgraded | None = None
     bisection: Bisection | None = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from parity.storage import atomically
 from parity.trace.balance import balanced, elements
-from parity.trace.format import Record, encode
+from parity.trace.format import PORTABLE_VERSION, Record, encode
 from parity.trace.manifest import encode_manifest
 from parity.trace.reader import Part, Trace
 from parity.trace.schema import End, RankRecord, Update, Values
@@ -50,10 +50,18 @@ def _rank_lines(part: Part[RankRecord]) -> Iterator[Record]:
         yield line
 
 
+def _in_order(traces: list[Trace]) -> Iterator[Trace]:
+    """Only what needs the newer version gets it, so that older releases go on reading the rest."""
+    for trace in traces:
+        yield trace.amended(version=PORTABLE_VERSION) if trace.widened or trace.manifest.not_widened else trace
+        if trace.widened:
+            yield trace.widened.amended(version=PORTABLE_VERSION, widened=True)
+
+
 def write_baseline(traces: list[Trace], path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomically(path.resolve()) as scratch, scratch.open("wb") as file:
-        for trace in traces:
+        for trace in _in_order(traces):
             counts = {str(rank): sum(1 for _ in part.raw()) for rank, part in trace.ranks.items()}
             if trace.metrics:
                 counts["metrics"] = sum(1 for _ in trace.metrics.raw())

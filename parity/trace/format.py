@@ -12,6 +12,8 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 FORMAT, VERSION = "parity-trace", 2
+PORTABLE_VERSION = 3
+"""Of a portable baseline, in which each trace is followed by its widened one."""
 PROJECTIONS = 3
 BUCKETS, FEATURES = 128, 32
 """The numbers that --equivalent keeps of a tensor, and of a model's output."""

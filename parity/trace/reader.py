@@ -15,7 +15,7 @@ import msgspec
 
 from parity.console import short
 from parity.errors import UsageError
-from parity.trace.format import FORMAT, VERSION, Record, decode, encode
+from parity.trace.format import FORMAT, PORTABLE_VERSION, Record, decode, encode
 from parity.trace.schema import Manifest, Metrics, RankRecord
 
 MANIFEST, METRICS = "trace.json", "metrics.jsonl"
@@ -39,10 +39,10 @@ def _refuse_what_git_left(line: bytes, path: Path, number: int) -> None:
 
 
 def _refuse_a_newer(version: object, path: Path) -> None:
-    if isinstance(version, int) and version > VERSION:
+    if isinstance(version, int) and version > PORTABLE_VERSION:
         raise UsageError(
             f"{short(path)} has trace format version {version}, which is newer than this release reads "
-            f"({VERSION}). Upgrade Parity."
+            f"({PORTABLE_VERSION}). Upgrade Parity."
         )
 
 
@@ -136,6 +136,8 @@ class Trace:
     """Processes that trained as a rank that another had taken."""
     log: Path | None = None
     """What the run printed. Known only to whoever has just recorded it."""
+    widened: "Trace | None" = None
+    """In a portable baseline: the same run with every float in float64."""
 
     @property
     def scheme(self) -> str:
@@ -206,4 +208,15 @@ def open_baseline(path: Path) -> list[Trace]:
                 offset, number = offset + len(line), number + 1
         metrics = parts.pop("metrics", None)
         traces.append(Trace(path, manifest, {int(name): part for name, part in parts.items()}, metrics))
-    return traces
+    return _with_their_widened(traces, path)
+
+
+def _with_their_widened(traces: list[Trace], path: Path) -> list[Trace]:
+    joined, rest = [], iter(traces)
+    for trace in rest:
+        followed = trace.manifest.version >= PORTABLE_VERSION and not trace.manifest.not_widened
+        widened = next(rest, None) if followed else None
+        if trace.manifest.widened or (followed and not (widened and widened.manifest.widened)):
+            raise UsageError(f"{short(path)} is cut short or damaged: it lacks its real run or its widened one.")
+        joined.append(replace(trace, widened=widened))
+    return joined

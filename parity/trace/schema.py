@@ -63,6 +63,10 @@ class Manifest(Opening, tag="run"):
     deterministic: bool = False
     envelope: dict[str, Annotated[list[Annotated[float, Meta(gt=0, lt=1)]], Meta(min_length=1)]] = {}
     """In a portable baseline: by stage, the relative tolerance at each update."""
+    widened: bool = False
+    """In a portable baseline: whether this is the trace before it again, with every float in float64."""
+    not_widened: str | None = None
+    """Why no such trace follows this one."""
     parts: dict[Annotated[str, Meta(pattern=r"^(\d+|metrics)$")], Annotated[int, Meta(ge=0)]] | None = None
     """In a baseline: how many lines each part has."""
 
@@ -415,6 +419,8 @@ class Update(Line, tag="update"):
     """Whether the step was made by hand, or inside backward."""
     unlike: list[tuple[int, str, str]] = []
     """Under replay: tensors that start from more than another draw, with a description of each side's."""
+    halves: list[str] = []
+    """In a portable baseline's widened run: the 16-bit dtypes that the script first asks for here."""
     detail: UpdateDetail = field(default_factory=UpdateDetail)
 
 
@@ -545,6 +551,7 @@ class End(Line, tag="end"):
     unused: Unused | None = None
     aside: Evaluation | None = None
     """The calls on other threads than the one that trains."""
+    halves: list[str] = []
     detail: EndDetail = field(default_factory=EndDetail)
 
 

@@ -3,26 +3,26 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
-from parity.compare import modes
-from parity.compare.comparators import Envelope
 from parity.compare.engine import compare
-from parity.compare.outcome import NotCovered, Outcome
 from parity.compare.warnings import inspect
 from parity.console import plural, short
 from parity.errors import UsageError
 from parity.launch.sides import command_side
 from parity.report.conclusion import conclude
-from parity.report.result import About, Result
+from parity.report.result import Result
 from parity.storage import new_run_folder, refuse_used
 from parity.trace.baseline import write_baseline
-from parity.trace.format import FORMAT, VERSION
+from parity.trace.format import FORMAT, PORTABLE_VERSION, VERSION
 from parity.trace.reader import Trace, open_baseline
-from parity.verify.answer import Answer, worst_of
+from parity.verify.answer import worst_of
 from parity.verify.backends import record_backends
+from parity.verify.other_hardware import on_other_hardware
+from parity.verify.portable import is_portable, make_portable, portable_updates, record_widened, same_runs
 from parity.verify.reference import judge
-from parity.verify.rounding import PERTURBATIONS, measure_envelope
 from parity.verify.rules import Rules
 from parity.verify.runner import Recorded, Runner
 from parity.verify.targets import Target
@@ -30,7 +30,6 @@ from parity.verify.targets import Target
 _BASELINE = re.compile(
     rb'\A(\xef\xbb\xbf)?(<<<<<<<.*\n)?\{(?=.*"crc":).*"format": ?"%s".*"parts": ?\{' % FORMAT.encode()
 )
-_HARDWARE = {"cpu", "gpu", "threads"}
 _KEYS = ("baseline", "current")
 
 
@@ -51,7 +50,7 @@ def _stored(path: Path, target: Target, update: bool) -> list[Trace]:
     if not path.exists():
         raise UsageError(f"there is no baseline at {short(path)}. Make it with --update (in pytest, --parity-update).")
     traces = open_baseline(path) if path.is_file() else [Trace.open(path)]
-    for trace in traces:
+    for trace in (*traces, *(each.widened for each in traces if each.widened)):
         if problem := inspect(trace).problem:
             raise UsageError(f"the baseline {short(path)} cannot be used: {problem}")
     if len(traces) != (1 if target.command else 2):
@@ -95,45 +94,13 @@ def _record(runner: Runner, target: Target, like: Trace | None = None) -> list[R
     return record_backends(runner, target.training, halt=False, config=replace(runner.rules.config, scheme=scheme))
 
 
-def _record_perturbed(runner: Runner, target: Target, seed: int) -> list[Recorded]:
-    purpose = f" on slightly moved weights, {seed + 1} of {PERTURBATIONS}"
+def _rerun(runner: Runner, target: Target, name: str, purpose: str, **changes: Any) -> list[Trace]:
     if target.command:
-        config = replace(runner.config, perturb_start=seed, rerun=True)
-        return [runner.record(f"perturbed-{seed + 1}", command_side(target.command), config, purpose=purpose)]
+        config = replace(runner.config, rerun=True, **changes)
+        return [runner.record(name, command_side(target.command), config, purpose=purpose).trace]
     assert target.training
-    config = replace(runner.rules.config, perturb_start=seed)
-    return record_backends(runner, target.training, False, config, f"-perturbed-{seed + 1}", purpose)
-
-
-def _with_envelopes(runner: Runner, target: Target, firsts: list[Recorded]) -> tuple[list[Trace], list[str]]:
-    """The traces, and why one of them cannot be made portable."""
-    traces = [first.trace for first in firsts]
-    perturbed = [[each.trace for each in _record_perturbed(runner, target, seed)] for seed in range(PERTURBATIONS)]
-    write_baseline(traces, summary := runner.out / "summary.jsonl")
-    measured = list(map(measure_envelope, open_baseline(summary), map(list, zip(*perturbed, strict=True))))
-    summary.unlink()
-    problems = [f"Not even its first update is portable. {why}" for envelope, why in measured if not envelope.updates]
-    return [trace.amended(envelope=each.stages) for trace, (each, _) in zip(traces, measured, strict=True)], problems
-
-
-def _on_other_hardware(rules: Rules, past: Trace, now: Trace, limit: int | None) -> Answer | None:
-    """None unless the baseline is portable, and has to be."""
-    envelope = Envelope(past.manifest.envelope)
-    if not envelope.updates or rules.tolerance:
-        return None
-    exact = compare(past, now, allowances=rules.replay.allowances)
-    if exact.verdict != "diverged" or _HARDWARE.isdisjoint(exact.setup_differences()):
-        return None
-    made, reach = exact.runs[0].updates, min(envelope.updates, rules.max_steps or envelope.updates)
-    outcome = compare(past, now, modes.plain(envelope, reach if reach < made else None), allowances=exact.allowances)
-    if outcome.passed:  # Past the envelope the numbers may be anything, but the run must still be sound and whole.
-        for seen in compare(past, now, modes.beyond_rounding(limit), allowances=exact.allowances).findings:
-            outcome.add(seen.but(agreed=""))
-    outcome.note(
-        f"This is other hardware than the baseline's, so {reach} of its {plural(made, 'update')} were held to its "
-        f"envelope, which is at most {envelope.for_inputs(reach).rtol:g} wide."
-    )
-    return Answer(outcome, About(portable_updates=reach))
+    config = replace(runner.rules.config, **changes)
+    return [each.trace for each in record_backends(runner, target.training, False, config, f"-{name}", purpose)]
 
 
 def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
@@ -141,15 +108,20 @@ def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
     runner.commands.append(stored[0].manifest.command)
     shorter = runner.rules.max_steps not in (None, _limit(stored[0])) and not runner.rules.starts.finish
     limit = runner.rules.max_steps if shorter else None
-    for past, now in zip(stored, _record(runner, target, stored[0]), strict=True):
+    all_widened = cache(partial(record_widened, partial(_rerun, runner, target), stored[0].scheme))
+
+    def widened(place: int) -> Trace:
+        return all_widened()[place]
+
+    for place, (past, now) in enumerate(zip(stored, _record(runner, target, stored[0]), strict=True)):
         label = "baseline" if target.command else f"{now.name} baseline"
         past = past.amended(label=label)
-        answer = _on_other_hardware(runner.rules, past, now.trace, limit)
+        answer = on_other_hardware(runner.rules, past, now.trace, limit, partial(widened, place))
         answer = answer or judge(runner, Recorded(label, past), now, same_script=True, limit=limit)
         results[f"{now.name} against its baseline"] = answer.result(_KEYS)
     result = worst_of(results)
     if result.verdict == "diverged":
-        if (setup := result.differences["setup"]) and not result.about.portable_updates:
+        if (setup := result.differences["setup"]) and result.about.portable_updates is None:
             changes = "; ".join(f"{name} was {then} and is now {now}" for name, (then, now) in setup.items())
             result.notes.append(
                 f"Since the baseline, {changes}. That alone can change last bits: --rtol and --atol allow for it, "
@@ -159,30 +131,19 @@ def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
     return result
 
 
-def _says_the_same(outcome: Outcome) -> bool:
-    """Not if something was left out of the comparison, such as a metric that is new."""
-    other_context = outcome.setup_differences() or outcome.version_differences()
-    left_out = any(each.one_sided for each in outcome.events(NotCovered))
-    old, new = (run.trace.manifest for run in outcome.runs)
-    same_reach = (old.finish, old.inference, old.envelope) == (new.finish, new.inference, new.envelope)
-    return outcome.verdict == "identical" and same_reach and not other_context and not left_out
-
-
-def _unchanged(path: Path, traces: list[Trace]) -> bool:
-    try:
-        return all(_says_the_same(compare(old, new)) for old, new in zip(open_baseline(path), traces, strict=True))
-    except (OSError, ValueError):  # There is none yet, or it is damaged.
-        return False
-
-
-def _update(runner: Runner, target: Target, path: Path, portable: bool) -> Result:
+def _update(runner: Runner, target: Target, path: Path, stored: list[Trace], portable: bool) -> Result:
     """The verdict is `identical` once the baseline is the run, and `inconclusive` if the run is unfit to be one."""
-    firsts = _record(runner, target)
-    traces = [recorded.trace for recorded in firsts]
+    traces = [recorded.trace for recorded in _record(runner, target)]
     problems = [problem for trace in traces if (problem := inspect(trace).problem)]
-    if portable and not problems:
-        traces, problems = _with_envelopes(runner, target, firsts)
-    changed = not problems and not _unchanged(path, traces)
+    changed = not (problems or same_runs(stored, traces))
+    notes: list[str] = []
+    # Unless it is asked for, an older baseline gains no widened run while nothing else has changed.
+    older = stored and stored[0].manifest.version < PORTABLE_VERSION and not (changed or portable)
+    portable = portable or any(map(is_portable, stored))
+    if portable and not (problems or older):
+        known = [] if changed else stored
+        traces, problems, notes = make_portable(partial(_rerun, runner, target), traces, known, runner.out)
+        changed = not problems and traces is not known
     if changed:
         write_baseline(traces, path)
     stored = traces if problems else open_baseline(path)
@@ -193,8 +154,8 @@ def _update(runner: Runner, target: Target, path: Path, portable: bool) -> Resul
     result.warnings = [each for each in result.warnings if each.side == outcome.sides[1].label]
     result.about.updated = changed
     if portable and not problems:
-        result.about.portable_updates = reach = min(Envelope(trace.manifest.envelope).updates for trace in traces)
-        result.notes.append(f"On other hardware it holds for {reach} of {plural(result.updates, 'update')}.")
+        result.about.portable_updates = reach = min(map(portable_updates, stored))
+        result.notes += [f"On other hardware it holds for {reach} of {plural(result.updates, 'update')}.", *notes]
     return result
 
 
@@ -207,15 +168,15 @@ def check_target(
     with suppress(UsageError):  # Only a baseline that is about to be replaced can be damaged here.
         rules = _as_it_was_made(stored[0], target, rules) if stored else rules
     rules.check()
-    portable = portable or any(trace.manifest.envelope for trace in stored)
-    if portable and update and (rules.starts.no_reruns or rules.starts.inference):
+    travels = any(map(is_portable, stored))
+    if (portable or travels) and update and (rules.starts.no_reruns or rules.starts.inference):
         raise UsageError(
             "a portable baseline comes from reruns of training, so it takes no --no-reruns or --inference."
         )
-    if portable and not update and not stored[0].manifest.envelope:
+    if portable and not update and not travels:
         raise UsageError(f"{short(path)} is not portable. Write it again, with --update --portable.")
     target.prepare()
     runner = Runner(new_run_folder(out, "check"), rules)
-    result = _update(runner, target, path, portable) if update else _check(runner, target, stored)
+    result = _update(runner, target, path, stored, portable) if update else _check(runner, target, stored)
     result.about.baseline, result.about.workload = str(path), target.facts
     return result, runner.out

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from itertools import accumulate, takewhile
+from typing import NamedTuple
 
 from parity.compare import modes
 from parity.compare.causes import text
@@ -13,10 +14,21 @@ from parity.compare.sketches import LAST_BITS, Tolerance
 from parity.trace.reader import Trace
 
 PERTURBATIONS = 4
-_MARGIN, _LEAST = 3, 1e-5
-_TIGHT, _TIGHT_LOSS = 0.02, 1e-3
-"""The widest tolerance that is still worth a pass, and the same for the loss."""
 _ANY = Tolerance(0.5)
+
+
+class _Bounds(NamedTuple):
+    """How a measured gap becomes a tolerance."""
+
+    margin: float
+    least: float
+    tight: float
+    """The widest that is still worth a pass."""
+
+
+_SKETCHES, _LOSS = _Bounds(3, 1e-5, 0.02), _Bounds(3, 1e-5, 1e-3)
+# A sketch is stored in float32, and the loss in full. Past these widths, even float64 is turning chaotic.
+_WIDENED_SKETCHES, _WIDENED_LOSS = _Bounds(3, 1e-6, 1e-3), _Bounds(100, 1e-11, 1e-6)
 
 
 def _rounded_up(value: float) -> float:
@@ -39,14 +51,18 @@ def _agreed(outcome: Outcome) -> int:
 
 def measure_envelope(baseline: Trace, perturbed: list[Trace]) -> tuple[Envelope, str]:
     """For as many updates as it stays tight, with the reason why it ends there."""
-    outcomes = [compare(baseline, trace, modes.plain(Envelope({"": [_ANY.rtol or 0]}))) for trace in perturbed]
+    sketches, loss, widest = _SKETCHES, _LOSS, _ANY.rtol or 0
+    if baseline.manifest.widened:  # Any wider, and a tensor that is all rounding error could count as a gap.
+        sketches, loss, widest = _WIDENED_SKETCHES, _WIDENED_LOSS, _WIDENED_SKETCHES.tight
+    outcomes = [compare(baseline, trace, modes.plain(Envelope({"": [widest]}))) for trace in perturbed]
     updates = min(_agreed(each) if each.complete else 0 for each in outcomes)
     needed = [(*key, distance) for each in outcomes for key, distance in each.tolerated.items()]
     stages = {}
     for stage in sorted({stage for _, stage, _ in needed} | {"loss"}):
         row = _by_update(((update, distance) for update, name, distance in needed if name == stage), updates)
-        widths = (_rounded_up(max(_LEAST, _MARGIN * distance)) for distance in row)
-        stages[stage] = list(takewhile((_TIGHT_LOSS if stage == "loss" else _TIGHT).__ge__, widths))
+        bounds = loss if stage == "loss" else sketches
+        widths = (_rounded_up(max(bounds.least, bounds.margin * distance)) for distance in row)
+        stages[stage] = list(takewhile(bounds.tight.__ge__, widths))
     tight, loosest = min((len(row), stage) for stage, row in stages.items())
     reasons = [each.reason for each in outcomes if each.reason and not each.complete]
     reasons += [text(seen) for each in outcomes for seen in each.findings]
@@ -64,7 +80,7 @@ def suggest_a_tolerance(outcome: Outcome) -> None:
     with outcome.explaining():
         wide = compare(a, b, modes.plain(_ANY))
         row = _by_update(((update, gap) for (update, _), gap in wide.tolerated.items()), _agreed(wide))
-        if not (row := list(takewhile(_TIGHT_LOSS.__ge__, row))):
+        if not (row := list(takewhile(_LOSS.tight.__ge__, row))):
             return
         rtol, whole = _rounded_up(max(2 * row[-1], 1e-7)), wide.passed and len(row) == wide.updates
         if compare(a, b, modes.plain(Tolerance(rtol), None if whole else len(row))).passed:

@@ -33,7 +33,7 @@ def test_every_field_of_an_update_belongs_to_a_stage():
     assert recorded - {name for stage in STAGES.values() for name in stage.reads.split()} == {"n", "detail"}
 
 
-KINDS = ("plain", "replayed", "whole", "resumed", "resharded")
+KINDS = ("plain", "replayed", "whole", "resumed", "resharded", "drifted")
 
 
 @pytest.mark.parametrize("mode", [modes.replayed(None, Tolerance(), True), modes.equivalent(NoiseFloor())])

@@ -99,8 +99,8 @@ def test_no_damage_passes(tmp_path_factory, name, place, cut):
 
 def test_a_newer_trace_is_refused_clearly():
     manifest = shutil.copytree(TRACE, Path("newer")) / "trace.json"
-    manifest.write_text(manifest.read_text().replace('"version":1', '"version":3'))
-    with pytest.raises(parity.UsageError, match=r"version 3.*Upgrade Parity"):
+    manifest.write_text(manifest.read_text().replace('"version":1', '"version":4'))
+    with pytest.raises(parity.UsageError, match=r"version 4.*Upgrade Parity"):
         parity.compare_traces(TRACE, "newer")
 
 

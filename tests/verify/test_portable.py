@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -17,7 +18,7 @@ from parity.compare.sketches import Tolerance
 from parity.report.conclusion import conclude
 from parity.trace.format import decode, encode
 from parity.trace.reader import Trace
-from parity.verify.baselines import _on_other_hardware
+from parity.verify.other_hardware import on_other_hardware
 from parity.verify.rounding import PERTURBATIONS, measure_envelope, suggest_a_tolerance
 from parity.verify.rules import Rules
 
@@ -26,24 +27,25 @@ vectorised = pytest.mark.skipif(
 )
 
 
-def check(*changes, options=(), expect=0):
-    words = ["check", "--baseline", "base.jsonl", "--json", *options, "--", "python", *script("deep.py", *changes)]
+def check(*changes, options=(), expect=0, name="deep.py"):
+    words = ["check", "--baseline", "base.jsonl", "--json", *options, "--", "python", *script(name, *changes)]
     return cli(*words, expect=expect).json
 
 
 @pytest.mark.thorough
 @vectorised
-@pytest.mark.parametrize("changes", [[], slow(["adam"]), *(slow([f"seed={seed}"]) for seed in range(1, 4))], ids=str)
-def test_a_portable_baseline_travels(monkeypatch, changes):
-    reach = check(*changes, options=["--update", "--portable"])["portable_updates"]
-    assert reach >= 1
-    assert check(*changes, "threads=2")["verdict"] in ("close", "identical")
+@pytest.mark.parametrize("changes", [[], slow(["adam"]), slow(["bf16"]), slow(["seed=1"])], ids=str)
+def test_a_portable_baseline_holds_for_the_whole_run(monkeypatch, changes):
+    long = partial(check, *changes, name="deep_long.py")
+    assert long(options=["--update", "--portable"])["portable_updates"] == 100
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
-    result = check(*changes, options=["--junit", "junit.xml"])
-    assert (result["verdict"], result["updates"], result["portable_updates"]) == ("close", reach, reach)
-    assert 0 < result["largest_gap"] < 0.02
+    result = long("threads=2", options=["--junit", "junit.xml"])
+    assert (result["verdict"], result["updates"], result["portable_updates"]) == ("close", 100, 100)
+    assert (result["comparator"], result["largest_gap"] < 1e-6) == ("widened", True)
     assert float(ElementTree.parse("junit.xml").find(".//testcase").get("time")) > 0.5
-    assert check(*changes, "smoothing=0.05", "threads=2", expect=1)["findings"][0]["cause"] == "loss"
+    assert torch.load("last.pt")["model"]["0.weight"].dtype != torch.float64, "a widened start wrote the user's file"
+    finding = long("threads=2", "smoothing=0.001", expect=1)["findings"][0]
+    assert (finding["cause"], finding["update"]) == ("loss", 80)
 
 
 @pytest.mark.thorough
@@ -123,7 +125,7 @@ def test_past_the_envelope_a_run_must_still_be_sound_and_whole(edit, expected):
     edit(records := list(map(decode, file.read_bytes().splitlines())))
     file.write_bytes(b"".join(map(encode, records)))
     past, now = Trace.open(FIXTURES / "portable-2/baseline.jsonl"), Trace.open(file.parent)
-    assert outcome(_on_other_hardware(Rules(), past, now, None).result()) == expected
+    assert outcome(on_other_hardware(Rules(), past, now, None, widen=None).result()) == expected
 
 
 def test_no_stage_that_a_baseline_may_name_is_renamed():

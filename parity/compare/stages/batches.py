@@ -1,10 +1,13 @@
 """The batch: other examples, or the same ones prepared differently."""
 
 from parity.compare.evidence import Evidence, Focus, Row, explained_by, found
+from parity.compare.outcome import NotCovered, Outcome
 from parity.compare.pairs import MicroPair, agree, contents, other_states
 from parity.compare.runs import Rank, Run
 from parity.compare.sketches import relative
 from parity.trace.schema import Field, Micro
+
+ROUNDED_INPUTS = "the bits of real-valued inputs, for which only the outputs vouch"
 
 
 def _differs(micro: MicroPair) -> bool:
@@ -38,8 +41,12 @@ def _only_rounded(micro: MicroPair) -> bool:
     tolerance = micro.context.comparator.for_inputs(micro.context.update)
     if not tolerance or (distance := _drift(micro)) is None or distance > (tolerance.rtol or 0):
         return False
-    micro.context.leave("the bits of real-valued inputs, for which only the outputs vouch")
+    micro.context.leave(ROUNDED_INPUTS)
     return True
+
+
+def had_rounded_inputs(outcome: Outcome) -> bool:
+    return any(each.what == ROUNDED_INPUTS for each in outcome.events(NotCovered))
 
 
 def _fields(micro: MicroPair) -> tuple[list[Field], list[Field]]:

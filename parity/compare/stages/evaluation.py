@@ -9,6 +9,7 @@ from parity.compare.evidence import Evidence, Focus, Row, explained_by, found
 from parity.compare.pairs import Pair
 from parity.compare.runs import Rank, Run
 from parity.compare.sketches import LAST_BITS, relative
+from parity.compare.stages.batches import had_rounded_inputs
 from parity.compare.stages.predictions import Totals, predictions
 from parity.compare.stages.preparation import first_unlike
 from parity.compare.stages.weights import other_start
@@ -91,6 +92,13 @@ def _on_the_same_examples(a: Totals, b: Totals, context: Context) -> Evidence | 
     return None if context.format_1 else predictions(a, b, context)[0]
 
 
+def _may_be_rounded(a: Totals, b: Totals, context: Context) -> bool:
+    """Widened, a sketch is too coarse to show rounding. Labels may then be rounded only where training's data was."""
+    if context.runs[0].trace.manifest.widened:
+        return a.inputs != b.inputs or had_rounded_inputs(context.outcome)
+    return a.sketch != b.sketch
+
+
 def _difference(context: Context) -> Evidence | None:
     first, second = context.runs
     if not first.evaluations and not second.evaluations:
@@ -102,8 +110,8 @@ def _difference(context: Context) -> Evidence | None:
         evaluates = first.who if first.evaluations else second.who
         return seen.but(pattern="alone", evaluates=evaluates, gives_way_to=("batch-size", "short-batch"))
     if _other_examples(a, b) and (not context.format_1 or (a.last and b.last)):
-        rounded = context.comparator.for_inputs(context.update) and a.count == b.count and a.sketch != b.sketch
-        if not (rounded and context.close(a.sketch, b.sketch)):
+        rounded = context.comparator.for_inputs(context.update) and a.count == b.count
+        if not (rounded and _may_be_rounded(a, b, context) and context.close(a.sketch, b.sketch)):
             return seen.but(subject="examples")
         context.leave("the evaluation's inputs and labels, whose bits differ: only the outputs vouch for them")
     return _on_the_same_examples(a, b, context)

@@ -21,6 +21,16 @@ _WIDTH = 4093
 _PADDED, _ROWS = 4096, 64
 
 
+class Sums:
+    """What sketches are summed in."""
+
+    dtype = torch.float32
+    """float64 in a portable baseline's widened run, or other kernels would round the sketches apart."""
+
+
+SUMS = Sums()
+
+
 @functools.lru_cache(maxsize=256)
 def fixed_weights(count: int, salt: int, device: torch.device) -> torch.Tensor:
     """Fixed signed numbers of about unit size, from integer arithmetic so that every machine gets the same."""
@@ -33,6 +43,7 @@ def fixed_weights(count: int, salt: int, device: torch.device) -> torch.Tensor:
 
 def product(values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """`values @ weights` in whole float32, though the script may allow TF32 or bfloat16 in matrix products."""
+    weights = weights.to(values.dtype)
     if values.is_cpu and matmul_precision() == "highest":
         return values @ weights
     if weights.dim() == 1:
@@ -46,7 +57,7 @@ def projections_for(width: int, device: torch.device) -> torch.Tensor:
 
 
 def as_floats(values: torch.Tensor) -> torch.Tensor:
-    return (torch.view_as_real(values) if values.is_complex() else values).float()
+    return (torch.view_as_real(values) if values.is_complex() else values).to(SUMS.dtype)
 
 
 def row_measures(tensor: torch.Tensor) -> list[list[float]]:
@@ -60,7 +71,7 @@ def row_measures(tensor: torch.Tensor) -> list[list[float]]:
     projections = projections_for(width, tensor.device)
     with torch._C._DisableAutocast():
         for part in rows.split(max(1, (1 << 22) // max(1, rows.shape[1]))):
-            part = part.float().clamp(-1e30, 1e30).asinh_()
+            part = part.to(SUMS.dtype).clamp(-1e30, 1e30).asinh_()
             squares = torch.linalg.vector_norm(part, dim=1, keepdim=True).square_()
             if part.shape[1] > WIDTH:
                 part = torch.nn.functional.pad(part, (0, -part.shape[1] % WIDTH)).view(len(part), -1, WIDTH)

@@ -14,7 +14,7 @@ import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from ...trace.format import PROJECTIONS, Summary, combine, hexed
-from .sketches import WIDTH, as_floats, fixed_weights, product, projections_for
+from .sketches import SUMS, WIDTH, as_floats, fixed_weights, product, projections_for
 from .tensors import (
     PROBE_ELEMENTS,
     Later,
@@ -47,7 +47,7 @@ _Part = tuple[int, torch.Tensor]
 
 
 def _large(tensor: torch.Tensor, digest: bool) -> Summary:
-    summed, state, squares, row = torch.zeros(WIDTH, dtype=torch.float32, device=tensor.device), xxh3_64(), 0.0, 0
+    summed, state, squares, row = torch.zeros(WIDTH, dtype=SUMS.dtype, device=tensor.device), xxh3_64(), 0.0, 0
     weights = fixed_weights(tensor.numel() * (1 + tensor.is_complex()) // WIDTH, 1, tensor.device)
     for piece in pieces(tensor, _PIECE):
         for memory in memories([piece] if digest else []):
@@ -62,7 +62,7 @@ def _large(tensor: torch.Tensor, digest: bool) -> Summary:
     sketch = torch.cat(
         [summed.new_tensor([squares]).sqrt(), product(summed[None], projections_for(WIDTH, summed.device))[0]]
     )
-    return with_layout(tensor, state.intdigest()) if digest else 0, sketch.tolist()
+    return with_layout(tensor, state.intdigest()) if digest else 0, sketch.float().tolist()
 
 
 def _small(tensors: list[torch.Tensor], width: int, digest: bool) -> list[Summary]:
@@ -141,11 +141,11 @@ def _reduced(batch: list[_Part], digest: bool, sketch: bool) -> tuple[Later[torc
 
 def _sketch(measures: torch.Tensor, whole_rows: int) -> list[float]:
     if len(measures) == 1 and not whole_rows:
-        squares, *rest = measures[0].tolist()
+        squares, *rest = measures[0].float().tolist()
         return [squares**0.5, *rest]
     weights = fixed_weights(whole_rows, 1, _CPU)[:, None]
     projected = (measures[:whole_rows, 1:] * weights).sum(0) + measures[whole_rows:, 1:].sum(0)
-    return [measures[:, 0].sum().sqrt().item(), *projected.tolist()]
+    return [measures[:, 0].sum().sqrt().float().item(), *projected.float().tolist()]
 
 
 def folded(tensors: Sequence[torch.Tensor], digest: bool = True, sketch: bool = True) -> Later[list[Summary]]:
