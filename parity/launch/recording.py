@@ -55,7 +55,7 @@ class Recording(Watched):
         trace.mkdir(parents=True, exist_ok=True)
         if leads:
             write_manifest(trace, manifest)
-        folders = (config.measures, *(part.folder for part in (config.tape, config.operations) if part))
+        folders = (config.measures, *(part.folder for part in (config.tape, config.operations, config.values) if part))
         ours = (trace, *map(Path, filter(None, (places.log, *folders))))
         try:
             super().__init__(side, places, replace(config, trace=str(trace)), policy, ours)

@@ -78,6 +78,27 @@ class OperationsConfig:
 
 
 @dataclass(frozen=True)
+class ValuesConfig:
+    """Asks for each call's outputs by example, and for the values of some calls."""
+
+    folder: str = ""
+    """Where they are written."""
+    widen: str | None = None
+    """For a script that only predicts: whether weights are widened "at use" or "in place"."""
+    weights_as: str | None = None
+    """A type to round the weights to first, as the other side's were."""
+    calls: list[int] = field(default_factory=list)
+    """Those whose values are followed."""
+    example: int | None = None
+    """The one in each of those whose tokens are followed, from `position` on. By default all are."""
+    position: int = 0
+    tokens: int = 64
+    """How many at most, in each call."""
+    update: int | None = None
+    """In training: the update whose calls count. They are followed through the loss and the backward pass."""
+
+
+@dataclass(frozen=True)
 class Turns:
     """A timed side's place in a relay. Each is a named pipe, less its rank."""
 
@@ -131,6 +152,8 @@ class RecordConfig:
     """For --replay, --allow and --equivalent."""
     operations: OperationsConfig | None = None
     """For a rerun that locates a finding."""
+    values: ValuesConfig | None = None
+    """For two implementations of a model."""
     timing: TimingConfig | None = None
     """For `parity bench`."""
 

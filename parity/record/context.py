@@ -72,6 +72,11 @@ def is_the_users(frame: Any) -> bool:
     return _file(frame.f_code.co_filename)[0] == "user"
 
 
+def file_of(path: str) -> str:
+    """As it stands before a line's number."""
+    return _file(path)[1]
+
+
 def line_of(frame: Any) -> str | None:
     return frame and f"{_file(frame.f_code.co_filename)[1]}{frame.f_lineno}"
 

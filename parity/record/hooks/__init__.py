@@ -39,4 +39,8 @@ def install(config: RecordConfig) -> Guard:
         recorder.widening.until_exit()
     if config.operations:
         EveryOperation(recorder).__enter__()
+    if config.values:
+        from .values import ValueHooks
+
+        ValueHooks(recorder, config.values)
     return guard

@@ -1,0 +1,114 @@
+"""Where an operator was called, with which arguments, and who last wrote a tensor."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import linecache
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ...trace.format import Record
+from .. import context
+from ..torch_guard import TorchGuard, compiling
+from .at_use import writes
+from .sums import storage
+
+_UNSAID = ("dtype", "device", "inplace", "out", "layout", "non_blocking", "copy", "memory_format", "requires_grad")
+_KEEP_THE_WRITER = ("to", "cuda", "cpu", "clone", "contiguous", "float", "half", "bfloat16", "double", "type_as")
+
+
+def line(frame: Any) -> list[str]:
+    return [str(context.line_of(frame)), linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()[:200]]
+
+
+def here() -> Record:
+    """The line that called torch, and the user's call of it if that lies in a library or in a helper."""
+    frame = context.caller()
+    if frame is None:
+        return {}
+    outer = (each for each in context.frames() if each is not frame and context.is_the_users(each))
+    in_forward = context.is_the_users(frame) and frame.f_code.co_name == "forward"
+    via = None if in_forward else next(outer, None)
+    return {"line": line(frame), "via": via and line(via), "in_library": not context.is_the_users(frame)}
+
+
+def operator_name(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    # Reading a property, such as `x.T`, comes as a call of its descriptor.
+    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
+
+
+@functools.lru_cache(maxsize=512)
+def _signature(function: Any, count: int) -> tuple[list[str], dict[str, Any]]:
+    """The names of its arguments, and their defaults. A built-in function has them only in its schema."""
+    name = operator_name(function)
+    if inspect.isfunction(function) and not name.startswith("__"):
+        parameters = inspect.signature(function).parameters.values()
+        return [each.name for each in parameters], {e.name: e.default for e in parameters if e.default is not e.empty}
+    with contextlib.suppress(AttributeError, RuntimeError):
+        packet = getattr(torch.ops.aten, name)
+        for overload in sorted(packet.overloads(), key=lambda each: each != "default"):
+            arguments = getattr(packet, overload)._schema.arguments
+            if sum(not each.kwarg_only for each in arguments) >= count:
+                defaults = {each.name: each.default_value for each in arguments if each.has_default_value()}
+                return [each.name for each in arguments], defaults
+    return [], {}
+
+
+def arguments_of(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """By name, and with the defaults, so that two ways to write one call read alike."""
+    names, defaults = _signature(function, len(args))
+    given = dict(zip([*names, *(f"argument {place + 1}" for place in range(len(names), len(args)))], args))
+    return {**given, **{name: value for name, value in defaults.items() if name not in given}, **kwargs}
+
+
+def settings_of(name: str, arguments: dict[str, Any]) -> Record:
+    first = next((each for each in arguments.values() if isinstance(each, torch.Tensor)), None)
+    found: Record = {}
+    for key, value in arguments.items():
+        if isinstance(value, (tuple, list)) and 0 < len(value) <= 6 and all(type(each) is int for each in value):
+            value = value[0] if len(set(value)) == 1 else str(tuple(value))
+        value = float(value) if isinstance(value, float) else value  # NumPy's is a subclass.
+        if type(value) in (bool, int, float, str, type(None)) and key not in _UNSAID and not key.startswith("_"):
+            last = key == "dim" and type(value) is int and first is not None and value >= 0
+            found[key] = value - first.dim() if last and first is not None else value
+    if name == "scaled_dot_product_attention" and found.get("scale") is None and first is not None:
+        found["scale"] = first.shape[-1] ** -0.5
+    return found
+
+
+class LastWriters(TorchFunctionMode):
+    """Knows, for the memory of each tensor, the operator that filled it."""
+
+    def __init__(self, guard: TorchGuard) -> None:
+        super().__init__()
+        self.guard, self.watching = guard, True
+        self._writers: dict[int, Record] = {}
+
+    def of(self, tensor: torch.Tensor) -> Record | None:
+        return self._writers.get(storage(tensor))
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not compiling() and self.watching:
+            self.guard.run(self._note, function, args, kwargs or {}, result)
+        return result
+
+    def _note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        name, first = operator_name(function), args[0] if args else None
+        made = first if name == "__setitem__" else result
+        if not isinstance(made, torch.Tensor) or not (place := storage(made)):
+            return
+        source = args[1] if name == "copy_" else first
+        source = source if isinstance(source, torch.Tensor) else None
+        if source is not None and storage(source) == place and (not writes(name) or name == "requires_grad_"):
+            return
+        earlier = self.of(source) if source is not None and name in (*_KEEP_THE_WRITER, "copy_") else None
+        if earlier is None:
+            earlier = {"name": name.strip("_"), "settings": settings_of(name, arguments_of(function, args, kwargs))}
+            earlier.update(here())
+        self._writers[place] = earlier

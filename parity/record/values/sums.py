@@ -1,0 +1,86 @@
+"""The few numbers that are kept of a value."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+
+import torch
+
+from ..digest.shards import local
+
+_PROJECTIONS = 4
+_MOST_AT_ONCE = 1 << 20
+_MASKED = 1e8
+"""Code masks with -inf, with a type's least number or with -1e9, and means the same."""
+_FINFO = torch.finfo
+
+
+def storage(tensor: torch.Tensor) -> int:
+    """0 for a tensor that has no memory of its own to read."""
+    with contextlib.suppress(RuntimeError, NotImplementedError):
+        return 0 if tensor.is_meta else int(local(tensor).untyped_storage().data_ptr())
+    return 0
+
+
+def epsilon(dtype: torch.dtype) -> float:
+    """0 where it rounds no more than a widened run does."""
+    narrow = (dtype.is_floating_point or dtype.is_complex) and dtype not in (torch.float64, torch.complex128)
+    return float(_FINFO(dtype).eps) if narrow else 0.0
+
+
+def real(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = local(tensor).detach()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+@functools.lru_cache(maxsize=16)
+def _directions(part: int, width: int, device: torch.device) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(part)
+    drawn = torch.rand(width, _PROJECTIONS, generator=generator, dtype=torch.float64, device="cpu")
+    return ((drawn - 0.5) * 12**0.5).to(device)
+
+
+def _unmasked(values: torch.Tensor) -> torch.Tensor:
+    return values.where(values.abs() < _MASKED, 0)
+
+
+def _compressed(values: torch.Tensor) -> torch.Tensor:
+    """Large values still count, in logarithms, and no longer drown the others."""
+    size = values.abs().clamp(max=_FINFO(torch.float32).max)
+    return values.where(~(size > 1e4), values.sign() * (1e4 + (size / 1e4).log()))
+
+
+def sums(rows: torch.Tensor, output: bool = False) -> list[list[float]]:
+    """For each row: the sum of |x|, the sum and the norm, which ignore order, and four projections, which do not."""
+    width = min(rows.shape[1], _MOST_AT_ONCE // _PROJECTIONS) or 1
+    found = []
+    for block in rows.split(_MOST_AT_ONCE // width):
+        total = torch.zeros(len(block), 3 + _PROJECTIONS, dtype=torch.float64, device=rows.device)
+        for number, part in enumerate(block.split(width, 1)):
+            part = part.double()
+            if not float(part.abs().sum()) < 1e4:
+                part = _compressed(part) if output else _unmasked(part)
+            plain = torch.stack([part.abs().sum(1), part.sum(1), part.square().sum(1)], 1)
+            total += torch.cat([plain, part @ _directions(number, part.shape[1], part.device)], 1)
+        total[:, 2].sqrt_()
+        found += total.tolist()
+    return found
+
+
+def along_axes(weight: torch.Tensor) -> list[list[float]]:
+    """The sum of |x| of each row, and of each column. Fusing, splitting or permuting a weight keeps one of the two.
+
+    They are rounded to float32, so that the order of adding does not show.
+    """
+    weight = real(weight).squeeze()
+    if weight.dim() < 2:
+        return [weight.reshape(-1).float().abs().tolist()]
+    blocks = weight.split(max(1, _MOST_AT_ONCE * len(weight) // max(1, weight.numel())))
+    rows, columns = [], []
+    for block in blocks:
+        block = block.double().abs()
+        rows.append(block.sum(-1).flatten() if block.dim() < 4 else block.flatten(1).sum(1))
+        columns.append(block.sum(-2).flatten() if block.dim() < 4 else block.flatten(2).sum((0, 2)))
+    across = torch.cat(columns) if weight.dim() == 3 else torch.stack(columns).sum(0)
+    return [each.float().tolist() for each in (torch.cat(rows), across)]
