@@ -25,10 +25,10 @@ def relative(a: Sketch, b: Sketch) -> float:
     return distance / (max(abs(a[0]), abs(b[0])) or 1) if math.isfinite(distance) else math.inf
 
 
-def apart(distance: float) -> str:
+def apart(distance: float, last_bits: float = 2e-7) -> str:
     if not math.isfinite(distance):
         return "by a NaN or an infinity"
-    return f"by about {distance:.2g} of their size" if distance > 2e-7 else "only in their last bits"
+    return f"by about {distance:.2g} of their size" if distance > last_bits else "only in their last bits"
 
 
 @dataclass

@@ -97,6 +97,18 @@ def score_chart(scores: list[tuple[int, float]], limit: float, last: int, mark: 
     )
 
 
+def gap_chart(gaps: list[tuple[int, float]]) -> Chart:
+    """On a logarithmic scale, from float64's rounding up."""
+    last = gaps[-1][0]
+
+    def down(gap: float) -> float:
+        return round(TOP + (BOTTOM - TOP) * -math.log10(min(max(gap, 1e-16), 1)) / 16, 1)
+
+    path = _path([(_across(number, last), down(gap)) for number, gap in gaps])
+    ticks = [(down(10.0**-power), f"{10.0**-power:g}") for power in range(0, 17, 4)]
+    return Chart("Relative gap, by operator", [path], ticks, _x_ticks(last), None)
+
+
 def score_bars(scores: list[tuple[str, float]], limit: float) -> Bars:
     top = _top_power([score for _, score in scores])
     rows = [(name, score, round(100 * _share(score, top), 1)) for name, score in scores]

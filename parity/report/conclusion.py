@@ -21,7 +21,7 @@ def _worded(words: Callable[[Evidence], str], seen: Evidence) -> str:
         return unexplained(repr(error))
 
 
-def _finding(seen: Evidence, side: str | None = None) -> Finding:
+def worded_finding(seen: Evidence, side: str | None = None) -> Finding:
     operation = seen.explanations.get("operation")
     return Finding(
         seen.cause,
@@ -42,7 +42,7 @@ def _finding(seen: Evidence, side: str | None = None) -> Finding:
 
 
 def warning(seen: Evidence) -> Finding:
-    return _finding(seen, side=seen.sides[0].label)
+    return worded_finding(seen, side=seen.sides[0].label)
 
 
 def describe(run: Run) -> dict[str, Any]:
@@ -76,7 +76,9 @@ def _about(outcome: Outcome, about: About) -> About:
     excused = ((each.allowance, each.evidence) for each in outcome.events(Excused))
     allowed = [Allowed(str(by), seen.cause, seen.update, _worded(causes.text, seen)) for by, seen in excused]
     gap = None if outcome.format_1 or outcome.found else max(outcome.tolerated.values(), default=None)
-    about = replace(about, resumed_after=outcome.resumed_after, largest_gap=gap)
+    operations = (each.explanations["operation"] for each in outcome.findings if "operation" in each.explanations)
+    gaps = next(filter(None, (each.facts.get("gaps") for each in operations)), None)
+    about = replace(about, resumed_after=outcome.resumed_after, largest_gap=gap, gaps_by_operator=gaps)
     return replace(about, allowed=allowed) if outcome.allowances else about
 
 
@@ -96,7 +98,7 @@ def conclude(outcome: Outcome, keys: Keys = ("a", "b"), about: About | None = No
         verdict,
         updates=outcome.updates,
         ranks=max(len(run.ranks) for run in outcome.runs),
-        findings=list(map(_finding, outcome.findings)),
+        findings=list(map(worded_finding, outcome.findings)),
         reason=outcome.reason,
         metrics={key: run.last_metrics() for key, run in runs.items()},
         warnings=[warning(each.evidence) for each in outcome.events(Warned)],

@@ -154,6 +154,9 @@ class About:
 
     replayed: Replayed | None = None
     sharpness: Sharpness | None = None
+    comparator: str | None = None
+    gaps_by_operator: list[tuple[int, float]] | None = None
+    """For one token, along the model: an operator's number, and the relative gap of its result."""
     allowed: list[Allowed] | None = None
     resumed_after: int | None = None
     largest_gap: float | None = None

@@ -66,6 +66,8 @@ def headline(result: Result) -> str:
         return f"BASELINE {'WRITTEN' if result.about.updated else 'UNCHANGED'}: {extent}"
     if result.verdict == "identical":
         return f"IDENTICAL{given}: {extent} agree bit for bit"
+    if result.verdict == "equivalent" and not result.updates:
+        return f"EQUIVALENT: {extent} differ only by rounding"
     if result.verdict == "equivalent":
         ranks = [side["ranks"] for side in result.sides.values()]
         layouts = f"on {plural(ranks[0], 'rank')}" + (f" and on {ranks[1]}" if ranks[0] != ranks[1] else "")

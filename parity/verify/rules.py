@@ -112,7 +112,13 @@ class Rules:
         starts = self.starts
         if self.replay.equivalent and self.tolerance:
             raise UsageError("--equivalent measures what rounding explains, and takes no --rtol or --atol.")
-        if self.replay.taped and (starts.no_reruns or starts.finish or starts.inference):
+        if self.replay.equivalent and starts.inference:
+            if starts.no_reruns or self.replay != ReplayOptions(equivalent=True):
+                raise UsageError(
+                    "--equivalent --inference reruns each script in float64, with no tape: "
+                    "it takes no --no-reruns, --allow, --keep-tape or --replay options."
+                )
+        elif self.replay.taped and (starts.no_reruns or starts.finish or starts.inference):
             raise UsageError(
                 f"{self.replay.taped} reruns on a tape of updates: it takes no --no-reruns, --finish or --inference."
             )

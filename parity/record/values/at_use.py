@@ -196,7 +196,12 @@ class WideningInSetUp(WideningAtUse):
         first: Any = args[0] if args else None
         no_data = isinstance(first, torch.Tensor) and not storage(first)
         initialises = _home(function) == "torch.nn.init" or "torch.nn.init" in _askers()
-        if name in _COPIES or no_data or initialises or (name == "copy_" and first.dtype == getattr(args[1], "dtype", 0)):
+        if (
+            name in _COPIES
+            or no_data
+            or initialises
+            or (name == "copy_" and first.dtype == getattr(args[1], "dtype", 0))
+        ):
             return function(*args, **kwargs)
         if name in _CASTS and isinstance(first, torch.Tensor):
             result = function(*args, **kwargs)

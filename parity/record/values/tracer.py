@@ -25,6 +25,7 @@ from .lines import LastWriters, arguments_of, here, operator_name, settings_of
 from .sums import along_axes, epsilon, real, storage, sums
 
 _MOST_VALUES, _MOST_ROWS, _MOST_ROWS_OF_A_TOKEN = 30_000, 2048, 8
+_MOST_POOLED = 1 << 24
 _BY_THE_FIRST = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 """Their other tensor gives only a shape or a type."""
 _HANDS_OUT = ("data_ptr", "numpy", "__array__", "__dlpack__", "tolist")
@@ -75,10 +76,14 @@ class Tracer(TorchFunctionMode):
 
     def _by_token(self, tensor: torch.Tensor, batch: Batch | None, followed: list[int]) -> torch.Tensor | None:
         grid = batch and batch.by_token(tensor)
-        if batch is None or grid is None or not followed:
+        if batch is None or not followed:
             return None
         places = torch.tensor(followed, device=tensor.device)
-        return grid[places // batch.length, places % batch.length]
+        if grid is not None:
+            return grid[places // batch.length, places % batch.length]
+        # What is pooled over an example counts for each of its tokens.
+        pooled = tensor.shape[:1] == (batch.examples,) and tensor[0].numel() * len(followed) <= _MOST_POOLED
+        return tensor[places // batch.length] if pooled else None
 
     def _measure(self, tensor: torch.Tensor, varies: bool) -> Record:
         values = real(tensor)

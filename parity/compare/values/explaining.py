@@ -1,0 +1,263 @@
+"""What differs where two implementations part: the lines, the arguments and the weights."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+from typing import Any
+
+from msgspec.structs import replace
+
+from parity.compare.evidence import Evidence, Row, Sides, SourceLine, Who, found
+from parity.compare.values.following import Parting, ordered_gap
+from parity.compare.values.weights import Weights, is_part_of
+from parity.trace.values import Operator, Value
+
+_MOST_LINES = 5
+_SINGLE = 2.0**-23
+_NUMBERS = ("other", "exponent", "argument 1", "argument 2", "self", "alpha", "min", "max")
+"""Arguments that are numbers of the arithmetic even when they are whole, and no size or axis."""
+
+
+def place(operator: Operator) -> str:
+    module = getattr(operator, "module", None)
+    parts = [operator.line[0]] if operator.line else []
+    parts += [f"from {operator.via[0]}"] if operator.via and operator.in_library else []
+    parts += [f"in {module}"] if module else []
+    return f"`{operator.name}` ({', '.join(parts)})" if parts else f"`{operator.name}`"
+
+
+def source_lines(who: Who, operators: Iterable[Operator | None]) -> list[SourceLine]:
+    """The first operator's line and its caller's, and then the others'."""
+    shown = [each for each in operators if each and each.line]
+    own = list(dict.fromkeys(each.line for each in shown))[:_MOST_LINES]
+    lines = dict.fromkeys([*own[:1], *(each.via for each in shown[:1]), *own[1:]])
+    return [SourceLine(who.label, *line) for line in lines if line]
+
+
+def two_sided(pattern: str, shown: list[list[Any]], sides: Sides, **facts: Any) -> Evidence:
+    """`shown` has each side's operators, with the one to name first."""
+    lines = [line for who, operators in zip(sides, shown, strict=True) for line in source_lines(who, operators)]
+    return found("operation", pattern, at_x=place(shown[0][0]), at_y=place(shown[1][0]), lines=lines, **facts)
+
+
+def _same(x: Any, y: Any, tolerance: float = 1e-12) -> bool:
+    numbers = all(isinstance(each, int | float) for each in (x, y))
+    return math.isclose(x, y, rel_tol=tolerance) if numbers else x == y
+
+
+def _numbers(values: list[Value]) -> Iterator[tuple[float, str, Value]]:
+    """The constants in their arithmetic, less those that any formula has."""
+    for value in values:
+        for name, number in value.settings.items() if value.floating and not value.moves else ():
+            counts = type(number) is float or (type(number) is int and name in _NUMBERS)
+            if counts and abs(number) not in (0, 0.5, 1, 2) and abs(number) < 1e8:
+                yield number, name, value
+
+
+def _is_among(number: float, others: Iterable[float], tolerance: float) -> bool:
+    """One side may divide where the other multiplies."""
+    return any(_same(abs(number), form, tolerance) for other in others for form in (abs(other), 1 / abs(other)))
+
+
+@dataclass
+class Explanation:
+    parting: Parting
+    sides: Sides
+
+    def __post_init__(self) -> None:
+        self.paths = self.parting.paths
+        self.spans = [self.parting.span(side) for side in (0, 1)]
+        self.weights = [Weights(path.values) for path in self.paths]
+
+    def _values(self, side: int, numbers: Iterable[int]) -> list[Value]:
+        return [self.paths[side].values[number] for number in sorted(numbers)]
+
+    def _steps(self, side: int) -> list[Value]:
+        """The span's arithmetic."""
+        values = self._values(side, self.spans[side])
+        return [each for each in values if not each.moves and each.floating] or values
+
+    def _constants(self, side: int) -> list[Value]:
+        """What goes into the span besides the input, and is not known to be right."""
+        path = self.paths[side]
+        return self._values(side, path.constants(self.spans[side]) - path.sound)
+
+    # Arguments
+
+    @cached_property
+    def _arguments(self) -> tuple[list[Row], Value, Value] | None:
+        """Of the first operator that both sides call, with other arguments."""
+        theirs = self._steps(1)
+        for x in self._steps(0):
+            if y := next((each for each in theirs if each.name == x.name), None):
+                theirs = theirs[theirs.index(y) + 1 :]
+                names = [name for name in x.settings if not _same(x.settings[name], y.settings.get(name), 1e-6)]
+                names = [name for name in names if name in y.settings and name not in _NUMBERS]
+                if names:
+                    return [[f"{x.name}: {name}", x.settings[name], y.settings[name]] for name in names], x, y
+        return None
+
+    def _own_numbers(self, tolerance: float) -> list[list[tuple[float, str, Value]]]:
+        """The constants that only one side has there."""
+        constants = (self._constants(side) for side in (0, 1))
+        both = [
+            list(_numbers([*self._steps(side), *(e.writer and _as_written(e) or e for e in more)]))
+            for side, more in enumerate(constants)
+        ]
+        return [
+            list(
+                {
+                    each[0]: each for each in mine if not _is_among(each[0], (n for n, _, _ in theirs), tolerance)
+                }.values()
+            )
+            for mine, theirs in (both, both[::-1])
+        ]
+
+    def _number_rows(self) -> list[Row]:
+        own = self._own_numbers(1e-6)
+        if not any(own) or max(map(len, own)) > 2:
+            return []
+        names = [name for numbers in own for _, name, _ in numbers if name not in _NUMBERS]
+        cells = ([number for number, _, _ in numbers] for numbers in own)
+        shown = [each[0] if len(each) == 1 else ", ".join(map(repr, each)) or None for each in cells]
+        return [[names[0] if len(set(names)) == 1 else "constants", *shown]]
+
+    # Weights
+
+    def _used(self, side: int) -> list[Value]:
+        return self.paths[side].weights_of(self.spans[side])
+
+    @cached_property
+    def _lacking(self) -> list[list[Value]]:
+        """Each side's weights and buffers there whose values the other side has nowhere."""
+        found = []
+        for side, path in enumerate(self.paths):
+            stored = (each for each in self._values(side, path.constants(self.spans[side])) if each.axes)
+            others = self.weights[1 - side]
+            found.append([e for e in stored if not (others.related(e) or path.graph.same_as(e)) and e.floating])
+        return found
+
+    def _in_another_order(self, side: int) -> list[Value]:
+        """The operators that moved the span's input, if the other side has it but never in this order."""
+        path, first = self.paths[side], self._steps(side)[0]
+        for number in (n for n in first.parents if path.values[n].varies and n in path.found):
+            other = self.paths[1 - side]
+            inputs = [n for n in self._steps(1 - side)[0].parents if other.size(n) == path.size(number)]
+            same = [n for n in inputs if other.values[n].varies and n in other.found]
+            if same and all(ordered_gap(path.sums(number), other.sums(n)) > 1e-6 for n in same):
+                return self._moves(side, number)
+        return []
+
+    def _moves(self, side: int, number: int) -> list[Value]:
+        """That value's operator and those before it, back to the last arithmetic."""
+        values = self.paths[side].values
+        found = [values[number]]
+        while found[-1].moves and found[-1].parents:
+            found.append(values[found[-1].parents[0]])
+        return found
+
+    def _wrong_weight(self) -> Evidence | None:
+        used, lacking = [self._used(side) for side in (0, 1)], self._lacking
+        lacking = [[each for each in weights if each.kind == "weight"] for weights in lacking]
+        seen = found("initial-weights", "implementations", side=self.sides[1])
+        if self._arguments or all(self._own_numbers(1e-6)):
+            return None
+        if not all(used):
+            side = int(not used[0])
+            # A gain that the other side has folded into its next matrix is lacking too, and no fault.
+            folds = any(not self.weights[1 - side].related(each) for each in self._sound_weights(side))
+            if not lacking[side] or folds:
+                return None
+            return seen.but(how="unused", subject=lacking[side][0].name, has=self.sides[side], weight=lacking[side][0])
+        unmet = [[x for x in used[n] if not any(_related(x, y) for y in used[1 - n])] for n in (0, 1)]
+        if any(unmet):
+            x, y = ((lacking[n] or unmet[n] or used[n])[0] for n in (0, 1))
+            if not all(unmet) and not any(is_part_of(e, y) or is_part_of(y, e) for e in used[0] if e is not x):
+                y = used[1][0]
+            elif not unmet[1] and math.prod(y.shape) <= max(math.prod(e.shape) for e in used[0]):
+                return seen.but(how="unused", subject=x.name, has=self.sides[0], weight=x)
+            instead = [each for each in self.weights[0].holding(y) if each is not x]
+            tied = instead and y in self._sound_weights(1)
+            constant = len(y.axes[0]) > 1 and math.isclose(y.whole[0] ** 2, math.prod(y.shape) * y.whole[2] ** 2)
+            how = "constant" if constant else "tied" if tied else "misplaced" if instead else "values"
+            return seen.but(how=how, subject=y.name, other=x.name, instead=instead and instead[0].name, weight=y)
+        firsts = [path.weights_of([path.values.index(self._steps(n)[0])]) for n, path in enumerate(self.paths)]
+        if all(firsts) and self._inputs_agree():
+            return seen.but(how="arranged", subject=firsts[1][0].name, other=firsts[0][0].name, weight=firsts[1][0])
+        return None
+
+    def _sound_weights(self, side: int) -> list[Value]:
+        return [each for each in self._values(side, self.paths[side].sound) if each.kind == "weight"]
+
+    def _inputs_agree(self) -> bool:
+        """Whether each side's first step is given the same values, in the same order."""
+        mine, theirs = (
+            [path.sums(n) for n in self._steps(side)[0].parents if path.values[n].varies]
+            for side, path in enumerate(self.paths)
+        )
+        return any(ordered_gap(x, y) < 1e-6 for x in mine for y in theirs)
+
+    # Rounding that widening cannot take away
+
+    def rounded(self) -> tuple[str, float] | None:
+        """What was rounded before torch saw it, and to which epsilon, if that can be all that differs here."""
+        suspects = [
+            (f"{each.name or 'a tensor'} in {who}", each.stored_epsilon)
+            for who, lacking in zip(self.sides, self._lacking, strict=True)
+            for each in lacking
+        ]
+        for side, who in enumerate(self.sides):
+            opaque = (each for each in self._steps(side) if each.kind == "opaque")
+            suspects += [(f"{place(each)} in {who}", each.epsilon or _SINGLE) for each in opaque]
+            written = (number for number, _, _ in self._own_numbers(1e-12)[side] if len(f"{abs(number):.12g}") > 7)
+            suspects += [(f"the constant {number!r} in {who}", _SINGLE) for number in written]
+        what, epsilon = max(suspects, key=lambda each: each[1], default=("", 0.0))
+        gap = self.parting.gap
+        # An angle's rounding grows with the position.
+        small = gap is not None and gap <= (100 if epsilon <= _SINGLE else 2) * epsilon
+        return (what, epsilon) if small and not self._arguments and not all(self._own_numbers(1e-6)) else None
+
+    # The finding
+
+    def _shown(self, side: int, weight: Value | None) -> list[Any]:
+        steps, path = self._steps(side), self.paths[side]
+        numbers = [value for _, _, value in self._own_numbers(1e-6)[side]] if self._number_rows() else []
+        first = [self._arguments[1 + side]] if self._arguments else numbers[:1] if all(self._own_numbers(1e-6)) else []
+        moved = self._in_another_order(side) or [e for e in self._values(side, self.spans[side]) if e.moves]
+        constants = [each.writer or each for each in self._constants(side) if each.kind != "weight"]
+        writers = [weight.writer] if weight and weight in path.values else []
+        # A line that only feeds the span may have taken the wrong value.
+        feeds = [path.values[n] for n in steps[0].parents if path.values[n].varies and not self._inputs_agree()]
+        return [*first, *steps[:1], *writers, *numbers, *_fairly(steps[1:], constants[::-1], moved), *feeds]
+
+    def evidence(self, weights: bool = True) -> Evidence:
+        """A finding, with the operators as its explanation."""
+        seen = (weights and self._wrong_weight()) or found("forward", "implementations")
+        shown = [self._shown(side, seen.facts.get("weight")) for side in (0, 1)]
+        operation = two_sided("part", shown, self.sides, gap=self.parting.gap, gaps=self.parting.gaps())
+        operation = operation.but(
+            rows=self._arguments[0] if self._arguments else self._number_rows(),
+            reordered=any(map(self._in_another_order, (0, 1))) and not self._arguments,
+            nan=[who for side, who in enumerate(self.sides) if any(each.nan for each in self._steps(side))],
+            later=[each for each in self._steps(1)[1:] if each.line != shown[1][0].line][:1],
+        )
+        return seen.but(subject=seen.subject or getattr(shown[1][0], "module", None)).explained(operation)
+
+
+def _as_written(stored: Value) -> Value:
+    """A buffer, as the operator that filled it."""
+    assert stored.writer
+    facts = {name: getattr(stored.writer, name) for name in Operator.__struct_fields__}
+    return replace(stored, **facts, moves=False)
+
+
+def _related(x: Value, y: Value) -> bool:
+    return is_part_of(x, y) or is_part_of(y, x)
+
+
+def _fairly(*lists: list[Any]) -> Iterator[Any]:
+    """A line from each in turn."""
+    distinct = [list({each.line: each for each in operators}.values()) for operators in lists]
+    return (each for row in zip_longest(*distinct) for each in row if each)
