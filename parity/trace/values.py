@@ -90,6 +90,8 @@ class Value(Operator, kw_only=True, eq=False):
     """What last wrote it before the call."""
 
     gradient: list[Sums] = []
+    whole_gradient: list[float] = []
+    """Of an input or a weight: its gradient's sums, and the gradient's product with it."""
     own_backward: Line | None = None
     """Where its autograd function's backward returns."""
     cut: bool = False

@@ -1,7 +1,7 @@
 """Whether two implementations of one model give the same outputs: each as it is, and each widened."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from parity.compare.evidence import Evidence, Sides, found
 from parity.compare.outcome import PASSES, Doubt, Outcome
@@ -22,7 +22,7 @@ EXACT = 1e-9
 TOLERANCES = (1e-10, 1e-6)
 """For the sums of values: in float64, and behind something that was rounded to float32."""
 _SINGLE, _TYPES = 2.0**-23, {2.0**-23: "float32", 2.0**-10: "float16", 2.0**-7: "bfloat16"}
-_TIMES = 8
+TIMES = 8
 """How much further than rounding was measured to reach a gap must lie, to be a fault."""
 _BLUNT = 0.2
 
@@ -32,13 +32,15 @@ class Judged:
     comparator: str = "widened"
     limit: float | None = None
     """The gap in the outputs above which it is a fault."""
+    outputs: list[tuple[str, str]] = field(default_factory=list)
+    """The names of those that agree."""
 
 
 class Implementations:
-    def __init__(self, outcome: Outcome, sides: Sides, start: Start, widen: str = "at use") -> None:
+    def __init__(self, outcome: Outcome, sides: Sides, start: Start) -> None:
         self.outcome, self.sides, self.start, self.judged = outcome, sides, start, Judged()
         # The first example is followed at once, since most faults show there, and that saves two starts.
-        self.configs = [ValuesConfig(widen=widen, calls=[0], example=0)] * 2
+        self.configs = [ValuesConfig(widen="at use", calls=[0], example=0)] * 2
         self.real: list[Observed] = []
         self.wide: list[Observed] = []
         self.roundings: list[Rounding] = []
@@ -123,7 +125,7 @@ class Implementations:
         """The values part by no more than something's rounding. Returns a fault that lies behind that."""
         what, epsilon = rounded
         reach = max(each.worst / each.epsilon if each.epsilon else 1.0 for each in self.roundings)
-        limit = _TIMES * max(reach, 1.0) * epsilon
+        limit = TIMES * max(reach, 1.0) * epsilon
         outputs = match_outputs(self.wide[0], self.wide[1], limit)
         difference = outputs.difference
         if epsilon <= _SINGLE and not difference:
@@ -179,10 +181,10 @@ class Implementations:
         """The side that rounding takes much further than it does the other, counting in each one's epsilon."""
         for side, (mine, theirs) in enumerate((self.roundings, self.roundings[::-1])):
             times = max(1.0, mine.epsilon / theirs.epsilon) if theirs.epsilon else 1.0
-            least = max(mine.epsilon, LAST_BITS / _TIMES)
-            if mine.usual > _TIMES * max(theirs.usual * times, least):
+            least = max(mine.epsilon, LAST_BITS / TIMES)
+            if mine.usual > TIMES * max(theirs.usual * times, least):
                 return side
-            if mine.worst > 4 * _TIMES * max(theirs.worst * times, least):
+            if mine.worst > 4 * TIMES * max(theirs.worst * times, least):
                 return side
         return None
 
@@ -213,7 +215,7 @@ class Implementations:
         calls = self.real[side].calls
         epsilon = max(each for call in calls for each in (call.epsilon, *(output.epsilon for output in call.outputs)))
         times = max(1.0, epsilon / other.epsilon) if other.epsilon else 1.0
-        limit = max(_TIMES / 2 * max(other.worst * times, epsilon), EXACT)
+        limit = max(TIMES / 2 * max(other.worst * times, epsilon), EXACT)
         a, b = (self.real[n] if n == side else self.wide[n] for n in (0, 1))
         return match_outputs(a, b, min(limit, 1.0)), limit
 
@@ -256,6 +258,7 @@ class Implementations:
             )
         for matched in outputs.matched:
             self._leave(matched)
+            self.judged.outputs.append((matched.fields[0].name, matched.fields[1].name))
         for who, unpaired in zip(self.sides, outputs.unpaired, strict=True):
             if unpaired:
                 outcome.leave(f"the output {some(list(dict.fromkeys(e.name for e in unpaired)))}, which only {who} has")

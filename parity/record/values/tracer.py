@@ -32,12 +32,15 @@ _HANDS_OUT = ("data_ptr", "numpy", "__array__", "__dlpack__", "tolist")
 _NOT_OPERATORS = ("grad", "_base", "_grad", "backward", "__set__", "requires_grad_", "retain_grad", "__deepcopy__")
 
 
+def sampled(tensor: torch.Tensor) -> torch.Tensor:
+    """From all over it, as a table's first row may be padding."""
+    values = real(tensor)
+    return (values[:: 1 + len(values) // 16] if values.dim() > 1 else values).reshape(-1)[: 1 << 16]
+
+
 def stored_epsilon(tensor: torch.Tensor) -> float:
-    """Of the narrowest type that holds its first values."""
-    sample = real(tensor)
-    while sample.dim() > 1 and sample[0].numel() >= 1024:
-        sample = sample[0]
-    sample = sample.reshape(-1)[:4096] if sample.dim() < 2 else sample[:1024].reshape(-1)
+    """Of the narrowest type that holds a sample of its values."""
+    sample = sampled(tensor)
     narrow = (torch.bfloat16, torch.float16, torch.float32) if sample.is_floating_point() else ()
     return next((epsilon(dtype) for dtype in narrow if holds(dtype, sample)), 0.0)
 
@@ -48,6 +51,8 @@ class Tracer(TorchFunctionMode):
         self.guard, self.writers = guard, writers
         self.on = self.gradients = False
         self.values: list[Record] = []
+        self.sources: dict[int, torch.Tensor] = {}
+        """With `gradients`: the inputs and weights, by their values' numbers."""
         self.names = WeakIdKeyDictionary()
         """Of modules, parameters and buffers."""
         self._makers, self._hooked = WeakIdKeyDictionary(), WeakIdKeyDictionary()
@@ -110,6 +115,8 @@ class Tracer(TorchFunctionMode):
         number = self._makers[tensor] = len(self.values)
         self._unused = [each for each in self._unused[-8:] if each not in parents] + [number] * record["varies"]
         self.values.append(record)
+        if self.gradients and record.get("kind") in ("input", "weight", "stored") and tensor.is_leaf:
+            self.sources[number] = tensor
         return number
 
     def _found(self, tensor: torch.Tensor) -> int:

@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ...trace.format import Record
 from ..config import ValuesConfig
 from ..torch_guard import TorchGuard
-from .at_use import Retyped, WideningAtUse
+from .at_use import NARROW, Retyped, WideningAtUse
 from .batch import Batch, named_inputs
 from .lines import LastWriters
-from .sums import epsilon, real, storage
-from .tracer import Tracer, stored_epsilon
+from .sums import epsilon, storage
+from .tracer import Tracer, sampled, stored_epsilon
 
 
 def eager() -> Any:
@@ -32,37 +33,51 @@ class Watcher:
         self.writers = LastWriters(guard)
         self.tracer = Tracer(guard, self.writers)
         self.calls = 0
-        self._models: dict[int, Record] = {}
+        self._models = WeakIdKeyDictionary()
+        self._stored: set[float] = set()
+        self._epsilon = self._total = 0.0
 
-    def meet(self, module: torch.nn.Module, prefix: str = "") -> Record:
+    def meet(self, module: torch.nn.Module) -> None:
         """Learns its names, and how its weights are stored."""
-        if id(module) in self._models:
-            return self._models[id(module)]
+        if module in self._models:
+            return
+        self._models[module] = len(self._models)
         for name, part in (*module.named_modules(), *module.named_parameters(), *module.named_buffers()):
-            self.tracer.names.setdefault(part, prefix + name if name else prefix[:-1])
-        weights = [each for each in module.parameters() if each.is_floating_point() and storage(each)]
-        types = [stored_epsilon(each) for each in weights]
-        total = sum(float(real(each).reshape(-1)[:256].double().abs().sum()) for each in weights)
-        facts = {"model": len(self._models), "stored_epsilon": min(types, default=0.0), "weights": total}
-        facts["epsilon"] = max((epsilon(each.dtype) for each in weights), default=0.0)
-        if self.widening:
-            if dtype := getattr(torch, self.config.weights_as or "", None):
-                saved = (each for each in module.state_dict().values() if isinstance(each, torch.Tensor))
-                self.widening.weights_as.update(dict.fromkeys(map(storage, saved), dtype))
-            for each in (*weights, *module.buffers()) if self.widening.in_place else ():
-                self.widening.tensor(each)
-        self._models[id(module)] = facts | {"keeps": module}
-        return self._models[id(module)]
+            self.tracer.names.setdefault(part, name)
+        for weight in (each for each in module.parameters() if each.is_floating_point() and storage(each)):
+            self._stored.add(stored_epsilon(weight))
+            self._epsilon = max(self._epsilon, epsilon(weight.dtype))
+            self._total += float(sampled(weight).double().abs().sum())
+        if self.widening and (dtype := getattr(torch, self.config.weights_as or "", None)):
+            saved = (each for each in module.state_dict().values() if isinstance(each, torch.Tensor))
+            self.widening.weights_as.update(dict.fromkeys(map(storage, saved), dtype))
+        if self.widening and self.widening.in_place:
+            for tensor in (*module.parameters(), *module.buffers()):
+                self.widening.tensor(tensor)
+
+    def weights(self) -> Record:
+        """Of the models so far."""
+        asked = self.widening.coarsest if self.widening else 0.0
+        return {
+            "stored_epsilon": min(self._stored, default=0),
+            "weights": self._total,
+            "epsilon": max(self._epsilon, asked),
+        }
+
+    def widen_input(self, tensor: torch.Tensor) -> None:
+        if self.widening and tensor.dtype in NARROW:
+            self.widening.retyped.widen(tensor, NARROW[tensor.dtype])
 
     def begin(self, model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Batch, Record]:
         batch, number = Batch(named_inputs(model, args, kwargs)), self.calls
         self.calls += 1
-        facts = dict(self.meet(model)) if isinstance(model, torch.nn.Module) else {}
-        facts.pop("keeps", None)
-        followed = self._followed(number, batch)
-        if followed:
-            self.tracer.begin(number, batch, followed)
-        return batch, facts | batch.describe() | {"number": number, "followed": followed}
+        record = batch.describe() | {"number": number, "followed": self._followed(number, batch)}
+        if isinstance(model, torch.nn.Module):
+            self.meet(model)
+            record["model"] = self._models.get(model, 0)
+        if record["followed"]:
+            self.tracer.begin(number, batch, record["followed"])
+        return batch, record
 
     def _followed(self, number: int, batch: Batch) -> list[int]:
         """The tokens that get sums of their own."""
@@ -91,5 +106,4 @@ class Watcher:
     def end(self, batch: Batch, record: Record, result: Any) -> Record:
         if record["followed"]:
             self.tracer.mark("output", result)
-        asked = self.widening.coarsest if self.widening else 0.0
-        return record | {"outputs": batch.describe_outputs(result), "epsilon": max(record.get("epsilon", 0.0), asked)}
+        return record | self.weights() | {"outputs": batch.describe_outputs(result)}
