@@ -224,7 +224,7 @@ def compare(
 
     if coverage.vouch(outcome) and not judge.broken:
         judge.at_the_end(pairs)
-    coverage.count_tensors(context, pairs.values())
+    coverage.count_tensors(context, pairs.values() if mode.stages else ())
     if last_common and outcome.found and mode.pairing.by_rank:
         outcome.furthest = [gap for gap in last_common[0].gaps(*last_common[1:], weights=True)[:10] if gap.name]
     mode.pairing.finish(context)

@@ -114,7 +114,9 @@ def coverage_lines(result: Result) -> list[str]:
     if not (covered := result.coverage):
         return []
     parts = [f"{plural(covered.updates, 'update')} of {plural(covered.tensors, 'tensor')}"] if covered.updates else []
-    if not result.about.sharpness:
+    if not (result.about.sharpness or covered.updates) and result.verdict == "equivalent":
+        parts.append(plural(covered.examples, "example"))
+    elif not result.about.sharpness:
         parts += [plural(covered.examples, "evaluated example"), plural(covered.files, "saved file")]
     if covered.metrics:
         parts.append(plural(covered.metrics, "reported metric"))

@@ -10,11 +10,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from parity.compare.evidence import Evidence, Row, Sides, SourceLine, Who, found
-from parity.compare.values.following import Parting, ordered_gap
+from parity.compare.values.following import Parting, agree, ordered_gap
 from parity.compare.values.weights import Weights, is_part_of
-from parity.trace.values import Operator, Value
+from parity.trace.values import Operator, Sums, Value
 
-_MOST_LINES = 5
+_MOST_LINES = 4
 _SINGLE = 2.0**-23
 _NUMBERS = ("other", "exponent", "argument 1", "argument 2", "self", "alpha", "min", "max")
 """Arguments that are numbers of the arithmetic even when they are whole, and no size or axis."""
@@ -129,75 +129,72 @@ class Explanation:
     def _used(self, side: int) -> list[Value]:
         return self.paths[side].weights_of(self.spans[side])
 
+    def _is_lacking(self, side: int, weight: Value) -> bool:
+        """Whether the other side has its values nowhere."""
+        elsewhere = self.weights[1 - side].related(weight) or self.paths[side].graph.same_as(weight)
+        return weight.floating and not elsewhere
+
     @cached_property
     def _lacking(self) -> list[list[Value]]:
-        """Each side's weights and buffers there whose values the other side has nowhere."""
-        found = []
-        for side, path in enumerate(self.paths):
-            stored = (each for each in self._values(side, path.constants(self.spans[side])) if each.axes)
-            others = self.weights[1 - side]
-            found.append([e for e in stored if not (others.related(e) or path.graph.same_as(e)) and e.floating])
+        """Of each side's weights and buffers in the span."""
+        stored = (self._values(side, path.constants(self.spans[side])) for side, path in enumerate(self.paths))
+        return [[e for e in values if e.axes and self._is_lacking(side, e)] for side, values in enumerate(stored)]
+
+    def _feeding(self, side: int) -> list[Value]:
+        """The operators that moved the first step's inputs, back to the arithmetic that made them."""
+        values, found = self.paths[side].values, []
+        for value in (values[n] for n in self._steps(side)[0].parents if values[n].varies):
+            found.append(value)
+            while found[-1].moves and found[-1].parents:
+                found.append(values[found[-1].parents[0]])
         return found
 
-    def _in_another_order(self, side: int) -> list[Value]:
-        """The operators that moved the span's input, if the other side has it but never in this order."""
-        path, first = self.paths[side], self._steps(side)[0]
-        for number in (n for n in first.parents if path.values[n].varies and n in path.found):
-            other = self.paths[1 - side]
-            inputs = [n for n in self._steps(1 - side)[0].parents if other.size(n) == path.size(number)]
-            same = [n for n in inputs if other.values[n].varies and n in other.found]
-            if same and all(ordered_gap(path.sums(number), other.sums(n)) > 1e-6 for n in same):
-                return self._moves(side, number)
-        return []
-
-    def _moves(self, side: int, number: int) -> list[Value]:
-        """That value's operator and those before it, back to the last arithmetic."""
-        values = self.paths[side].values
-        found = [values[number]]
-        while found[-1].moves and found[-1].parents:
-            found.append(values[found[-1].parents[0]])
-        return found
-
-    def _wrong_weight(self) -> Evidence | None:
-        used, lacking = [self._used(side) for side in (0, 1)], self._lacking
-        lacking = [[each for each in weights if each.kind == "weight"] for weights in lacking]
-        seen = found("initial-weights", "implementations", side=self.sides[1])
-        if self._arguments or all(self._own_numbers(1e-6)):
-            return None
-        if not all(used):
-            side = int(not used[0])
-            # A gain that the other side has folded into its next matrix is lacking too, and no fault.
-            folds = any(not self.weights[1 - side].related(each) for each in self._sound_weights(side))
-            if not lacking[side] or folds:
-                return None
-            return seen.but(how="unused", subject=lacking[side][0].name, has=self.sides[side], weight=lacking[side][0])
-        unmet = [[x for x in used[n] if not any(_related(x, y) for y in used[1 - n])] for n in (0, 1)]
-        if any(unmet):
-            x, y = ((lacking[n] or unmet[n] or used[n])[0] for n in (0, 1))
-            if not all(unmet) and not any(is_part_of(e, y) or is_part_of(y, e) for e in used[0] if e is not x):
-                y = used[1][0]
-            elif not unmet[1] and math.prod(y.shape) <= max(math.prod(e.shape) for e in used[0]):
-                return seen.but(how="unused", subject=x.name, has=self.sides[0], weight=x)
-            instead = [each for each in self.weights[0].holding(y) if each is not x]
-            tied = instead and y in self._sound_weights(1)
-            constant = len(y.axes[0]) > 1 and math.isclose(y.whole[0] ** 2, math.prod(y.shape) * y.whole[2] ** 2)
-            how = "constant" if constant else "tied" if tied else "misplaced" if instead else "values"
-            return seen.but(how=how, subject=y.name, other=x.name, instead=instead and instead[0].name, weight=y)
-        firsts = [path.weights_of([path.values.index(self._steps(n)[0])]) for n, path in enumerate(self.paths)]
-        if all(firsts) and self._inputs_agree():
-            return seen.but(how="arranged", subject=firsts[1][0].name, other=firsts[0][0].name, weight=firsts[1][0])
-        return None
-
-    def _sound_weights(self, side: int) -> list[Value]:
-        return [each for each in self._values(side, self.paths[side].sound) if each.kind == "weight"]
-
-    def _inputs_agree(self) -> bool:
-        """Whether each side's first step is given the same values, in the same order."""
+    def _inputs(self) -> list[tuple[Sums, Sums]]:
+        """Each way to pair the inputs of the two sides' first steps."""
         mine, theirs = (
             [path.sums(n) for n in self._steps(side)[0].parents if path.values[n].varies]
             for side, path in enumerate(self.paths)
         )
-        return any(ordered_gap(x, y) < 1e-6 for x in mine for y in theirs)
+        return [(x, y) for x in mine for y in theirs]
+
+    def _inputs_agree(self) -> bool:
+        return bool(self._inputs()) and all(ordered_gap(x, y) < 1e-6 for x, y in self._inputs())
+
+    def _inputs_are_reordered(self) -> bool:
+        inputs = self._inputs()
+        return len(inputs) == 1 and agree(*inputs[0], self.paths[0].graph.tolerance) and not self._inputs_agree()
+
+    def _wrong_weight(self) -> Evidence | None:
+        if self._arguments or all(self._own_numbers(1e-6)):
+            return None
+        seen, used = found("initial-weights", "implementations", side=self.sides[1]), list(map(self._used, (0, 1)))
+        lacking = [[each for each in weights if each.kind == "weight"] for weights in self._lacking]
+        for side, path in enumerate(self.paths):
+            if lacking[1 - side] and not lacking[side]:  # A gain of ones leaves a value that the other side has too.
+                before = path.weights_of(map(path.values.index, self._feeding(side)))
+                lacking[side] = [each for each in before if _is_constant(each) and self._is_lacking(side, each)]
+        unmet = [[x for x in used[n] if not any(_related(x, y) for y in used[1 - n])] for n in (0, 1)]
+        mine, theirs = (lacking[n] or unmet[n] for n in (0, 1))
+        if mine and theirs:
+            return self._other_values(seen, mine[0], theirs[0])
+        if any(lacking):
+            side = int(not lacking[0])
+            # A gain that the other side has folded into its next matrix is lacking too, and is no fault.
+            folds = any(self._is_lacking(side, each) for each in self._sound_weights(side))
+            return None if folds else seen.but(how="unused", subject=lacking[side][0].name, has=self.sides[side])
+        x, y = (path.uses_a_whole_weight(self._steps(side)[0]) for side, path in enumerate(self.paths))
+        if x and y and not any(unmet) and self._inputs_agree():
+            return seen.but(how="arranged", subject=y.name, other=x.name)
+        return None
+
+    def _other_values(self, seen: Evidence, x: Value, y: Value) -> Evidence:
+        seen, instead = seen.but(subject=y.name, other=x.name), self.weights[0].holding(y)
+        if _is_constant(y) or not instead:
+            return seen.but(how="constant" if _is_constant(y) else "values", writer=y.writer)
+        return seen.but(how="tied" if y in self._sound_weights(1) else "misplaced", instead=instead[0].name)
+
+    def _sound_weights(self, side: int) -> list[Value]:
+        return [each for each in self._values(side, self.paths[side].sound) if each.kind == "weight"]
 
     # Rounding that widening cannot take away
 
@@ -221,29 +218,42 @@ class Explanation:
 
     # The finding
 
-    def _shown(self, side: int, weight: Value | None) -> list[Any]:
-        steps, path = self._steps(side), self.paths[side]
+    def _shown(self, side: int, seen: Evidence) -> list[Any]:
+        """The surest operator first. Where arguments or a weight account for it, few others."""
+        steps = self._steps(side)
+        if self._arguments:
+            return [self._arguments[1 + side]]
         numbers = [value for _, _, value in self._own_numbers(1e-6)[side]] if self._number_rows() else []
-        first = [self._arguments[1 + side]] if self._arguments else numbers[:1] if all(self._own_numbers(1e-6)) else []
-        moved = self._in_another_order(side) or [e for e in self._values(side, self.spans[side]) if e.moves]
+        if numbers and all(self._own_numbers(1e-6)):
+            return [*numbers, steps[0]]
+        if seen.cause == "initial-weights":
+            path, names = self.paths[side], (seen.subject, seen.facts.get("other"))
+            near = (*steps, *self._feeding(side))
+            users = [e for e in near if any(w.name in names for w in path.weights_of([path.values.index(e)]))]
+            return [*users[:1], *steps[:1], seen.facts.get("writer") if side else None]
         constants = [each.writer or each for each in self._constants(side) if each.kind != "weight"]
-        writers = [weight.writer] if weight and weight in path.values else []
-        # A line that only feeds the span may have taken the wrong value.
-        feeds = [path.values[n] for n in steps[0].parents if path.values[n].varies and not self._inputs_agree()]
-        return [*first, *steps[:1], *writers, *numbers, *_fairly(steps[1:], constants[::-1], moved), *feeds]
+        moved = [each for each in self._values(side, self.spans[side]) if each.moves]
+        feeding = [] if self._inputs_agree() else self._feeding(side)
+        return [*numbers, *steps[:1], *_fairly(steps[1:], constants[::-1], moved, feeding)]
 
     def evidence(self, weights: bool = True) -> Evidence:
         """A finding, with the operators as its explanation."""
         seen = (weights and self._wrong_weight()) or found("forward", "implementations")
-        shown = [self._shown(side, seen.facts.get("weight")) for side in (0, 1)]
+        shown = [self._shown(side, seen) for side in (0, 1)]
         operation = two_sided("part", shown, self.sides, gap=self.parting.gap, gaps=self.parting.gaps())
+        rows = self._arguments[0] if self._arguments else self._number_rows() if seen.cause == "forward" else []
+        same_operator = all(map(self._used, (0, 1))) or shown[0][0].name == shown[1][0].name
         operation = operation.but(
-            rows=self._arguments[0] if self._arguments else self._number_rows(),
-            reordered=any(map(self._in_another_order, (0, 1))) and not self._arguments,
+            rows=rows,
+            reordered=same_operator and not rows and seen.cause == "forward" and self._inputs_are_reordered(),
             nan=[who for side, who in enumerate(self.sides) if any(each.nan for each in self._steps(side))],
-            later=[each for each in self._steps(1)[1:] if each.line != shown[1][0].line][:1],
         )
-        return seen.but(subject=seen.subject or getattr(shown[1][0], "module", None)).explained(operation)
+        return seen.but(subject=seen.subject or getattr(shown[1][0], "module", None) or None).explained(operation)
+
+
+def _is_constant(weight: Value) -> bool:
+    count, (size, _, norm) = math.prod(weight.shape), weight.whole[:3]
+    return count > 1 and math.isclose(size**2, count * norm**2)
 
 
 def _as_written(stored: Value) -> Value:

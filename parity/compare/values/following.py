@@ -13,7 +13,7 @@ from typing import NamedTuple
 from parity.trace.values import Observed, Sums, Value
 
 _MOST_TRIED, _LOOKAHEAD = 8, 60
-_RELATED = 0.3
+_RELATED = 0.6
 """Unrelated values lie about 1.4 apart."""
 
 
@@ -158,6 +158,13 @@ class Path:
     def has_a_weight(self, number: int) -> bool:
         return bool(self.weights_of([number]))
 
+    def uses_a_whole_weight(self, value: Value) -> Value | None:
+        """Not a part that was looked up, as a position's embedding is."""
+        given = ((n, self.values[n]) for n in value.parents if not self.values[n].varies)
+        behind = ((each, self.values[m]) for n, each in given for m in sorted(self.graph.behind([n])))
+        whole = (w for each, w in behind if w.kind == "weight" and math.prod(w.shape) == math.prod(each.shape))
+        return max(whole, key=lambda weight: len(weight.axes), default=None)
+
     def constants(self, numbers: Iterable[int]) -> set[int]:
         """What those values are made from, besides the input."""
         parents = (n for number in numbers for n in self.values[number].parents)
@@ -167,29 +174,39 @@ class Path:
         return [self.values[n] for n in sorted(self.constants(numbers)) if self.values[n].kind == "weight"]
 
 
-def _distance(a: Path, b: Path, x: int, y: int) -> float:
-    mine, theirs = a.sums(x), b.sums(y)
-    if a.size(x) != b.size(y) or not (a.values[x].floating and b.values[y].floating) or not telling(mine):
-        return math.inf
-    loosely = unordered_gap(mine, theirs)
-    # One token's sums can meet by chance, to a few digits.
-    in_another_order = loosely < 1e-3 and abs(mine[2] - theirs[2]) < 1e-3 * mine[2]
-    ordered = ordered_gap(mine, theirs)
-    return loosely if in_another_order and ordered > _RELATED else max(ordered, abs(mine[2] - theirs[2]) / mine[2])
+def _distance(pairs: list[tuple[Sums, Sums]]) -> float:
+    """Over several tokens, as one token's few sums can lie close by chance."""
+    count = len(pairs) ** 0.5
+    norms = math.hypot(*(abs(x[2] - y[2]) / (max(x[2], y[2]) or 1) for x, y in pairs)) / count
+    ordered, loosely = (math.hypot(*(gap(x, y) for x, y in pairs)) / count for gap in (ordered_gap, unordered_gap))
+    in_another_order = ordered > _RELATED and loosely < (_RELATED / 3 if len(pairs) > 2 else 1e-3)
+    return max(norms, loosely if in_another_order else ordered)
 
 
 @dataclass
 class Parting:
     paths: tuple[Path, Path]
+    slots: list[tuple[int, int]]
+    """Of this token on each side, and of some others in the same calls that part too."""
+
+    def _distance(self, x: int, y: int) -> float:
+        (a, b), mine, theirs = self.paths, self.paths[0].values[x], self.paths[1].values[y]
+        if a.size(x) != b.size(y) or not (mine.floating and theirs.floating and telling(a.sums(x))):
+            return math.inf
+        if not mine.tokens:
+            return _distance([(mine.whole, theirs.whole)])
+        pairs = [(mine.tokens[i], theirs.tokens[j]) for i, j in self.slots]
+        return _distance(pairs[:1] if pairs[0] == pairs[-1] else pairs)
 
     @cached_property
     def _again(self) -> tuple[float, int, int] | None:
         """The first unsound values that are counterparts, with their gap."""
-        a, b = self.paths
         mine, theirs = ([n for n in path.lost[:_LOOKAHEAD] if path.size(n)[1] > 3] for path in self.paths)
         order = sorted((i + j, x, y) for i, x in enumerate(mine) for j, y in enumerate(theirs))
-        gaps = [(_distance(a, b, x, y), x, y) for _, x, y in order]
-        limit = min(_RELATED, 1000 * min((each[0] for each in gaps), default=0))
+        gaps = [(self._distance(x, y), x, y) for _, x, y in order]
+        limit = min(
+            _RELATED if len(self.slots) > 2 else _RELATED / 3, 1000 * min((each[0] for each in gaps), default=0)
+        )
         return next((each for each in gaps if each[0] <= limit), None)
 
     @property
@@ -215,7 +232,7 @@ class Parting:
         found = []
         for y in own[:: 1 + len(own) // 300]:
             mine = (x for x in sizes.get(b.size(y), ()) if a.values[x].varies)
-            least = min((_distance(a, b, x, y) for x in mine), default=math.inf)
+            least = min((self._distance(x, y) for x in mine), default=math.inf)
             if least < _RELATED or b.values[y].output:
                 found.append((y - b.numbers[0] + 1, min(least, 1.0)))
         return found
@@ -245,4 +262,8 @@ def find_parting(a: Observed, b: Observed, tolerance: float, to_the_loss: bool =
     tried = dict.fromkeys(pairs[: _MOST_TRIED // 2] + pairs[:: 1 + 2 * len(pairs) // _MOST_TRIED])
     paths = [(Path(both[0], x, to_the_loss), Path(both[1], y, to_the_loss)) for x, y in tried]
     parted = [pair for pair in paths if pair[0].lost or pair[1].lost]
-    return Parting(min(parted, key=lambda pair: pair[0].depth + pair[1].depth)) if parted else None
+    if not parted:
+        return None
+    first, second = min(parted, key=lambda pair: pair[0].depth + pair[1].depth)
+    same_calls = ((x.slot, y.slot) for x, y in pairs if (x.call, y.call) == (first.token.call, second.token.call))
+    return Parting((first, second), list(dict.fromkeys([(first.token.slot, second.token.slot), *same_calls]))[:4])

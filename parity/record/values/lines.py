@@ -51,9 +51,10 @@ def _signature(function: Any, count: int) -> tuple[list[str], dict[str, Any]]:
         return [each.name for each in parameters], {e.name: e.default for e in parameters if e.default is not e.empty}
     with contextlib.suppress(AttributeError, RuntimeError):
         packet = getattr(torch.ops.aten, name)
-        for overload in sorted(packet.overloads(), key=lambda each: each != "default"):
-            arguments = getattr(packet, overload)._schema.arguments
-            if sum(not each.kwarg_only for each in arguments) >= count:
+        for overload in sorted(packet.overloads(), key=lambda each: each not in ("default", "Tensor")):
+            schema = getattr(packet, overload)._schema
+            arguments = schema.arguments
+            if "Tensor" in str(schema).partition("->")[2] and sum(not each.kwarg_only for each in arguments) >= count:
                 defaults = {each.name: each.default_value for each in arguments if each.has_default_value()}
                 return [each.name for each in arguments], defaults
     return [], {}

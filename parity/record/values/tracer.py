@@ -25,7 +25,7 @@ from .lines import LastWriters, arguments_of, here, operator_name, settings_of
 from .sums import along_axes, epsilon, real, storage, sums
 
 _MOST_VALUES, _MOST_ROWS, _MOST_ROWS_OF_A_TOKEN = 30_000, 2048, 8
-_MOST_POOLED = 1 << 24
+_MOST_POOLED, _MOST_MEASURED = 1 << 24, 1 << 18
 _BY_THE_FIRST = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 """Their other tensor gives only a shape or a type."""
 _HANDS_OUT = ("data_ptr", "numpy", "__array__", "__dlpack__", "tolist")
@@ -92,14 +92,15 @@ class Tracer(TorchFunctionMode):
 
     def _measure(self, tensor: torch.Tensor, varies: bool) -> Record:
         values = real(tensor)
+        tokens = self._by_token(values, self._batch, self._followed) if varies else None
+        measured = tokens if tokens is not None and values.numel() > _MOST_MEASURED else values
         # A weight's transpose is a view, and to flatten it would copy it.
-        flat = values.mT if values.dim() == 2 and not varies and values.mT.is_contiguous() else values
-        record: Record = {"shape": list(tensor.shape), "whole": sums(flat.reshape(1, -1))[0], "epsilon": 0.0}
+        flat = measured.mT if measured.dim() == 2 and not varies and measured.mT.is_contiguous() else measured
+        record: Record = {"shape": list(tensor.shape), "whole": sums(flat.reshape(1, -1))[0]}
         record.update(floating=values.is_floating_point(), epsilon=epsilon(tensor.dtype))
         if not varies:
             return record
-        record["nan"] = bool(values.isnan().any())
-        tokens = self._by_token(values, self._batch, self._followed)
+        record["nan"] = bool(measured.isnan().any())
         if tokens is not None:
             record.update(size=tokens[0].numel(), tokens=sums(tokens.reshape(len(tokens), -1)))
         rows = values if tokens is None else tokens
