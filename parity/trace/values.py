@@ -69,6 +69,8 @@ class Value(Operator, kw_only=True, eq=False):
     """Whether it depends on the model's input."""
     moves: bool = False
     """Whether its operator did no arithmetic."""
+    inside: bool = False
+    """Whether it is a step inside a fused operator, worked out only so that the other side can find it."""
     shape: list[int]
     floating: bool
     epsilon: float

@@ -1,4 +1,4 @@
-"""Starts scripts so that their models' values can be followed: for --equivalent --inference, and for a finding's line."""
+"""Starts scripts so that their models' values can be followed: for --equivalent --inference, and to find a line."""
 
 from dataclasses import replace
 from itertools import count

@@ -146,8 +146,8 @@ class Implementations:
 
     def _traced(self, difference: Matched, have: list[Observed], configs: list[ValuesConfig]) -> list[Observed]:
         """Both sides, with the values of a wrong example."""
-        firsts = difference.pairs[:1] or [(difference.wrong[0] or difference.wrong[1])[:1] * 2]
-        return [self._following(side, row, have[side], configs[side]) for side, row in enumerate(firsts[0])]
+        rows = difference.pairs[0] if difference.pairs else (difference.wrong[0] or difference.wrong[1])[:1] * 2
+        return [self._following(side, row, have[side], configs[side]) for side, row in enumerate(rows)]
 
     def _following(self, side: int, row: Row, have: Observed, config: ValuesConfig) -> Observed:
         number = min(row.call, len(have.calls) - 1)
@@ -162,7 +162,7 @@ class Implementations:
 
     def _explanation(self, traced: list[Observed], tolerance: float) -> Explanation | None:
         parting = find_parting(traced[0], traced[1], tolerance)
-        return parting and Explanation(parting, self.sides)
+        return Explanation(parting, self.sides) if parting else None
 
     def _finding(self, difference: Matched, explanation: Explanation | None = None) -> Evidence:
         seen = explanation.evidence() if explanation else found("forward", "implementations")
@@ -233,7 +233,7 @@ class Implementations:
 
             def locate(known: Evidence) -> Evidence | None:
                 explanation = self._explanation(self._traced(difference, have, configs), 10 * TOLERANCES[1])
-                return explanation and self._finding(difference, explanation)
+                return self._finding(difference, explanation) if explanation else None
 
             return outcome.explain(seen.cause, locate) if limit < 100 * LAST_BITS else None
         if limit > _BLUNT:
@@ -252,8 +252,8 @@ class Implementations:
                 some([str(list(each.shape)) for each in rest if each.main] or ["none"]) for rest in outputs.unpaired
             ]
             outcome.doubt(
-                f"The outputs cannot be paired: for each example or token, {self.sides[0]} gives the shape {shapes[0]}, "
-                f"and {self.sides[1]} gives {shapes[1]}.",
+                f"The outputs cannot be paired. For each example or token, {self.sides[0]} gives "
+                f"the shape {shapes[0]}, and {self.sides[1]} gives {shapes[1]}.",
                 Doubt.NO_PASS,
             )
         for matched in outputs.matched:

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from parity.compare.evidence import Evidence, Row, Sides, SourceLine, Who, found
-from parity.compare.values.following import Parting, agree, ordered_gap
+from parity.compare.values.following import Parting, Path, agree, ordered_gap
 from parity.compare.values.weights import Weights, is_part_of
 from parity.trace.values import Operator, Sums, Value
 
@@ -61,6 +61,19 @@ def _is_among(number: float, others: Iterable[float], tolerance: float) -> bool:
     return any(_same(abs(number), form, tolerance) for other in others for form in (abs(other), 1 / abs(other)))
 
 
+def _other_arguments(mine: list[Value], theirs: list[Value], *, kind: Any) -> tuple[list[Row], Value, Value] | None:
+    for x in mine:
+        if y := next((each for each in theirs if each.name == x.name), None):
+            theirs = theirs[theirs.index(y) + 1 :]
+            shared = (name for name in x.settings if name in y.settings and name not in _NUMBERS)
+            names = [
+                n for n in shared if isinstance(x.settings[n], kind) and not _same(x.settings[n], y.settings[n], 1e-6)
+            ]
+            if names:
+                return [[f"{x.name}: {name}", x.settings[name], y.settings[name]] for name in names], x, y
+    return None
+
+
 @dataclass
 class Explanation:
     parting: Parting
@@ -88,22 +101,17 @@ class Explanation:
 
     @cached_property
     def _arguments(self) -> tuple[list[Row], Value, Value] | None:
-        """Of the first operator that both sides call, with other arguments."""
-        theirs = self._steps(1)
-        for x in self._steps(0):
-            if y := next((each for each in theirs if each.name == x.name), None):
-                theirs = theirs[theirs.index(y) + 1 :]
-                names = [name for name in x.settings if not _same(x.settings[name], y.settings.get(name), 1e-6)]
-                names = [name for name in names if name in y.settings and name not in _NUMBERS]
-                if names:
-                    return [[f"{x.name}: {name}", x.settings[name], y.settings[name]] for name in names], x, y
-        return None
+        """Of the first operator that both sides call, with other arguments. Two ways to make a table differ in sizes."""
+        constants = ([each for each in self._constants(side) if each.floating] for side in (0, 1))
+        return _other_arguments(self._steps(0), self._steps(1), kind=object) or _other_arguments(
+            *constants, kind=str | bool
+        )
 
     def _own_numbers(self, tolerance: float) -> list[list[tuple[float, str, Value]]]:
         """The constants that only one side has there."""
         constants = (self._constants(side) for side in (0, 1))
         both = [
-            list(_numbers([*self._steps(side), *(e.writer and _as_written(e) or e for e in more)]))
+            list(_numbers([*self._steps(side), *(_as_written(e) if e.writer else e for e in more)]))
             for side, more in enumerate(constants)
         ]
         return [
@@ -117,6 +125,12 @@ class Explanation:
 
     def _number_rows(self) -> list[Row]:
         own = self._own_numbers(1e-6)
+        if not all(own):  # The other side may have applied it a step earlier.
+            before = (
+                path.values[max(0, span[0] - 8) : span[0]] for path, span in zip(self.paths, self.spans, strict=True)
+            )
+            earlier = [number for values in before for number, _, _ in _numbers(values)]
+            own = [[each for each in numbers if not _is_among(each[0], earlier, 1e-6)] for numbers in own]
         if not any(own) or max(map(len, own)) > 2:
             return []
         names = [name for numbers in own for _, name, _ in numbers if name not in _NUMBERS]
@@ -140,13 +154,21 @@ class Explanation:
         stored = (self._values(side, path.constants(self.spans[side])) for side, path in enumerate(self.paths))
         return [[e for e in values if e.axes and self._is_lacking(side, e)] for side, values in enumerate(stored)]
 
-    def _feeding(self, side: int) -> list[Value]:
-        """The operators that moved the first step's inputs, back to the arithmetic that made them."""
-        values, found = self.paths[side].values, []
-        for value in (values[n] for n in self._steps(side)[0].parents if values[n].varies):
-            found.append(value)
-            while found[-1].moves and found[-1].parents:
-                found.append(values[found[-1].parents[0]])
+    def _feeding(self, side: int, odd: bool = False) -> list[Value]:
+        """The operators that moved the first step's inputs, back to the arithmetic that made them.
+
+        An input is `odd` if the other side's first step is not given the same.
+        """
+        path, found = self.paths[side], []
+        given = [pair[1 - side] for pair in self._inputs()] if odd else []
+        for number in (n for n in self._steps(side)[0].parents if path.values[n].varies):
+            fused = odd and any(
+                self.paths[1 - side].values[n].inside for n, _ in path.graph.partners(number, path.token)
+            )
+            if not fused and all(ordered_gap(path.sums(number), other) > 1e-6 for other in given):
+                found.append(path.values[number])
+                while found[-1].moves and found[-1].parents:
+                    found.append(path.values[found[-1].parents[0]])
         return found
 
     def _inputs(self) -> list[tuple[Sums, Sums]]:
@@ -161,8 +183,11 @@ class Explanation:
         return bool(self._inputs()) and all(ordered_gap(x, y) < 1e-6 for x, y in self._inputs())
 
     def _inputs_are_reordered(self) -> bool:
-        inputs = self._inputs()
-        return len(inputs) == 1 and agree(*inputs[0], self.paths[0].graph.tolerance) and not self._inputs_agree()
+        inputs, (x, y) = self._inputs(), (self._steps(side)[0] for side in (0, 1))
+        alike = x.name == y.name or all(map(Path.uses_a_whole_weight, self.paths, (x, y)))
+        return (
+            alike and len(inputs) == 1 and agree(*inputs[0], self.paths[0].graph.tolerance) and not self._inputs_agree()
+        )
 
     def _wrong_weight(self) -> Evidence | None:
         if self._arguments or all(self._own_numbers(1e-6)):
@@ -175,7 +200,8 @@ class Explanation:
                 lacking[side] = [each for each in before if _is_constant(each) and self._is_lacking(side, each)]
         unmet = [[x for x in used[n] if not any(_related(x, y) for y in used[1 - n])] for n in (0, 1)]
         mine, theirs = (lacking[n] or unmet[n] for n in (0, 1))
-        if mine and theirs:
+        whole = all(path.uses_a_whole_weight(self._steps(side)[-1]) for side, path in enumerate(self.paths))
+        if mine and theirs and (whole or all(lacking)):
             return self._other_values(seen, mine[0], theirs[0])
         if any(lacking):
             side = int(not lacking[0])
@@ -232,9 +258,11 @@ class Explanation:
             users = [e for e in near if any(w.name in names for w in path.weights_of([path.values.index(e)]))]
             return [*users[:1], *steps[:1], seen.facts.get("writer") if side else None]
         constants = [each.writer or each for each in self._constants(side) if each.kind != "weight"]
+        feeding = self._feeding(side, odd=True)
+        if self._inputs_are_reordered():
+            return [*(each for each in feeding if each.moves), *steps[:1]]
         moved = [each for each in self._values(side, self.spans[side]) if each.moves]
-        feeding = [] if self._inputs_agree() else self._feeding(side)
-        return [*numbers, *steps[:1], *_fairly(steps[1:], constants[::-1], moved, feeding)]
+        return [*numbers, *steps[:1], *_fairly(feeding, constants[::-1], steps[1:], moved)]
 
     def evidence(self, weights: bool = True) -> Evidence:
         """A finding, with the operators as its explanation."""
@@ -242,10 +270,11 @@ class Explanation:
         shown = [self._shown(side, seen) for side in (0, 1)]
         operation = two_sided("part", shown, self.sides, gap=self.parting.gap, gaps=self.parting.gaps())
         rows = self._arguments[0] if self._arguments else self._number_rows() if seen.cause == "forward" else []
-        same_operator = all(map(self._used, (0, 1))) or shown[0][0].name == shown[1][0].name
+        x, y = (path.uses_a_whole_weight(self._steps(side)[0]) for side, path in enumerate(self.paths))
         operation = operation.but(
             rows=rows,
-            reordered=same_operator and not rows and seen.cause == "forward" and self._inputs_are_reordered(),
+            weights=[x.name, y.name] if x and y and _related(x, y) and seen.cause == "forward" else None,
+            reordered=not rows and seen.cause == "forward" and self._inputs_are_reordered(),
             nan=[who for side, who in enumerate(self.sides) if any(each.nan for each in self._steps(side))],
         )
         return seen.but(subject=seen.subject or getattr(shown[1][0], "module", None) or None).explained(operation)

@@ -8,6 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from parity.trace.values import Observed, Sums, Value
@@ -155,9 +156,6 @@ class Path:
         value = self.values[number]
         return bool(value.tokens), value.size or math.prod(value.shape)
 
-    def has_a_weight(self, number: int) -> bool:
-        return bool(self.weights_of([number]))
-
     def uses_a_whole_weight(self, value: Value) -> Value | None:
         """Not a part that was looked up, as a position's embedding is."""
         given = ((n, self.values[n]) for n in value.parents if not self.values[n].varies)
@@ -198,29 +196,45 @@ class Parting:
         pairs = [(mine.tokens[i], theirs.tokens[j]) for i, j in self.slots]
         return _distance(pairs[:1] if pairs[0] == pairs[-1] else pairs)
 
+    def _span_to(self, side: int, end: int) -> list[int]:
+        return sorted(self.paths[side].graph.behind([end], set(self.paths[side].lost)))
+
     @cached_property
     def _again(self) -> tuple[float, int, int] | None:
-        """The first unsound values that are counterparts, with their gap."""
-        mine, theirs = ([n for n in path.lost[:_LOOKAHEAD] if path.size(n)[1] > 3] for path in self.paths)
+        """The first unsound values that are counterparts, with their gap.
+
+        Values on the way there can lie close too, so it is best if as many weights have gone into both.
+        """
+        ends = [[n for n in path.lost[:_LOOKAHEAD] if path.size(n)[1] > 3] for path in self.paths]
+        mine, theirs = (
+            {n: sum(math.prod(each.shape) for each in path.weights_of(self._span_to(side, n))) for n in ends[side]}
+            for side, path in enumerate(self.paths)
+        )
         order = sorted((i + j, x, y) for i, x in enumerate(mine) for j, y in enumerate(theirs))
         gaps = [(self._distance(x, y), x, y) for _, x, y in order]
-        limit = min(
-            _RELATED if len(self.slots) > 2 else _RELATED / 3, 1000 * min((each[0] for each in gaps), default=0)
+        least = min((each[0] for each in gaps), default=0)
+        near = [
+            each for each in gaps if each[0] <= min(_RELATED if len(self.slots) > 2 else _RELATED / 3, 1000 * least)
+        ]
+        steps = list(dict.fromkeys(mine.values()))[:4]
+        balanced = [(gap, x, y) for gap, x, y in gaps if mine[x] == theirs[y] and mine[x] in steps and gap < math.inf]
+        weighted = ((math.inf, x, y) for _, x, y in balanced if mine[x])
+        return next(
+            chain((e for e in balanced if e in near), near[:1] if least < _RELATED / 30 else [], weighted, near), None
         )
-        return next((each for each in gaps if each[0] <= limit), None)
 
     @property
     def gap(self) -> float | None:
-        return self._again and self._again[0]
+        return self._again[0] if self._again and self._again[0] < math.inf else None
 
     def span(self, side: int) -> list[int]:
         """The values among which the fault lies: from the first that is not sound, to where the sides meet again."""
         path = self.paths[side]
-        lost = sorted(path.graph.behind([self._again[1 + side]], set(path.lost))) if self._again else path.lost
-        # A large fault leaves no counterparts near it, but the next layer with weights ends the step that has it.
-        weighted = [n for n in lost if path.has_a_weight(n)]
-        small = self.gap is not None and self.gap < _RELATED / 30
-        return [n for n in lost if n <= weighted[0]] if weighted and not small else lost[:_LOOKAHEAD] or [path.end]
+        if self._again:
+            return self._span_to(side, self._again[2] if side else self._again[1])
+        # A large fault leaves no counterparts, but the next layer with weights ends the step that has it.
+        weighted = next((n for n in path.lost if path.weights_of([n])), math.inf)
+        return [n for n in path.lost[:_LOOKAHEAD] if n <= weighted] or [path.end]
 
     def gaps(self) -> list[tuple[int, float]]:
         """Along the second side, for the values that have a counterpart."""
@@ -228,7 +242,11 @@ class Parting:
         sizes: dict[tuple[bool, int], list[int]] = {}
         for x in a.numbers:
             sizes.setdefault(a.size(x), []).append(x)
-        own = [y for y in b.numbers if b.values[y].tokens and not b.values[y].moves and b.size(y)[1] > 3]
+        own = [
+            y
+            for y in b.numbers
+            if b.values[y].tokens and not (b.values[y].moves or b.values[y].inside) and b.size(y)[1] > 3
+        ]
         found = []
         for y in own[:: 1 + len(own) // 300]:
             mine = (x for x in sizes.get(b.size(y), ()) if a.values[x].varies)
@@ -245,7 +263,7 @@ def graphs(a: Observed, b: Observed, tolerance: float) -> tuple[Graph, Graph]:
 
 
 def same_tokens(a: Graph, b: Graph) -> list[tuple[Token, Token]]:
-    """Each is the other's last partner, which padding and a token that only one side has are not. The first to part come first."""
+    """The first to part come first. Each is the other's last partner, as padding never is."""
     mine, theirs = ({token: graph.last_found(token) for token in graph.tokens()} for graph in (a, b))
 
     def alike(x: Token, y: Token) -> bool:

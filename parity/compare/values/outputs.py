@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, takewhile
 from statistics import median
 
@@ -75,7 +75,7 @@ def fields(observed: Observed) -> list[Field]:
                 own.append(Row(output.rows[0], number, 0, key=tuple(call.tokens)))
             for place, sketch in zip(output.places, output.rows, strict=False):
                 if place in rows:
-                    own.append(Row(**vars(rows[place]) | {"sketch": sketch}))
+                    own.append(replace(rows[place], sketch=sketch))
     return sorted(found.values(), key=lambda each: not each.main)
 
 

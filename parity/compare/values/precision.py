@@ -37,7 +37,7 @@ def explain_precision(real: Observed, wide: Observed, epsilon: float, who: Who) 
     if max(jumps, default=0) < 2:
         return None
     first = origin = next(n for n, jump in enumerate(jumps) if jump >= min(_JUMP, max(jumps)))
-    while given[origin] and not values[origin].varies or (origin == first and given[origin]):
+    while (given[origin] and not values[origin].varies) or (origin == first and given[origin]):
         origin = max(values[origin].parents, key=gaps.__getitem__)
     origin = first if values[origin].varies else origin
     seen = found("operation", "rounds", at_x=place(values[first]), gap=gaps[first], who=who)

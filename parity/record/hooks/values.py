@@ -74,8 +74,10 @@ class ValueHooks:
 
     def _call(self, original: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         watcher, training = self.watcher, bool(self.config.update)
-        batch, record = self.guard.run(watcher.begin, module, args, kwargs) or (None, {})
-        follows = bool(record.get("followed"))
+        if not (begun := self.guard.run(watcher.begin, module, args, kwargs)):
+            return original(module, *args, **kwargs)
+        batch, record = begun
+        follows = bool(record["followed"])
         # In training the tracer stays on after the call, as far as the backward pass.
         watcher.tracer.on = training and follows
         self._calling.add(get_ident())

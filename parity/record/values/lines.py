@@ -6,6 +6,8 @@ import contextlib
 import functools
 import inspect
 import linecache
+import os
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from .at_use import writes
 from .sums import storage
 
 _UNSAID = ("dtype", "device", "inplace", "out", "layout", "non_blocking", "copy", "memory_format", "requires_grad")
+_IN_PROCESS = os.path.join(os.path.dirname(__file__), "in_process.py")
+"""The frames beyond it are the test's, and not the model's."""
 _KEEP_THE_WRITER = ("to", "cuda", "cpu", "clone", "contiguous", "float", "half", "bfloat16", "double", "type_as")
 
 
@@ -30,7 +34,8 @@ def here() -> Record:
     frame = context.caller()
     if frame is None:
         return {}
-    outer = (each for each in context.frames() if each is not frame and context.is_the_users(each))
+    inside = takewhile(lambda each: not each.f_code.co_filename.endswith(_IN_PROCESS), context.frames())
+    outer = (each for each in inside if each is not frame and context.is_the_users(each))
     in_forward = context.is_the_users(frame) and frame.f_code.co_name == "forward"
     via = None if in_forward else next(outer, None)
     return {"line": line(frame), "via": via and line(via), "in_library": not context.is_the_users(frame)}

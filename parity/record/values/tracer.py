@@ -22,6 +22,7 @@ from ..torch_guard import TorchGuard, compiling, in_backward
 from .at_use import holds, writes
 from .batch import Batch
 from .lines import LastWriters, arguments_of, here, operator_name, settings_of
+from .steps import steps_inside
 from .sums import along_axes, epsilon, real, storage, sums
 
 _MOST_VALUES, _MOST_ROWS, _MOST_ROWS_OF_A_TOKEN = 30_000, 2048, 8
@@ -80,10 +81,9 @@ class Tracer(TorchFunctionMode):
     # Values
 
     def _by_token(self, tensor: torch.Tensor, batch: Batch | None, followed: list[int]) -> torch.Tensor | None:
-        grid = batch and batch.by_token(tensor)
         if batch is None or not followed:
             return None
-        places = torch.tensor(followed, device=tensor.device)
+        grid, places = batch.by_token(tensor), torch.tensor(followed, device=tensor.device)
         if grid is not None:
             return grid[places // batch.length, places % batch.length]
         # What is pooled over an example counts for each of its tokens.
@@ -121,7 +121,7 @@ class Tracer(TorchFunctionMode):
         return number
 
     def _found(self, tensor: torch.Tensor) -> int:
-        """A tensor that no operator was seen to make: it was there before, or it comes from code that is not torch's."""
+        """A tensor that no operator was seen to make: it was there before, or other code than torch's made it."""
         name, writer = self.names.get(tensor), self.writers and self.writers.of(tensor)
         weight = isinstance(tensor, torch.nn.Parameter)
         fits = self._batch is not None and tensor.dim() > 1 and self._batch.by_token(tensor) is not None
@@ -201,10 +201,12 @@ class Tracer(TorchFunctionMode):
             self.values[parents[0]]["handed_out"] = here()
             self._unused += parents[:1] * self.values[parents[0]]["varies"]
         made = [tensor for _, tensor in leaves(args[0] if name in ("__setitem__", "register_hook") else result, "", 1)]
-        record = {"name": name.strip("_"), "parents": parents, "settings": settings_of(name, arguments)}
+        record: Record = {"name": name.strip("_"), "parents": parents, "settings": settings_of(name, arguments)}
         record.update(here() if made else {}, module=self._module() if made else None, empty="empty" in name)
         if str(getattr(function, "__module__", "")).startswith("torch._ops.") and ".aten" not in function.__module__:
             record["kind"] = "opaque"
+        for step in steps_inside(name, arguments) if len(parents) == len(given) and all(map(storage, made)) else ():
+            self._add(step, record | {"parents": parents[:1], "inside": True})
         for tensor in filter(storage, made):
             view = not writes(name) and any(storage(tensor) == storage(each) for _, each in given)
             value = self.values[self._add(tensor, dict(record))]

@@ -71,7 +71,7 @@ class Watcher:
     def begin(self, model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Batch, Record]:
         batch, number = Batch(named_inputs(model, args, kwargs)), self.calls
         self.calls += 1
-        record = batch.describe() | {"number": number, "followed": self._followed(number, batch)}
+        record: Record = batch.describe() | {"number": number, "followed": self._followed(number, batch)}
         if isinstance(model, torch.nn.Module):
             self.meet(model)
             record["model"] = self._models.get(model, 0)

@@ -1,0 +1,107 @@
+"""Ports of a decoder, an encoder and a vision model, held against transformers' code, with faults planted in them."""
+
+import copy
+import functools
+import re
+import runpy
+
+import pytest
+import torch
+import transformers
+from conftest import SCRIPTS
+
+from parity.testing import assert_equivalent
+
+PRETRAINED = {
+    "gpt2": ("AutoModelForCausalLM", "distilbert/distilgpt2"),
+    "bert": ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
+    "dinov2": ("AutoModel", "facebook/dinov2-small"),
+}
+SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
+TINY = {
+    "gpt2": {"vocab_size": 2100, "n_positions": 20, "bos_token_id": 0, "eos_token_id": 0},
+    "bert": {"vocab_size": 2100, "intermediate_size": 40},
+    "dinov2": {"image_size": 70, "patch_size": 14},
+}
+
+# A model, its sound source, the faulty source, and the name of a weight where the fault is in converting that.
+FAULTS = [
+    ("gpt2", 'approximate="tanh"', 'approximate="none"', None),
+    ("gpt2", "scores / math.sqrt(q.shape[-1])", "scores / math.sqrt(x.shape[-1])", None),
+    ("gpt2", ".tril()", ".tril(1)", None),
+    ("gpt2", "places = torch.arange(count)", "places = torch.arange(1, count + 1)", None),
+    ("gpt2", "scores.softmax(-1)", "scores.softmax(-2)", None),
+    ("gpt2", "mixed = mixed.flatten(2)", "mixed = mixed.mT.flatten(2)", None),
+    ("gpt2", "x = x + self.out(mixed)", "x = normal + self.out(mixed)", None),
+    ("gpt2", "self.shift, 1e-5)", "self.shift, 1e-6)", None),
+    ("gpt2", 'old(f"attn.c_proj.{kind}").t()', 'old(f"attn.c_proj.{kind}")', "layers.0.out.weight"),
+    ("gpt2", 'state[f"second.{kind}"]', 'state[f"secnd.{kind}"]', "layers.0.second."),
+    ("bert", "variance + 1e-12", "variance + 1e-5", None),
+    ("bert", "correction=0", "correction=1", None),
+    ("bert", '["token_type"][0]', '["token_type"][1]', None),
+    ("bert", "(q, k, v, allowed)", "(q, k, v)", None),
+    ("bert", "(q, k, v, allowed)", "(k, q, v, allowed)", None),
+    ("bert", "mixed.transpose(1, 2).flatten(2)", "mixed.reshape(x.shape)", None),
+    ("bert", "F.gelu(", "F.silu(", None),
+    ("bert", "(3, self.heads, -1)).permute(2, 0, 3, 1, 4)", "(self.heads, 3, -1)).permute(3, 0, 2, 1, 4)", None),
+    ("bert", 'self.norm(x + self.linear(hidden, f"down{n}")', 'self.norm(self.linear(hidden, f"down{n}")', None),
+    ("bert", '"norm2": "output.LayerNorm"', '"norm2": "attention.output.LayerNorm"', "w.norm20_"),
+    ("dinov2", 'mode="bicubic"', 'mode="bilinear"', None),
+    ("dinov2", "align_corners=False", "align_corners=True", None),
+    ("dinov2", "grid.flatten(2).mT", "grid.mT.flatten(2).mT", None),
+    ("dinov2", "(self.first + self.places[:, :1])", "(self.first + 0)", None),
+    ("dinov2", "x + mixed * self.scales[0]", "x + mixed", None),
+    ("dinov2", "self.down(hidden) * self.scales[1]", "self.down(hidden) * self.scales[0]", None),
+    ("dinov2", "F.gelu(hidden)", "hidden * torch.sigmoid(1.702 * hidden)", None),
+    ("dinov2", "self.attention(normal, normal, normal,", "self.attention(normal, normal, x,", None),
+    ("dinov2", 'projection.weight"].flatten(1)', 'projection.weight"].permute(0, 2, 3, 1).flatten(1)', " project,"),
+    ("dinov2", "self.up(self.between(x))", "self.up(x)", None),
+]
+
+
+@functools.cache
+def reference(name, pretrained):
+    kind = getattr(transformers, PRETRAINED[name][0])
+    if pretrained:
+        return kind.from_pretrained(PRETRAINED[name][1], dtype=torch.bfloat16)
+    torch.manual_seed(0)
+    model = kind.from_config(transformers.AutoConfig.for_model(name, **SIZES, **TINY[name]))
+    for weight in model.parameters():
+        weight.data += torch.randn_like(weight) * 0.2
+    return model.bfloat16().eval()
+
+
+def inputs(name):
+    generator = torch.Generator().manual_seed(1)
+    if name == "dinov2":
+        return {"pixel_values": torch.randn(2, 3, 56, 56, generator=generator).bfloat16()}
+    mask = (torch.arange(11) < torch.tensor([[11], [7]])).long()
+    return {"input_ids": torch.randint(1000, 2100, (2, 11), generator=generator) * mask, "attention_mask": mask}
+
+
+def port(name, pretrained, folder, sound="", faulty=""):
+    """And the line of the fault."""
+    source, model = (SCRIPTS / f"models/{name}.py").read_text(), reference(name, pretrained)
+    assert not sound or source.count(sound) == 1
+    (path := folder / "port.py").write_text(source.replace(sound, faulty))
+    built = runpy.run_path(str(path))["Port"](copy.copy(model.state_dict()), model.config)
+    return built.bfloat16().eval(), source[: source.index(sound)].count("\n") + 1
+
+
+BOTH = pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=[pytest.mark.network, pytest.mark.slow])])
+
+
+@BOTH
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_a_sound_port_is_equivalent_with_its_gradients(name, pretrained, tmp_path):
+    assert_equivalent(reference(name, pretrained), port(name, pretrained, tmp_path)[0], gradients=True, **inputs(name))
+
+
+@BOTH
+@pytest.mark.parametrize(("name", "sound", "faulty", "weight"), FAULTS)
+def test_a_fault_gets_its_line(name, sound, faulty, weight, pretrained, tmp_path):
+    faulty_port, line = port(name, pretrained, tmp_path, sound, faulty)
+    with pytest.raises(AssertionError, match="The port is not equivalent") as failure:
+        assert_equivalent(reference(name, pretrained), faulty_port, **inputs(name))
+    message = str(failure.value)
+    assert weight in message if weight else re.search(rf"^ +port +port.py:{line} ", message, re.M), message
