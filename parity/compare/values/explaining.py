@@ -101,11 +101,11 @@ class Explanation:
 
     @cached_property
     def _arguments(self) -> tuple[list[Row], Value, Value] | None:
-        """Of the first operator that both sides call, with other arguments. Two ways to make a table differ in sizes."""
+        """Of the first operator that both sides call with other arguments."""
+        # Two ways to make one table may well differ in their sizes and axes.
         constants = ([each for each in self._constants(side) if each.floating] for side in (0, 1))
-        return _other_arguments(self._steps(0), self._steps(1), kind=object) or _other_arguments(
-            *constants, kind=str | bool
-        )
+        own = _other_arguments(self._steps(0), self._steps(1), kind=object)
+        return own or _other_arguments(*constants, kind=str | bool)
 
     def _own_numbers(self, tolerance: float) -> list[list[tuple[float, str, Value]]]:
         """The constants that only one side has there."""
@@ -184,7 +184,8 @@ class Explanation:
 
     def _inputs_are_reordered(self) -> bool:
         inputs, (x, y) = self._inputs(), (self._steps(side)[0] for side in (0, 1))
-        alike = x.name == y.name or all(map(Path.uses_a_whole_weight, self.paths, (x, y)))
+        weighted = all(map(Path.uses_a_whole_weight, self.paths, (x, y))) and x.shape[-1:] == y.shape[-1:]
+        alike = x.name == y.name or weighted
         return (
             alike and len(inputs) == 1 and agree(*inputs[0], self.paths[0].graph.tolerance) and not self._inputs_agree()
         )
