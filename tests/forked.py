@@ -99,11 +99,14 @@ def record(words, folder, ranks=None, label=None, env=None, config=None, **chang
     trace.mkdir(parents=True)
     config = replace(config or RecordConfig(), trace=str(trace), pulse=str(work), **changes)
     processes = start(words, work, ranks, config, {"PARITY_METRICS": work / "reported", **(env or {})})
-    assert finish(processes), f"{processes}\n{(work / 'log').read_text()[-1500:]}"
+    finished, log = finish(processes), (work / "log").read_text()[-1500:]
+    assert finished or config.widen, f"{processes}\n{log}"
     reported = take_metrics(work / "reported", trace)[0]
     label = label or Path(words[0]).name
     manifest = Manifest(label, list(map(str, words)), "finished", list(range(ranks or 1)), reported)
     manifest.max_steps, manifest.finish, manifest.inference = config.max_steps, config.finish, config.inference
+    if not finished:
+        manifest.status, manifest.failure = "failed", f"crashed: {log}"
     write_manifest(trace, manifest)
     return Trace.open(trace)
 
@@ -119,7 +122,7 @@ class Runner:
 
     def __init__(self, out, rules, ranks=None):
         self.out, self.rules, self.ranks, self.runs = out, rules, ranks, 0
-        self.config = RecordConfig(max_steps=rules.max_steps, layers_at=1)
+        self.config = replace(rules.config, layers_at=1)
         self.peers = type("Alone", (), {"count": 1})
 
     def let_read(self, side, earlier):

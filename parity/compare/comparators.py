@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
 from parity.compare.outcome import Verdict
@@ -14,6 +14,28 @@ LIMIT = 5.0
 
 Moment = Literal["before", "raw", "applied", "step", "buffers"]
 """The weights before a step, the gradients after backward and at the step, the step itself, and the buffers."""
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What a score allows besides any spread, as shares of a norm. The defaults are float32's."""
+
+    values: float = 2.0**-21
+    """Of a gradient or a buffer."""
+    of_the_largest: float = 1e-7
+    """A gradient that cancels to nothing is all rounding error."""
+    least_of_a_buffer: float = 0.0
+    """Not a share: a running mean may cancel to nothing too."""
+    weights: float = 2.0**-21
+    of_the_largest_weight: float = 0.0
+    steps: float = 2.0**-15
+    """Kernels work out Adam's corrections, and 1 - lr * decay, in single or double precision. That error repeats."""
+    of_the_largest_step: float = 0.0
+    step_of_weight: float = 2.0**-24
+    outputs: float = 2.0**-20
+    losses: float = 2e-5
+    low: bool = False
+    """Whether a side rounds to half precision or TF32."""
 
 
 @dataclass
@@ -65,7 +87,13 @@ class Scores:
     def sensitivity(self) -> float:
         """A gap of this share of the whole puts some tensor over the limit, however it is spread."""
         allowed = sum((score.spread + score.floor) ** 2 for score in self.tensors.values()) ** 0.5
-        return float(LIMIT * allowed / max(self.norm(0), self.norm(1))) if allowed else 0.0
+        size = max(self.norm(0), self.norm(1))
+        return float(LIMIT * allowed / size) if allowed and size else 0.0
+
+    @property
+    def distance(self) -> float:
+        """The whole gap, as a share of the whole."""
+        return math.hypot(*(each.gap for each in self.tensors.values())) / (max(self.norm(0), self.norm(1)) or 1)
 
 
 @dataclass
@@ -83,6 +111,8 @@ class Observed:
     calls: int = 0
     batch_norm: bool = False
     uncompiled: str | None = None
+    last_stage: list[int] = field(default_factory=list)
+    """In a pipeline: the places of the ranks whose backward starts from a loss."""
 
 
 @dataclass
@@ -91,8 +121,7 @@ class ScoredUpdate:
 
     sides: tuple[Observed, Observed]
     moments: dict[Moment, Scores] = field(default_factory=dict)
-    low_precision: bool = False
-    """Whether a side rounds to half precision or TF32."""
+    rounding: Rounding = Rounding()
     unsure: str | None = None
     """Why a gap in its gradients would prove nothing."""
     outputs: Score | None = None
@@ -103,6 +132,22 @@ class ScoredUpdate:
     """Apart from its scale."""
     mean_of_means: tuple[bool, bool] | None = None
     """The sides whose micro-batches, if weighted by their counts, make the gap go."""
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    """One output of an evaluation: how many of each side's sampled vectors the other side did not make."""
+
+    counts: tuple[int, int]
+    beyond_padding: tuple[int, int]
+    of: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class ScoredEvaluation:
+    outputs: list[Unmatched]
+    drew: bool
+    """Whether either side drew random numbers for it."""
 
 
 class Comparator:
@@ -129,6 +174,32 @@ class Comparator:
     def scores(self, update: int) -> ScoredUpdate | None:
         """For a mode that takes each update whole."""
         return None
+
+
+class Scoring(Comparator):
+    """For a mode that takes each update whole."""
+
+    verdict = "equivalent"
+    name: ClassVar[str]
+    """As the JSON gives it."""
+
+    def __init__(self, updates: dict[int, ScoredUpdate] | None = None) -> None:
+        # For saved files and metrics, whose sketches are of float32.
+        super().__init__(Tolerance(rtol=1e-5, atol=1e-10))
+        self.updates = updates or {}
+        self.evaluations: dict[int, ScoredEvaluation] = {}
+        """By the update that they follow. Only widened runs have any."""
+        self.parted: int | None = None
+        """The first update after which the runs' weights are not known to agree. No later one is scored."""
+
+    def at(self, update: int, stage: str) -> Tolerance:
+        """As far as the runs have drifted. One output may be much further off than the whole gradient."""
+        applied = self.updates[update].moments.get("applied") if update in self.updates else None
+        drift = max(applied.sensitivity, 1000 * applied.distance) if applied else 0
+        return replace(self.tolerance, rtol=max(self.tolerance.rtol or 0, drift))
+
+    def scores(self, update: int) -> ScoredUpdate | None:
+        return self.updates.get(update)
 
 
 class Envelope(Comparator):

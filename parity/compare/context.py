@@ -1,6 +1,6 @@
 """What the checks of one comparison have in common, and what a mode may know beforehand of how its runs line up."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from parity.compare.comparators import Comparator
@@ -39,6 +39,13 @@ class ReplayPlan:
     """Why the second run cannot follow the first."""
     checks: list[Check] = field(default_factory=list)
     """What the second run found of its own values, as it followed this plan."""
+    random_evaluation: bool = False
+    """Whether it then evaluated other inputs than it had by itself."""
+
+    def only_the_weights(self) -> "ReplayPlan":
+        """For a second run that needs nothing of the first: it keeps its own examples and random state."""
+        own = (replace(each, resharded={}, inline={}, given={}, random_state=False) for each in self.ranks.values())
+        return ReplayPlan(dict(zip(self.ranks, own, strict=True)))
 
     def obstruct(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from parity.compare.context import Context
 from parity.compare.outcome import PASSES, Doubt, Excused, Outcome, Reach
-from parity.compare.pairs import Pair
+from parity.compare.pairs import Pair, PairOfParts
 from parity.compare.runs import Run
 from parity.compare.stages.metrics import reports_nan
 from parity.console import plural, some
@@ -25,9 +25,10 @@ def vouch(outcome: Outcome) -> bool:
 
 
 def count_tensors(context: Context, pairs: Iterable[Pair]) -> None:
-    covered = context.outcome.covered
+    covered, parts = context.outcome.covered, set()
     for pair in pairs:
-        covered.tensors = max(covered.tensors, len(pair.tensors))
+        parts |= {(pair.a.tensors[n].id, pair.a.tensors[n].digest) for n in pair.tensors if type(pair) is PairOfParts}
+        covered.tensors = max(covered.tensors, len(parts or pair.tensors))
         for side in pair.sides:
             if alone := [side.name(n) for n in pair.unpaired(side) if side.tensors[n].kind != "cache"]:
                 context.leave(f"{some(alone)}, which only {side.who} has", one_sided=True)

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from parity.compare.comparators import Comparator
+from parity.compare.comparators import Comparator, Scoring
 from parity.compare.context import ReplayPlan, ResumePoint
+from parity.compare.counterparts import Counterparts
 from parity.compare.explainers import circumstances
 from parity.compare.pairing import GlobalBatch, RankWithRank, Replayed, Resumed
 from parity.compare.sketches import Tolerance
@@ -70,9 +71,17 @@ def resharded(point: ResumePoint) -> Mode:
     return Mode(GlobalBatch(resume_point=point), Comparator(), stages, every_cause=True, explainers=())
 
 
-def equivalent(comparator: Comparator, plan: ReplayPlan | None = None, offset: int = 0) -> Mode:
-    """Each update whole, as `comparator` scores it."""
+def equivalent(
+    comparator: Scoring,
+    plan: ReplayPlan | None = None,
+    offset: int = 0,
+    counterparts: Counterparts | None = None,
+    widened: bool = False,
+) -> Mode:
+    """Each update whole, as `comparator` scores it. Only runs that are `widened` agree in what comes of training."""
     given = ("fresh start", "architecture", "trained tensors", "batch", "dropout", "averaging", "edits")
     scored = ("forward", "loss", "backward", "clipping", "learning rate", "settings", "step", "buffers", "length")
-    stages = _judged((*given, *scored, "copies"), "whole", "plain")
-    return Mode(GlobalBatch(plan=plan, offset=offset), comparator, stages, every_cause=True, explainers=())
+    results = ("evaluation", "saved files", "the rest", "metrics") if widened and not comparator.parted else ()
+    stages = _judged((*given, *scored, "copies", *results), "whole", "plain")
+    pairing = GlobalBatch(plan=plan, offset=offset, counterparts=counterparts)
+    return Mode(pairing, comparator, stages, every_cause=True, explainers=())

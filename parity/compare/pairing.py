@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from parity.compare.context import Context, ReplayPlan, ResumePoint
+from parity.compare.counterparts import Counterparts
 from parity.compare.evidence import found
 from parity.compare.outcome import Doubt, Neutralised, Outcome
-from parity.compare.pairs import Pair
+from parity.compare.pairs import Pair, PairOfParts
 from parity.compare.resume_point import follow
 from parity.compare.runs import Run
 from parity.compare.stages.weights import not_restored
@@ -124,13 +125,27 @@ class Resumed(RankWithRank):
         _cannot_resume(context.outcome, self.resume_point)
 
 
+@dataclass
 class GlobalBatch(RankWithRank):
     """Each update as a whole, on any numbers of ranks. Pairs serve for what every rank has alike, such as settings."""
 
+    counterparts: Counterparts | None = None
     by_rank = False
+
+    def _pairs_of_parts(self, context: Context, counterparts: Counterparts) -> Iterator[Pair]:
+        """Each rank of the second run, with as many of the first as it takes to meet all its tensors."""
+        a, b = context.runs
+        for number, rank in b.ranks.items():
+            met: set[int] = set()
+            for other in sorted(a.ranks.values(), key=lambda each: each.number != number):
+                if not met.issuperset(common := counterparts.between(other.number, number).values()):
+                    met.update(common)
+                    yield PairOfParts(other, rank, context, counterparts)
 
     def pairs(self, context: Context) -> Pairs:
         a, b = context.runs
+        if self.counterparts and self.counterparts.split and self.counterparts.tensors:
+            return dict(enumerate(self._pairs_of_parts(context, self.counterparts)))
         return {n: Pair(a.ranks.get(n, a.first), rank, context) for n, rank in b.ranks.items()} if a.first else {}
 
     def _ended(self, context: Context, pairs: Pairs) -> int | None:

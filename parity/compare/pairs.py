@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from parity.compare.comparators import LIMIT, Moment, ScoredUpdate, Scores
 from parity.compare.context import Context
+from parity.compare.counterparts import Counterparts
 from parity.compare.evidence import Row
 from parity.compare.matching import Matching
 from parity.compare.runs import Rank
@@ -117,6 +118,21 @@ class Pair:
         With `one_sided`, a tensor that only one side has here counts too.
         """
         return _find_gaps(self, a, b, one_sided, weights)
+
+
+class PairOfParts(Pair):
+    """Two ranks that each hold some part of a model."""
+
+    def __init__(self, a: Rank, b: Rank, context: Context, counterparts: Counterparts) -> None:
+        super().__init__(a, b, context)
+        self._counterparts, self._numbers = counterparts, counterparts.between(a.number, b.number)
+
+    @property
+    def tensors(self) -> dict[int, int]:
+        return {n: m for n, m in self._numbers.items() if n < len(self.a.tensors) and m < len(self.b.tensors)}
+
+    def unpaired(self, side: Rank) -> list[int]:
+        return [n for n in self._counterparts.unpaired(side is self.b, side.number) if n < len(side.tensors)]
 
 
 def _balanced_gap(pair: Pair, a: Values, b: Values, weights: bool) -> tuple[float, bool] | None:

@@ -64,24 +64,19 @@ class TensorSpec(Tensor, kw_only=True):
 class ParallelLayout:
     """A rank may hold any part of a model: all of it, a slice of each tensor, some layers or some experts."""
 
-    def __init__(self, tensor_parallel: bool) -> None:
-        self.tensor_parallel = tensor_parallel
+    def __init__(self, setups: list[dict[str, Value]]) -> None:
+        self.model_parallel = any("model parallel" in setup for setup in setups)
+        """Whether ranks exchange activations, so that one name may stand for another tensor on each."""
+        self.tensor_parallel = self.model_parallel or any("tensor parallel" in setup for setup in setups)
         """Whether some ranks are meant to work on the same examples."""
         self.sharded = False
         """Whether any rank holds only a slice of a tensor."""
         self.parts: dict[ParamId, dict[int, TensorSpec]] = {}
         """For each tensor: the ranks that hold any of it."""
-        self._first_shown: dict[int, list[tuple[str, str]]] = {}
 
     def add(self, rank: int, tensor: TensorSpec) -> None:
         self.parts.setdefault(tensor.id, {})[rank] = tensor
         self.sharded = self.sharded or bool(tensor.shard)
-        self._first_shown.setdefault(rank, []).extend([] if tensor.seen else [(tensor.name, tensor.layout)])
-
-    @property
-    def split(self) -> bool:
-        """Whether ranks begin with other layers, as in a pipeline."""
-        return len(set(map(tuple, self._first_shown.values()))) > 1
 
 
 @dataclass
@@ -255,7 +250,7 @@ class Run:
         self.first = next(iter(self.ranks.values()), None)
         self.who = self.first.who if self.first else Who(self.label)
         self.setup = self.first.start.setup if self.first else {}
-        self.layout = ParallelLayout("tensor parallel" in self.setup)
+        self.layout = ParallelLayout([rank.start.setup for rank in self.ranks.values()])
         self.world = max((rank.start.world for rank in self.ranks.values()), default=0)
         self.active: list[Rank] = []
         """The ranks that have a current update."""
@@ -309,14 +304,17 @@ class Run:
     def odd_rank(self, stages: list[Values]) -> tuple[Rank, Rank] | None:
         """Given a stage of each active rank: one whose copy of a tensor, or of a shard, differs from another's."""
         ranks = list(zip(self.active, stages, strict=True))
-        if not self.layout.sharded:
+        if not (self.layout.sharded or self.layout.model_parallel):
             return next(((rank, self.active[0]) for rank, stage in ranks if stage.digest != stages[0].digest), None)
-        holders: dict[tuple[ParamId, str], tuple[int, Rank]] = {}
+        holders: dict[tuple[ParamId, str, str], tuple[int, Rank]] = {}
         for rank, stage in ranks:
             for number, (digest, _) in stage.detail.summaries().items() if stage.detail else ():
                 tensor = rank.tensors[number]
-                if tensor.shard or not self.layout.tensor_parallel or stage is rank.update.weights:
-                    first = holders.setdefault((tensor.id, tensor.shard), (digest, rank))
+                # Replicas are then known by their start, which for a vector is often just ones or zeros.
+                start = tensor.digest if self.layout.model_parallel else ""
+                judged = tensor.shard or not self.layout.tensor_parallel or stage is rank.update.weights
+                if judged and not (start and ("," not in tensor.layout or not tensor.sketch[0])):
+                    first = holders.setdefault((tensor.id, tensor.shard, start), (digest, rank))
                     if first[0] != digest:
                         return rank, first[1]
         return None

@@ -291,6 +291,7 @@ _TABLE = (
         check(evaluation.evaluation, on=On.RUNS, when=When.BETWEEN),
         replayed=check(evaluation.replayed_evaluation, on=On.RUNS, when=When.BETWEEN),
         drifted=check(dtypes.of_an_evaluation, when=When.BETWEEN),
+        whole=check(evaluation.whole_evaluation, on=On.RUNS, when=When.BETWEEN, follows=("weight-average",)),
     ),
     Stage(
         "saved files",

@@ -63,6 +63,8 @@ class TapeConfig:
     """For a run that follows it: the file of each rank's `RankPlan`."""
     perturbation: Perturbation | None = None
     """For a run that follows it under --equivalent."""
+    steps: bool = True
+    """For the run that writes it: whether each update's gradients and weights go onto it too."""
     begin_after: int = 0
     """Updates that are made untouched first, and left out of the tape and the trace."""
 
@@ -148,6 +150,8 @@ class RecordConfig:
     """For --equivalent: the folder for what is measured of each tensor."""
     widen: str | None = None
     """Run every float as float64. Random numbers are drawn in the type that this names: float32 or float64."""
+    slices: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By rank and number, the plain tensors that are slices of a whole: the dimension, its size, and the spans held."""
     tape: TapeConfig | None = None
     """For --replay, --allow and --equivalent."""
     operations: OperationsConfig | None = None

@@ -52,6 +52,8 @@ class Recorder:
         self.inductor: str | None = None
         """Where the default compiler was asked for."""
         self.due_to_stop = self.ended = False
+        self.from_a_loss = True
+        """Whether the last backward pass began at a scalar, and not at a later stage's gradient."""
         self.by_hand, self.saves = ByHand(self.registry), Saves()
         self.outside_models = TrainFlags()
         """Of modules without weights that have run outside any model since the last batch, as a dropout may."""
@@ -86,6 +88,8 @@ class Recorder:
         if splits_layers(module):
             self.session.setup["tensor parallel"] = True
         if model.weighted:
+            if self.config.measures:  # A plain trace has always held them as tensors of their own.
+                self.registry.find_masters(model, [p for each in self.optimizers.live() for p in each.parameters()])
             for watched in self.optimizers.live():
                 for parameter in watched.parameters():
                     self.registry.parameters(parameter)

@@ -69,9 +69,9 @@ class Allowed:
     evidence: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sharpness:
-    """What --equivalent measured. A score is a tensor's gap over its noise floor."""
+    """What --equivalent measured. A score is a tensor's gap over what rounding explains."""
 
     score_limit: float
     highest_score: float | None
@@ -82,6 +82,16 @@ class Sharpness:
     scores_by_update: list[tuple[int, float]]
     scores_by_layer: list[tuple[str, float]]
     equivalent: bool = True
+    comparator: str = "noise-floor"
+    """Or `widened`, for runs in float64 that went freely."""
+    comparator_reason: str | None = None
+    """Why it is not that."""
+    widened: bool = False
+    """Whether the runs that were judged were in float64."""
+    real_errors: list[float] | None = None
+    """For each side: how far its real first outputs are from its widened ones, as a share of their size..."""
+    real_error_limits: list[float] | None = None
+    """...and how far would have been a fault."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""How small a fault a comparison by the noise floor would have caught."""
+"""How small a fault a comparison by scores would have caught."""
 
 from statistics import median
 
-from parity.compare.comparators import LIMIT, Comparator
+from parity.compare.comparators import LIMIT, Scoring
 from parity.compare.outcome import Outcome
 from parity.report.result import Sharpness
 
@@ -10,7 +10,7 @@ _LARGEST = 1e12
 """Stands for an infinite score, which JSON cannot hold."""
 
 
-def sensitivity(outcome: Outcome, comparator: Comparator) -> Sharpness:
+def sensitivity(outcome: Outcome, comparator: Scoring, widened: bool) -> Sharpness:
     updates = {number: scored for number in outcome.covered.scored if (scored := comparator.scores(number))}
     by_update: list[tuple[int, float]] = []
     by_layer: dict[str, float] = {}
@@ -24,6 +24,6 @@ def sensitivity(outcome: Outcome, comparator: Comparator) -> Sharpness:
             by_layer[layer] = max(by_layer.get(layer, 0.0), min(_LARGEST, score.value))
     shares = [scored.moments["applied"].sensitivity for scored in updates.values() if outcome.passed]
     highest = max((score for _, score in by_update), default=None)
-    return Sharpness(
-        LIMIT, highest, median(shares) if shares else None, max(shares, default=None), by_update, list(by_layer.items())
-    )
+    smallest = median(shares) if shares else None, max(shares, default=None)
+    scores_by = by_update, list(by_layer.items())
+    return Sharpness(LIMIT, highest, *smallest, *scores_by, comparator=comparator.name, widened=widened)

@@ -96,18 +96,27 @@ def replay_lines(result: Result) -> list[str]:
 
 
 def _share(value: float) -> str:
-    return f"{float(f'{100 * value:.2g}'):.10f}".rstrip("0").rstrip(".") + "%"
+    return f"{float(f'{100 * value:.2g}'):.12f}".rstrip("0").rstrip(".") + "%"
 
 
 def sharpness_lines(result: Result) -> list[str]:
-    found = result.about.sharpness
-    if result.verdict != "equivalent" or not (found and found.smallest_fault and found.smallest_fault_at_worst):
+    if not (found := result.about.sharpness):
         return []
-    return [
-        f"The highest score is {found.highest_score:.2g}, where a fault scores over {found.score_limit:g}. "
-        f"It would have caught a fault of {_share(found.smallest_fault)} of the gradient in the median update, and of "
-        f"{_share(found.smallest_fault_at_worst)} in any."
-    ]
+    lines = ["Both scripts were run with every float widened to float64."] if found.widened else []
+    if found.comparator_reason:
+        lines.append(f"A measured noise floor judged them, since {found.comparator_reason.rstrip('.')}.")
+    if result.verdict != "equivalent":
+        return [" ".join(lines)] if lines else []
+    if found.smallest_fault and found.smallest_fault_at_worst:
+        lines.append(
+            f"The highest score is {found.highest_score:.2g}, where a fault scores over {found.score_limit:g}. "
+            f"It would have caught a fault of {_share(found.smallest_fault)} of the gradient in the median update, "
+            f"and of {_share(found.smallest_fault_at_worst)} in any."
+        )
+    if found.real_errors and found.real_error_limits:
+        errors, limits = (" and ".join(map(_share, each)) for each in (found.real_errors, found.real_error_limits))
+        lines.append(f"In their real types, their first outputs are off by {errors}, where a fault is {limits}.")
+    return [" ".join(lines)] if lines else []
 
 
 def coverage_lines(result: Result) -> list[str]:
@@ -116,7 +125,7 @@ def coverage_lines(result: Result) -> list[str]:
     parts = [f"{plural(covered.updates, 'update')} of {plural(covered.tensors, 'tensor')}"] if covered.updates else []
     if not (result.about.sharpness or covered.updates) and result.verdict == "equivalent":
         parts.append(plural(covered.examples, "example"))
-    elif not result.about.sharpness:
+    elif not result.about.sharpness or result.about.sharpness.widened:
         parts += [plural(covered.examples, "evaluated example"), plural(covered.files, "saved file")]
     if covered.metrics:
         parts.append(plural(covered.metrics, "reported metric"))

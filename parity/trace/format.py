@@ -17,6 +17,8 @@ PORTABLE_VERSION = 3
 PROJECTIONS = 3
 BUCKETS, FEATURES = 128, 32
 """The numbers that --equivalent keeps of a tensor, and of a model's output."""
+REAL_UPDATES, EVALUATED_VECTORS = 3, 4096
+"""It holds so many real updates against the widened ones, and keeps so many vectors of each evaluated output."""
 MAX_MICRO_BATCHES = 4096
 """An update describes this many one by one."""
 MAX_LAYERS = 20_000

@@ -1,7 +1,10 @@
 """What --equivalent measures of each update. It lies beside the tape and goes with it, so it has no versions."""
 
+import heapq
 from array import array
 from collections.abc import Iterator
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 
 from parity.trace.reader import Part
@@ -34,6 +37,8 @@ class Vectors(Strict):
     used: Summed | None = None
     """Those that reach the loss."""
     gradient: list[float] = []
+    sample: list[list[float]] = []
+    """In the first updates: a few projections of some of its vectors."""
 
 
 class Pass(Strict):
@@ -45,6 +50,8 @@ class Pass(Strict):
     """How many classes each classifying loss chose among."""
     dropout: dict[str, int]
     """How often each rate would have been used, or 0 if that is not known."""
+    from_a_loss: bool = True
+    """Or else from the gradient that a later stage has sent."""
 
 
 class Measures(Opening, tag="measures"):
@@ -57,13 +64,41 @@ class Measures(Opening, tag="measures"):
     """Whether anything was seen to be rounded to half precision or TF32."""
     uncompiled: str | None
     before: list[Sketched] = []
+    used: list[Sketched] = []
+    """What the model computes with, where `before` has master weights."""
     raw: list[Sketched] = []
     at_clip: bool = False
     """Whether `raw` is as torch's clipping got the gradients, or else as backward left them."""
     applied: list[Sketched] = []
+    coarsest: float = 0.0
+    """In a widened run: the machine epsilon of the narrowest type that it has asked for."""
+    rounded: dict[str, str] = {}
+    """Likewise the values that came to torch already rounded, since the last update: see `Widening.rounded`."""
+    copies: bool = False
+    """Whether a copy of the weights, such as a moving average, has gone onto the tape."""
+
+
+class Evaluated(Opening, tag="evaluated"):
+    """One rank's evaluation after an update."""
+
+    update: int
+    drew: bool
+    """Whether it drew random numbers."""
+    outputs: dict[str, list[tuple[float, float, float, bool]]]
+    """By name: for a sample of its vectors, the key that chose it, two projections, and whether it may be padding."""
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("rank-*.jsonl"), key=lambda path: int(path.stem.removeprefix("rank-")))
 
 
 def read_measures(folder: Path) -> Iterator[list[Measures]]:
     """Each update's, in the order of the ranks."""
-    files = sorted(folder.glob("rank-*.jsonl"), key=lambda path: int(path.stem.removeprefix("rank-")))
-    return map(list, zip(*(Part[Measures](Measures, file) for file in files), strict=False))
+    return map(list, zip(*(Part[Measures](Measures, file) for file in _files(folder)), strict=False))
+
+
+def read_evaluated(folder: Path) -> Iterator[list[Evaluated]]:
+    """Those after each update that has any."""
+    ranks = (Part[Evaluated](Evaluated, file) for file in _files(folder / "evaluated"))
+    by_update = attrgetter("update")
+    return (list(group) for _, group in groupby(heapq.merge(*ranks, key=by_update), by_update))

@@ -31,6 +31,8 @@ class RankPlan:
     """Whether the first run's ranks agree on their gradients as soon as backward ends."""
     sources: list[int] = field(default_factory=list)
     """The taped ranks that it takes tensors from. The first gives it buffers and random states."""
+    places: dict[int, dict[int, int]] = field(default_factory=dict)
+    """Where the taped ranks hold other tensors: for each, what `tensors` calls a tensor, by its number there."""
     random_state: bool = True
     """Whether it is given the first run's random states."""
     inline: dict[str, list[Share]] = field(default_factory=dict)
@@ -60,5 +62,6 @@ def plans_from_json(text: str) -> dict[int, RankPlan]:
     plans = {int(rank): RankPlan(**fields) for rank, fields in json.loads(text).items()}
     for plan in plans.values():  # JSON's keys are all text.
         plan.tensors = {int(number): theirs for number, theirs in plan.tensors.items()}
+        plan.places = {int(rank): {int(n): at for n, at in each.items()} for rank, each in plan.places.items()}
         plan.given = {int(update): given for update, given in plan.given.items()}
     return plans

@@ -1,138 +1,111 @@
-"""Equivalence: give the second run the first one's weights and examples, and then both again, slightly perturbed."""
+"""Equivalence: judge widened runs, hold each against its real start, and use the noise floor where that cannot tell."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from parity.compare import modes
-from parity.compare.context import ReplayPlan
-from parity.compare.engine import compare
-from parity.compare.evidence import Who
-from parity.compare.noise_floor import NoiseFloor, in_low_precision, starting_values
-from parity.compare.outcome import Outcome, Reach
-from parity.compare.planning.resharding import ReshardingPlanner
+from parity.compare.precision import allowed_error, check_precision
 from parity.compare.runs import Run
-from parity.console import plural
-from parity.record.config import Perturbation, RecordConfig
-from parity.report.sensitivity import sensitivity
+from parity.launch.sides import Side
 from parity.verify.answer import Answer
-from parity.verify.runner import Recorded
-from parity.verify.taped import Taped
+from parity.verify.measured import ByNoiseFloor, Judged, Widened
+from parity.verify.runner import Recorded, Runner
 
-_PERTURBATION = {False: 2.0**-13, True: 2.0**-6}
-"""Enough to change the rounding, in full precision and in low."""
-_MOST_PAIRS = 4
-
-
-class Equivalence(Taped):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._perturbed: dict[tuple[int, bool], Recorded] = {}
-        """The first run again, by the seed and size of the perturbation. Bisection uses each many times."""
-
-    def config(self, name: str) -> RecordConfig:
-        """With dropout off, no run is the user's own, so all are reruns."""
-        self._measures(name).mkdir(0o700, exist_ok=True)
-        return replace(super().config(name), measures=str(self._measures(name)), rerun=True, layers_at=None)
-
-    def _measures(self, name: str) -> Path:
-        return self.tape / f"measures-{name}"
-
-    def _survey(self, alone: Recorded) -> tuple[ReshardingPlanner, Outcome]:
-        mine, theirs = (starting_values(self._measures(run.name)) for run in (self.first, alone))
-        planner, mode = ReshardingPlanner((mine, theirs)), modes.equivalent(NoiseFloor(), offset=self.after)
-        allowed = self.runner.rules.replay.allowances
-        return planner, compare(self.first.trace, alone.trace, mode, watchers=[planner], allowances=allowed)
-
-    def _follow(self, name: str, run: Recorded, plan: ReplayPlan, seed: int = 0, low: bool = False) -> Recorded:
-        assert run.side
-        perturbation = Perturbation(seed, _PERTURBATION[low]) if seed else None
-        config = self.playback(name, plan, perturbation, self.after if run is self.first else 0)
-        weights = "slightly moved weights" if seed else f"the weights and examples of {self.first.trace.manifest.label}"
-        return self.runner.record(name, run.side, config, purpose=f" on {weights}")
-
-    def _first_again(self, seed: int, low: bool) -> Recorded:
-        if (seed, low) not in self._perturbed:
-            plan = self._survey(self.first)[0].plan
-            for each in plan.ranks.values():
-                each.copies = True
-            name = f"{self.first.name}-moved-{len(self._perturbed) + 1}"
-            self._perturbed[seed, low] = self._follow(name, self.first, plan, seed, low)
-        return self._perturbed[seed, low]
-
-    def against(self, name: str, alone: Recorded) -> Answer:
-        planner, plain = self._survey(alone)
-        if not plain.complete or not planner.updates:
-            return Answer(plain)
-        plan = planner.plan
-        if plan.obstacle:
-            known = planner.first_finding or plain.findings[:1]
-            plain.doubt(f"The runs cannot be paired: {plan.obstacle}.", instead=known)
-            return self.obstructed(plain, plan)
-        given = self._follow(name, alone, plan)
-        plan.checks = self.checks(name)
-        pairs, low = [(self.first, given)], in_low_precision(self._measures(self.first.name), self._measures(name))
-        while True:
-            floor = NoiseFloor.measure(
-                planner, [(self._measures(a.name), self._measures(b.name)) for a, b in pairs], low
-            )
-            mode = modes.equivalent(floor, plan, self.after)
-            outcome = compare(self.first.trace, given.trace, mode, allowances=plain.allowances, by_themselves=plain)
-            perturbed = (each for pair in pairs[1:] for each in zip(pair, outcome.sides, strict=True))
-            short = [doubt for run, who in perturbed if (doubt := _fell_short(run, who, planner))]
-            if short or not outcome.complete or not _wants_more(outcome, floor, planner, len(pairs)):
-                break
-            seed = len(pairs)
-            pairs.append((self._first_again(seed, low), self._follow(f"{name}-moved-{seed}", alone, plan, seed, low)))
-        for remark in (remark for pair in pairs for run in pair for remark in run.remarks):
-            outcome.note(remark)
-        for doubt in short:
-            outcome.doubt(doubt)
-        _tell_reach(outcome, floor, planner, vouched=outcome.complete and not short)
-        answer = self.answer(outcome)
-        answer.about.sharpness = sensitivity(outcome, floor)
-        return answer
+_FLOAT32, _SMALL, _DRIFTED = 1e-7, 3e-6, 1e-7
+"""Gaps that float32 cannot hold, or that a few of its roundings make, and the drift at which kinks begin to show."""
 
 
-def _fell_short(recorded: Recorded, who: Who, planner: ReshardingPlanner) -> str | None:
-    """Why a run on perturbed weights cannot serve."""
-    run = Run(recorded.trace, who.label).read_to_the_end()
-    if problem := run.problem():
-        return f"On slightly moved weights, {run.tell(problem)}"
-    if run.updates < len(planner.updates):
-        return f"On slightly moved weights, {run.label} ended after {plural(run.updates, 'update')}."
+def _fails(run: Recorded) -> str | None:
+    read = Run(run.trace).read_to_the_end()
+    problem = read.problem()
+    return problem and f"when widened, {read.tell(problem)}"
+
+
+def _unsettled(judged: Judged) -> str | None:
+    """Why the update at which widened runs part needs another look, on the same weights."""
+    outcome, free = judged.outcome, judged.free_running
+    if not (free and free.parted and outcome.complete) or outcome.obstacle:
+        return None
+    if not outcome.found:
+        return f"the widened runs {'have drifted apart' if free.drifted else 'part'} at update {free.parted}"
+    there = {(each.cause, each.pattern) for each in outcome.found if each.update == free.parted}
+    causes, gap = {cause for cause, _ in there}, f"the gap of {free.gap:.1g} at update {free.parted}"
+    if not (free.gap and there):
+        return None
+    if ("optimizer", "step") in there:
+        return f"{gap} lies in the step alone, where an optimizer may magnify rounding"
+    mine, theirs = free.rounded
+    if free.gap < _SMALL and (odd := [(mine | theirs)[value] for value in sorted(mine.keys() ^ theirs.keys())]):
+        line = next((f" at {line}" for line in odd if line), "")
+        return f"{gap} is that of a value which one side has rounded before torch gets it{line}"
+    # numpy prepares data in float32, and torch's clipping adds 1e-6 to the norm.
+    if free.gap < (_SMALL if free.parted > 1 or causes & {"data-content", "clipping"} else _FLOAT32):
+        return f"{gap} is no larger than float32's rounding"
+    if free.parted > 1 and ("gradient" in causes or free.sensitivity > _DRIFTED):
+        return f"{gap} may come from a value that rounding has pushed across a kink"
     return None
 
 
-def _wants_more(outcome: Outcome, floor: NoiseFloor, planner: ReshardingPlanner, pairs: int) -> bool:
-    """A second pair of runs for any gap at all, a third for a borderline one, and up to four for one that is brief."""
-    if pairs == 1:
-        same_examples = any(each.same_examples for each in planner.updates.values())
-        return outcome.agreement != "identical" and not outcome.obstacle and same_examples
-    return (pairs == 2 and floor.borderline) or (pairs < _MOST_PAIRS and floor.begins_briefly(outcome.covered.scored))
+class Equivalence:
+    """A first run, held against others. Each way to judge them is begun when it is first needed."""
 
+    def __init__(self, runner: Runner, name: str, side: Side, tape: Path, throwaway: bool) -> None:
+        self._runner, self._name, self._side, self._tape, self._throwaway = runner, name, side, tape, throwaway
+        self._widened = Widened(runner, name, side, tape, throwaway)
+        self._floors: dict[bool, ByNoiseFloor] = {}
+        self._failure = _fails(self._widened.first)
+        self.first = self._floor(widens=False).first if self._failure else self._widened.first
 
-def _tell_reach(outcome: Outcome, floor: NoiseFloor, planner: ReshardingPlanner, vouched: bool) -> None:
-    """What the scores could not judge."""
-    given = [number for number, each in planner.updates.items() if each.same_examples and number in floor.updates]
-    missed, unseen = len(given) - len(outcome.covered.scored), []
-    if outcome.obstacle and outcome.findings:
-        unseen.append(f"the gradients, since {outcome.obstacle}")
-    elif outcome.obstacle:
-        outcome.doubt(f"The runs cannot be paired: {outcome.obstacle}.")
-    elif vouched and not outcome.findings and (not outcome.covered.scored or missed > len(given) / 2):
-        outcome.doubt(
-            f"The gradients of {missed} of {plural(len(given), 'update')} could not be judged: they overflowed, "
-            "or vary so much from run to run that any fault would hide."
-        )
-    elif vouched and missed:
-        unseen.append(f"{plural(missed, 'update')} whose gradients overflowed, or vary too much to be judged")
-    if any(each.skipped[0] != each.skipped[1] for each in planner.updates.values()):
-        unseen.append("the optimizers' steps, once only one run has skipped one")
-    stepped = {
-        tensor for each in floor.updates.values() if "step" in each.moments for tensor in each.moments["step"].tensors
-    }
-    if any(planner.ids[0][number] in stepped for number in planner.halves):
-        unseen.append("steps that are lost to rounding, in weights that are kept in half precision")
-    for what in (*unseen, "evaluation, saved files and reported metrics"):
-        outcome.leave(what, Reach.REPLAY)
+    def _floor(self, widens: bool) -> ByNoiseFloor:
+        if widens not in self._floors:
+            name = f"{self._name}-{'taped' if widens else 'narrow'}"
+            (folder := self._tape / name).mkdir(0o700)
+            self._floors[widens] = ByNoiseFloor(self._runner, name, self._side, folder, self._throwaway, widens=widens)
+        return self._floors[widens]
+
+    def _by_the_floor(self, name: str, side: Side, widens: bool, why: str) -> tuple[Answer, Recorded]:
+        answer, alone = self._floor(widens).judge(f"{name}-{'taped' if widens else 'narrow'}", side, self._throwaway)
+        if answer.about.sharpness:
+            answer.about.sharpness.comparator_reason = why
+        return answer, alone
+
+    def judge(self, name: str, side: Side, throwaway: bool) -> tuple[Answer, Recorded]:
+        """Also returns the side as it ran by itself."""
+        alone = None if self._failure else self._widened.watch(name, side, throwaway)
+        if alone is None or _fails(alone):
+            return self._by_the_floor(name, side, False, self._failure or str(alone and _fails(alone)))
+        judged = self._widened.settle(name, alone)
+        if failure := _fails(judged.second):
+            return self._by_the_floor(name, side, False, failure)
+        answer = self._look_again(name, side, judged)
+        if answer.outcome.passed and (why := self._hold_to_real_runs(name, judged, answer)):
+            return self._by_the_floor(name, side, False, why)
+        return answer, alone
+
+    def _look_again(self, name: str, side: Side, judged: Judged) -> Answer:
+        if not (judged.free_running and (why := _unsettled(judged))):
+            return judged.answer
+        floor, outcome, update = self._floor(widens=True), judged.outcome, judged.free_running.parted or 0
+        if floor.steps >= update and not _fails(floor.first):
+            return self._by_the_floor(name, side, True, why)[0]
+        reason = f"{why}, and a tape of the weights did not reach that far (--replay-size)"
+        if not judged.free_running.drifted:
+            outcome.doubt(f"Parity cannot tell: {reason}.", instead=[])
+        outcome.leave(f"everything after update {update}: {reason}")
+        return judged.answer
+
+    def _hold_to_real_runs(self, name: str, judged: Judged, answer: Answer) -> str | None:
+        """Returns why the widened runs do not stand for the real ones, if they do not."""
+        assert judged.counterparts and answer.about.sharpness
+        outcome, starts = answer.outcome, self._widened.real_starts(name, judged)
+        for start in starts:
+            if problem := start.run.problem():
+                outcome.doubt(f"In its real types, {start.run.tell(problem)}")
+        if not outcome.passed:
+            return None
+        check_precision(outcome, starts, judged.counterparts)
+        if outcome.passed and all(start.far for start in starts):
+            return "both scripts give quite other outputs when they are widened"
+        if all("outputs" in start.errors and not start.unlike for start in starts):
+            answer.about.sharpness.real_errors = [start.errors["outputs"] for start in starts]
+            limits = (allowed_error(own, other, "outputs") for own, other in (starts, starts[::-1]))
+            answer.about.sharpness.real_error_limits = list(limits)
+        return None

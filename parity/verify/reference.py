@@ -9,6 +9,7 @@ from parity.launch.sides import Side
 from parity.storage import remove
 from parity.verify.answer import Answer
 from parity.verify.equivalence import Equivalence
+from parity.verify.measured import ByNoiseFloor
 from parity.verify.replay import Replay
 from parity.verify.reruns import follow_up
 from parity.verify.rounding import suggest_a_tolerance
@@ -31,7 +32,7 @@ def judge(
 class Reference:
     """A side that has been recorded once."""
 
-    def __init__(self, runner: Runner, first: Recorded, tape: Taped | None) -> None:
+    def __init__(self, runner: Runner, first: Recorded, tape: Taped | Equivalence | None) -> None:
         self.runner, self.first, self.tape = runner, first, tape
         self.latest: Recorded | None = None
         """The last side that was held against it, as it ran by itself."""
@@ -46,8 +47,8 @@ class Reference:
         throwaway: bool = False,
     ) -> Answer:
         if self.tape:
-            self.latest = self.tape.watch(name, side, throwaway)
-            return self.tape.against(name, self.latest)
+            answer, self.latest = self.tape.judge(name, side, throwaway)
+            return answer
         self.latest = self.runner.record(name, side, against=self.first if halt else None, throwaway=throwaway)
         return judge(self.runner, self.first, self.latest, same_script, control)
 
@@ -60,7 +61,11 @@ def reference(runner: Runner, name: str, side: Side, throwaway: bool = False, af
         return
     folder.mkdir(0o700)
     try:
-        tape = (Equivalence if options.equivalent else Replay)(runner, name, side, folder, throwaway, after)
+        tape: Taped | Equivalence
+        if after:  # A resumed run loads what a real run has saved, so neither can be widened.
+            tape = ByNoiseFloor(runner, name, side, folder, throwaway, after)
+        else:
+            tape = (Equivalence if options.equivalent else Replay)(runner, name, side, folder, throwaway)
         yield Reference(runner, tape.first, tape)
     finally:
         if not options.keep_tape:

@@ -41,8 +41,8 @@ class Replay(Taped):
         if plan.obstacle:
             plain.doubt(f"Replay is not possible: {plan.obstacle}.", instead=planner.first_finding)
             return self.obstructed(plain, plan)
-        config = self.playback(name, plan)
         assert alone.side
+        config = self.playback(name, alone.side, plan)
         purpose = f" on {plain.sides[0]}'s weights, batches and random state"
         replayed = self.runner.record(name, alone.side, config, purpose=purpose)
         plan.checks = self.checks(name)
@@ -82,7 +82,7 @@ class Replay(Taped):
             steps = min(self.steps, max(map(update_in_question, where.findings)))
             traces = []
             for side, (run, own) in enumerate(
-                ((first, self.playback(f"{replayed.name}-first", itself.plan)), (replayed, config))
+                ((first, self.playback(f"{replayed.name}-first", self._side, itself.plan)), (replayed, config))
             ):
                 name = f"{replayed.name}-operations-{side + 1}"
                 own = replace(own, max_steps=steps, operations=where.config(side))

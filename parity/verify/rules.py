@@ -72,7 +72,7 @@ class ScriptOptions:
     """For your own commands."""
 
     finish: bool = False
-    """With --max-steps: end only the training, and let the script go on to evaluate, save and load."""
+    """With --max-steps or --equivalent: end only the training, and let the script go on to evaluate, save and load."""
     inference: bool = False
     """The script only predicts: compare its outputs. --max-steps then counts calls of a model."""
     shared: Annotated[tuple[Path, ...], tyro.conf.UseAppendAction] = ()
@@ -118,12 +118,14 @@ class Rules:
                     "--equivalent --inference reruns each script in float64, with no tape: "
                     "it takes no --no-reruns, --allow, --keep-tape or --replay options."
                 )
-        elif self.replay.taped and (starts.no_reruns or starts.finish or starts.inference):
+        elif self.replay.taped and (
+            starts.no_reruns or (starts.finish and not self.replay.equivalent) or starts.inference
+        ):
             raise UsageError(
                 f"{self.replay.taped} reruns on a tape of updates: it takes no --no-reruns, --finish or --inference."
             )
 
     def check(self) -> None:
         """Once nothing more can come from a baseline."""
-        if self.starts.finish and (self.max_steps is None or self.starts.inference):
+        if self.starts.finish and ((self.max_steps is None and not self.replay.equivalent) or self.starts.inference):
             raise UsageError("--finish ends training after --max-steps updates: give that too, and no --inference.")

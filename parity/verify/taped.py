@@ -19,27 +19,44 @@ DEFAULT_UPDATES, DEFAULT_GIGABYTES = 200, 8.0
 
 
 class Taped:
+    tapes_steps = True
+    """Whether each update's gradients and weights go onto the tape."""
+
     def __init__(self, runner: Runner, name: str, side: Side, tape: Path, throwaway: bool, after: int = 0) -> None:
         """The first run makes `after` updates untouched, which the tape and its trace leave out."""
-        options, self.runner, self.tape = runner.rules.replay, runner, tape
+        self.runner, self.root, self.tape, self._side, self._throwaway = runner, tape, tape, side, throwaway
         self.after, steps = after, runner.rules.max_steps and runner.rules.max_steps - after
-        self.limit = min(filter(None, (options.replay_updates, steps)), default=DEFAULT_UPDATES)
-        size = int((options.replay_size or DEFAULT_GIGABYTES) * 1e9)
-        config = replace(self.config(name), max_steps=self.limit, tape=TapeConfig(str(tape), size, begin_after=after))
-        self.first = runner.record(name, side, config, purpose=", onto the tape", throwaway=throwaway)
+        self.limit = min(filter(None, (runner.rules.replay.replay_updates, steps)), default=DEFAULT_UPDATES)
+        self._tape(name)
+
+    def _tape(self, name: str) -> None:
+        size = int((self.runner.rules.replay.replay_size or DEFAULT_GIGABYTES) * 1e9)
+        tape = TapeConfig(str(self.tape), size, steps=self.tapes_steps, begin_after=self.after)
+        config = replace(self.config(name, self._side), max_steps=self.limit, tape=tape)
+        self.first = self.runner.record(name, self._side, config, purpose=", onto the tape", throwaway=self._throwaway)
         run = Run(self.first.trace).read_to_the_end()
         self.stopped = run.stopped
         # One update more than a finished first run made, to see whether the second would go on.
-        self.steps = run.updates if run.stopped else run.updates + 1
+        self.steps = run.updates if run.stopped or any(end.cut for end in run.ends) else run.updates + 1
 
-    def config(self, name: str) -> RecordConfig:
+    def tape_again(self, name: str) -> None:
+        self.tape = self.root / name
+        self.tape.mkdir(0o700)
+        self._tape(name)
+
+    def config(self, name: str, side: Side) -> RecordConfig:
         """What every run starts from."""
         return replace(self.runner.config, for_replay=True)
 
     def watch(self, name: str, side: Side, throwaway: bool) -> Recorded:
         """What the second run would have used, had it been left alone."""
-        config = replace(self.config(f"{name}-alone"), max_steps=self.steps)
+        config = replace(self.config(f"{name}-alone", side), max_steps=self.steps)
         return self.runner.record(f"{name}-alone", side, config, purpose=" on its own", throwaway=throwaway)
+
+    def judge(self, name: str, side: Side, throwaway: bool) -> tuple[Answer, Recorded]:
+        """Also returns the side as it ran by itself."""
+        alone = self.watch(name, side, throwaway)
+        return self.against(name, alone), alone
 
     def against(self, name: str, alone: Recorded) -> Answer:
         raise NotImplementedError
@@ -52,14 +69,14 @@ class Taped:
         return read_checks(str(self._plan_file(name)))
 
     def playback(
-        self, name: str, plan: ReplayPlan, perturbation: Perturbation | None = None, after: int = 0
+        self, name: str, side: Side, plan: ReplayPlan, perturbation: Perturbation | None = None, after: int = 0
     ) -> RecordConfig:
         """For a run that follows the tape."""
         file = self._plan_file(name)
         file.touch(0o600)
         file.write_text(plans_to_json(plan.ranks))
         tape = TapeConfig(str(self.tape), plan=str(file), perturbation=perturbation, begin_after=after)
-        return replace(self.config(name), max_steps=self.steps, tape=tape, rerun=True)
+        return replace(self.config(name, side), max_steps=self.steps, tape=tape, rerun=True)
 
     def obstructed(self, outcome: Outcome, plan: ReplayPlan) -> Answer:
         """For the runs as they went by themselves, where the second cannot follow the first."""
@@ -75,9 +92,9 @@ class Taped:
             what = f"everything after {plural(self.steps, 'update')}, the run's length included ({bound})"
             outcome.leave(what, Reach.TAPE)
         if options.keep_tape:
-            outcome.note(f"The tape in {short(self.tape)} holds real data and weights.")
+            outcome.note(f"The tape in {short(self.root)} holds real data and weights.")
         unseen = sorted(outcome.events(NotCovered), key=lambda each: each.reach)
         neutralises, faults = options.replay or options.equivalent, {each.cause for each in outcome.findings}
         neutralised = [each for each in outcome.events(Neutralised) if neutralises and each.cause not in faults]
         replayed = Replayed(neutralised, [each.what for each in unseen if each.reach <= Reach.REPLAY], neutralises)
-        return Answer(outcome, About(replayed, tape=str(self.tape) if options.keep_tape else None))
+        return Answer(outcome, About(replayed, tape=str(self.root) if options.keep_tape else None))

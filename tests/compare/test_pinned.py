@@ -23,6 +23,7 @@ from parity.report.conclusion import warning
 from parity.storage import to_json
 from parity.trace.reader import Trace
 from parity.verify.answer import suggest
+from parity.verify.measured import ByNoiseFloor
 from parity.verify.reference import reference
 from parity.verify.resuming import diff_resharded, diff_resumed
 from parity.verify.rules import ReplayOptions, Rules, StartOptions
@@ -65,6 +66,7 @@ def archives(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def stored(archives, monkeypatch):
     monkeypatch.chdir(archives)
+    monkeypatch.setattr("parity.verify.reference.Equivalence", ByNoiseFloor)  # Those releases widened nothing.
 
 
 def known_part(got, pinned):

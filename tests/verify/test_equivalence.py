@@ -59,14 +59,15 @@ def said(result):
         slow("train", "train bf16-weights"),
         slow("train masks", "train 2 masks"),
         slow("train stream", "train 2 stream"),
-        ("train masters", "train masters window=2 other-seeds"),
+        ("train", "train masters"),
+        slow("train masters", "train masters window=2 other-seeds"),
         ("frameworks plain", "frameworks 2 lightning fsdp window=2"),
         slow("frameworks plain", "frameworks 2 fabric fsdp window=2"),
         slow("frameworks lightning", "frameworks 2 accelerate window=2"),
         ("frameworks plain", "frameworks 2 trainer window=2"),
         slow("train", "train 2 own-share"),
         slow("train noisy", "train noisy fused"),
-        slow("train examples=41", "train 2 examples=41"),
+        slow("train 2 stream", "train stream"),
         ("sliced language", "sliced 2 language window=2"),
         slow("sliced", "sliced window=4 draws=5"),
         ("sliced own-loss", "sliced own-loss window=2"),
@@ -76,9 +77,11 @@ def test_the_same_training_is_equivalent(tmp_path, a, b):
     result = equivalent(tmp_path, a, b)
     assert outcome(result) == ("equivalent",), render(result)
     assert not result.warnings or "stream" in a, render(result)
-    sharpness, low_precision = result.about.sharpness, "bf16" in b or "compressed" in b
-    assert sharpness.highest_score < 3
-    assert 0 < sharpness.smallest_fault < (0.3 if low_precision else 1e-4)
+    sharpness = result.about.sharpness
+    assert (sharpness.comparator, sharpness.widened) == ("widened", True), render(result)
+    assert sharpness.highest_score < 1
+    assert 0 < sharpness.smallest_fault_at_worst < 1e-7
+    assert all(sharpness.real_errors), render(result)
 
 
 @pytest.mark.thorough(after=5)
@@ -141,8 +144,7 @@ def test_a_fault_is_named(tmp_path, a, b, causes, update, text):
         ("train noisy", "train 2 noisy", {}, "draws random numbers"),
         ("train", "train noisy", {}, "draws random numbers"),
         ("sliced own-loss", "sliced 2 own-loss", {}, "labels reach neither"),
-        ("train 2 stream", "train stream", {}, "larger batches first"),
-        ("train", "train masters", {}, "nothing like it"),
+        ("train 2 stream", "train stream tanh", {}, "larger batches first"),
         ("train", "train 2", {"replay_size": 1e-5}, "raise --replay-size"),
     ],
 )
@@ -184,9 +186,8 @@ def test_the_command_line_and_its_reports():
     assert [(each["cause"], each["values"][0]) for each in found["findings"]] == [
         ("loss", ["counts", "238", "140 + 98"])
     ]
-    assert len(found["scores_by_update"]) == 20
-    # In update 17, both ranks have 113 tokens.
-    assert [update for update, score in found["scores_by_update"] if score < found["score_limit"]] == [17]
+    assert [update for update, score in found["scores_by_update"] if score > found["score_limit"]] == [1]
+    assert (found["comparator"], found["widened"]) == ("widened", True)
     assert [name for name, _ in found["scores_by_layer"]] == ["0", "1", "4"]
     page = Path(found["report"]).read_text()
     assert (page.count('class="gauge"'), page.count('class="limit"')) == (3, 1)
@@ -199,9 +200,15 @@ def test_a_plain_comparison_suggests_it(traces):
     assert [note for note in result.notes if "--equivalent" in note]
 
 
-def test_the_same_bits_need_no_more_runs(tmp_path):
-    assert outcome(equivalent(tmp_path, "train dropout=0.1", "train dropout=0.1 other-seeds")) == ("identical",)
-    assert not list(tmp_path.glob("*moved*"))
+def test_the_same_bits_in_float64_are_not_called_identical(tmp_path):
+    result = equivalent(tmp_path, "train dropout=0.1", "train dropout=0.1 other-seeds")
+    assert (outcome(result), result.about.sharpness.highest_score) == (("equivalent",), 0)
+
+
+def test_an_uneven_last_batch_takes_a_tape_of_weights(tmp_path):
+    result = equivalent(tmp_path, "train examples=41", "train 2 examples=41")
+    assert (outcome(result), result.about.sharpness.comparator) == (("equivalent",), "noise-floor"), render(result)
+    assert "each epoch's last update" in said(result)
 
 
 def test_the_tape_keeps_to_its_size(tmp_path):

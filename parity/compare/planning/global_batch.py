@@ -45,7 +45,8 @@ def groups(run: Run, loaded: bool) -> list[list[Rank]]:
     found: dict[str, list[Rank]] = {}
     for rank in run.active:
         digests = [digest for micro in rank.update.micro for digest in fields(micro)]
-        found.setdefault(str(digests or rank.number), []).append(rank)
+        if digests or not (loaded and run.layout.model_parallel):
+            found.setdefault(str(digests or rank.number), []).append(rank)
     return list(found.values())
 
 
@@ -70,7 +71,7 @@ class BatchParts:
     @property
     def repeats(self) -> bool:
         """Whether all ranks take the same indices, whatever an augmentation then makes of them."""
-        taken = {str([p.batch and p.batch.indices for p in parts]) for parts in self.by_rank.values()}
+        taken = {str([p.batch and p.batch.indices for p in parts]) for parts in self.by_rank.values() if parts}
         return len(self.by_rank) > 1 and (len(self.groups) == 1 or (len(taken) == 1 and self.of is not None))
 
     def resharded_for(self, other: "BatchParts") -> dict[int, dict[str, list[Share]]]:

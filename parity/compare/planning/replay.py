@@ -7,7 +7,7 @@ from parity.compare.evidence import Evidence, found
 from parity.compare.pairing import Pairs
 from parity.compare.pairs import Pair, agree
 from parity.compare.planning import epochs
-from parity.compare.runs import Rank, Run, TensorSpec
+from parity.compare.runs import ParamId, Rank, Run, TensorSpec
 from parity.compare.stages.evaluation import listed_batches
 from parity.compare.stages.gradients import averaging
 from parity.compare.stages.optimizer import algorithm
@@ -64,9 +64,9 @@ def _was_drawn(run: Run, tensor: TensorSpec) -> bool:
     return any(part.drawn for part in run.layout.parts[tensor.id].values())
 
 
-def _start_apart(run: Run) -> list[str]:
+def _start_apart(run: Run, namesakes: set[ParamId]) -> list[str]:
     """The trained tensors of which several ranks hold the same part, with other starting values."""
-    trained = {rank.tensors[number].id for rank in run.ranks.values() for number in rank.trained}
+    trained = {rank.tensors[number].id for rank in run.ranks.values() for number in rank.trained} - namesakes
     return [
         tensor.name
         for tensor, parts in run.layout.parts.items()
@@ -135,7 +135,7 @@ class ReplayPlanner:
 
     def _finish(self, context: Context, pairs: Pairs) -> None:
         for pair in pairs.values():
-            self._for_rank(pair).tensors = {theirs: mine for mine, theirs in pair.tensors.items()}
+            self._for_rank(pair).tensors |= {theirs: self._place(pair, mine) for mine, theirs in pair.tensors.items()}
             self._tensors(pair)
             if len(copying := [side.who for side in pair.sides if _steps_on_copies(side)]) == 1:
                 self.plan.obstruct(f"only {copying[0]} steps on master weights, and not on its model's own")
@@ -151,9 +151,17 @@ class ReplayPlanner:
             where = run.first.seeded_at() if run.first else []
             self._report(found("rng", "repeated-state", side=run.who, update=update, where=where))
 
+    def _place(self, pair: Pair, number: int) -> int:
+        """What the tape calls that tensor of the first run."""
+        return number
+
+    def _namesakes(self, side: int) -> set[ParamId]:
+        """The names that stand for another tensor on each rank."""
+        return set()
+
     def _ranks(self, context: Context) -> None:
         """Each rank is about to be given the first run's values, which would hide how they stand to one another."""
-        apart = list(map(_start_apart, context.runs))
+        apart = [_start_apart(run, self._namesakes(side)) for side, run in enumerate(context.runs)]
         if bool(apart[0]) != bool(apart[1]) and not self.plan.obstacle:
             names, row = apart[0] or apart[1], ["tensors whose start differs between ranks", *map(len, apart)]
             side = context.sides[bool(apart[1])]
@@ -168,9 +176,10 @@ class ReplayPlanner:
 
     def _follow(self, pair: Pair) -> None:
         (a, b), plan = pair.sides, self.plan
-        self._for_rank(pair).window_lengths.append(len(b.update.micro))
+        own = self._for_rank(pair)
+        own.window_lengths[b.updates - 1 :] = [len(b.update.micro)]
         if given := _allowed_settings(pair):
-            self._for_rank(pair).given[b.updates] = given
+            own.given.setdefault(b.updates, []).extend(given)
         if a.update.unusual or b.update.unusual:
             plan.obstruct("it needs an optimizer's step, outside backward, to put one run back on the other")
         if extra := unpaired(pair):

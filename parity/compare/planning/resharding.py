@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from parity.compare.context import Context
+from parity.compare.counterparts import Counterparts
 from parity.compare.evidence import Row, found
 from parity.compare.pairing import Pairs
 from parity.compare.pairs import Pair
@@ -36,15 +37,11 @@ def _examples(whole: BatchParts) -> Counter[int]:
 
 
 class ReshardingPlanner(ReplayPlanner):
-    def __init__(self, starts: tuple[dict[int, Whole], dict[int, Whole]]) -> None:
+    def __init__(self, counterparts: Counterparts, starts: list[dict[int, Whole]], widened: bool = False) -> None:
         super().__init__()
+        self._widened = widened
         self.updates: dict[int, PlannedUpdate] = {}
-        self.halves: set[int] = set()
-        """The first run's numbers of the tensors that either keeps in half precision."""
-        self.tensors: dict[int, int] = {}
-        """The second run's number, by the first one's."""
-        self.ids: list[list[ParamId]] = []
-        """For each side, by its numbers."""
+        self.counterparts = counterparts
         self._starts, self._indexed, self._same_layout = starts, True, True
         self._other_global_batch = False
         self._rows: set[tuple[int, ...]] = set()
@@ -62,6 +59,8 @@ class ReshardingPlanner(ReplayPlanner):
         same_layout = _layout(context.runs[0]) == _layout(context.runs[1])
         self._same_layout = self._same_layout and (same_layout or context.update > 1)
         slots = {max((len(m.batches) for m in r.update.micro), default=0) for run in context.runs for r in run.active}
+        if all(any(micro.batches for micro in run.micro_batches()) for run in context.runs):
+            slots.discard(0)  # A pipeline's middle stage needs no loader.
         if min(slots) and len(slots) > 1:
             self.plan.obstruct("the runs take an update's batches from other numbers of DataLoaders")
         for slot in range(min(slots)):
@@ -132,21 +131,22 @@ class ReshardingPlanner(ReplayPlanner):
             )
             self.plan.leave("the gradients of the updates whose global batches differ")
 
+    def _place(self, pair: Pair, number: int) -> int:
+        return self.counterparts.sides[0].numbers[pair.a.number][number]
+
+    def _namesakes(self, side: int) -> set[ParamId]:
+        return self.counterparts.sides[side].shared_names()
+
     def _same_start(self, pair: Pair, number: int) -> bool:
-        mine, theirs = self._starts[0].get(number), self._starts[1].get(pair.tensors[number])
+        place = self._place(pair, number)
+        mine, theirs = self._starts[0].get(place), self._starts[1].get(self.counterparts.tensors.get(place, -1))
         if mine is None or theirs is None:
             return super()._same_start(pair, number)
-        return same_values(mine, theirs, number in self.halves)
+        # Widened weights may have been rounded on disk. A run that follows the tape checks that they are no more.
+        return same_values(mine, theirs, self._widened or place in self.counterparts.halves)
 
     def _finish(self, context: Context, pairs: Pairs) -> None:
-        a = context.runs[0]
-        for run in context.runs:
-            if run.layout.split:
-                self.plan.obstruct(f"the ranks of {run.who} hold other layers, as in pipeline parallelism")
-        for pair in list(pairs.values())[:1]:
-            self.tensors, self.ids = pair.tensors, [[each.id for each in side.tensors] for side in pair.sides]
-            layouts = {n: pair.a.tensors[n].layout + pair.b.tensors[other].layout for n, other in pair.tensors.items()}
-            self.halves = {number for number, both in layouts.items() if "float16" in both}
+        a, first = context.runs[0], self.counterparts.sides[0]
         super()._finish(context, pairs)
         if self._other_global_batch:
             self.plan.in_step_until = self.plan.in_step_until or 0
@@ -154,7 +154,8 @@ class ReshardingPlanner(ReplayPlanner):
             own = self._for_rank(pair)
             own.random_state = self._same_layout
             own.by_index = self._indexed and not self.plan.by_content
-            own.sources += [number for number in a.ranks if number != pair.a.number] if a.layout.sharded else []
+            own.sources += [n for n in a.ranks if n not in own.sources] if a.layout.sharded or first.split else []
+            own.places = first.numbers if first.split else {}
 
     def _evaluation(self, context: Context, pairs: Pairs) -> None:
         """Each run evaluates by itself."""

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
+from parity.compare.comparators import Scoring, Unmatched
 from parity.compare.context import Context
 from parity.compare.evidence import Evidence, Focus, Row, explained_by, found
 from parity.compare.pairs import Pair
@@ -13,7 +14,8 @@ from parity.compare.stages.batches import had_rounded_inputs
 from parity.compare.stages.predictions import Totals, predictions
 from parity.compare.stages.preparation import first_unlike
 from parity.compare.stages.weights import other_start
-from parity.trace.format import Summary
+from parity.trace.format import MASK, Summary
+from parity.trace.reader import Trace
 from parity.trace.schema import Batch, Evaluation
 
 FORWARD_CAUSES = ("data-content", "train-mode", "precision", "rng", "forward")
@@ -167,6 +169,80 @@ def replayed_evaluation(context: Context) -> Evidence | None:
     if explained and context.spreading:
         context.unjudged["evaluation"] = None
     return seen if not explained or seen.pattern in ("alone", "train-mode") else None
+
+
+def evaluates_alike(first: Trace, again: Trace) -> bool:
+    """Whether two starts of one script evaluate the same inputs."""
+
+    def inputs(trace: Trace) -> Counter[int]:
+        sums: Counter[int] = Counter()
+        for each in (each for part in trace.ranks.values() for each in part if isinstance(each, Evaluation)):
+            sums[each.update] = (
+                sums[each.update] + int(each.example_sum if each.examples else each.call_sum, 16)
+            ) & MASK
+        return sums
+
+    mine, theirs = inputs(first), inputs(again)
+    return all(theirs.get(update, digest) == digest for update, digest in mine.items())
+
+
+def _other_vectors(outputs: list[Unmatched], a: Totals, b: Totals, context: Context) -> Evidence | None:
+    """Padding depends on the batches, and so does a similarity matrix. With other batches, one output may vouch."""
+    same_calls = a.call_sum == b.call_sum and a.models == b.models
+    counts = [each.counts if same_calls else each.beyond_padding for each in outputs]
+    # Where ranks hold other parts of a model, they have outputs that the whole has not.
+    judge = max if a.models == b.models else min
+    odd, output = (max if same_calls else min)(zip(counts, outputs, strict=True), key=lambda each: judge(each[0]))
+    if not judge(odd):
+        if any(odd):
+            context.leave("the evaluation's outputs that only one side has, since the scripts call other modules")
+        return None
+    rows: list[Row] = [
+        ["examples evaluated", a.count, b.count],
+        ["outputs sampled", *output.of],
+        ["of those, only on this side", *odd],
+    ]
+    same_inputs = bool(a.inputs & b.inputs or (a.examples and a.example_sum == b.example_sum))
+    return found(
+        "evaluation", "vectors", same_inputs=same_inputs, side=context.sides[1], rows=rows, focus=Focus.EVALUATION
+    )
+
+
+def whole_evaluation(context: Context) -> Evidence | None:
+    """Of widened runs, on any layouts."""
+    first, second = (run.evaluations for run in context.runs)
+    if not (first and second):
+        if first or second:
+            context.leave(f"the evaluations that only {context.sides[not first]} makes", one_sided=True)
+        return None
+    assert context.plan and isinstance(context.comparator, Scoring)
+    a, b, scored = Totals(first), Totals(second), context.comparator.evaluations.get(first[0].update)
+    if a.in_train_mode != b.in_train_mode:
+        return _other_outputs(a, b, context)
+    if not (scored and scored.outputs):
+        context.leave("the evaluation, whose outputs have other shapes")
+        return None
+    seen = _other_vectors(scored.outputs, a, b, context)
+    if not seen and a.examples and (a.examples, a.example_sum, a.models) == (b.examples, b.example_sum, b.models):
+        seen = predictions(a, b, context)[0]
+    elif not seen and a.examples == b.examples and a.inputs and a.inputs == b.inputs and _other_examples(a, b):
+        seen = found(
+            "evaluation",
+            "examples",
+            side=context.sides[1],
+            subject="examples",
+            rows=[["examples evaluated", a.count, b.count]],
+        )
+    elif not seen:
+        context.leave(
+            "the evaluation's labels, and which output goes with which example, since the runs batch it differently"
+        )
+    if seen and (scored.drew or context.plan.random_evaluation):
+        context.leave("the evaluation and the metrics, since it draws random numbers")
+        context.plan.random_evaluation = True
+        return None
+    context.outcome.covered.examples += a.count
+    return seen
 
 
 def _by_the_weights(pair: Pair, seen: Evidence) -> Evidence | None:

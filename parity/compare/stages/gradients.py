@@ -172,7 +172,7 @@ def backward(pair: Pair) -> Evidence | None:
 def whole_backward(whole: GlobalUpdate) -> Evidence | None:
     if not (scores := whole.proven_gap()):
         return None
-    unsure = ["forward", "loss"] if whole.scored.low_precision or whole.scored.outputs is None else []
+    unsure = ["forward", "loss"] if whole.scored.rounding.low or whole.scored.outputs is None else []
     return found("gradient", "global-batch", alternatives=unsure, **whole.measure(scores))
 
 

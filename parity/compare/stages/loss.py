@@ -1,15 +1,15 @@
 """The loss that is given to backward."""
 
 import math
+from itertools import product
+from statistics import fmean
 
-from parity.compare.comparators import Scores
+from parity.compare.comparators import Observed, Scores
 from parity.compare.evidence import Evidence, Focus, Row, explained_by, found
 from parity.compare.pairs import GlobalUpdate, MicroPair, Pair
+from parity.compare.runs import Run
 from parity.compare.sketches import relative
 from parity.compare.stages.forward import OUTPUT_LIMIT
-
-_SAME_LOSS = {False: 2e-5, True: 2e-2}
-"""In full precision and in low: how far apart two layouts may round one update's loss."""
 
 
 def _other_scale(scales: list[float]) -> Evidence:
@@ -84,6 +84,8 @@ def loss(micro: MicroPair) -> Evidence | None:
 
 def _scaled_gradients(whole: GlobalUpdate, factor: float, same_loss: bool) -> Evidence:
     counts = [{"ranks": len(run.active), "micro-batches": len(run.active[0].update.micro)} for run in whole.runs]
+    for count, observed in zip(counts, whole.observed, strict=True):
+        count["ranks"] = len(observed.last_stage) or count["ranks"]
     side = 0 if math.prod(counts[0].values()) > math.prod(counts[1].values()) else 1
     ratio = max(factor, 1 / factor)
     like = [name for name, count in counts[side].items() if count > 1 and math.isclose(ratio, count, rel_tol=0.02)]
@@ -113,14 +115,24 @@ def _by_the_layout(whole: GlobalUpdate, scores: Scores, row: Row) -> Evidence | 
     return None
 
 
+def _update_losses(run: Run, observed: Observed) -> list[float]:
+    """Only a pipeline's last stage has a loss, and its schedule may divide the gradients in place of that."""
+    losses = [[micro.loss.value for micro in rank.update.micro] for rank in run.active]
+    if not observed.last_stage:
+        return [sum(map(sum, losses)) / len(losses)]
+    total = fmean(sum(losses[place]) for place in observed.last_stage)
+    return [total, total / len(losses[observed.last_stage[0]])]
+
+
 def whole_loss(whole: GlobalUpdate) -> Evidence | None:
     """The gradients decide, and the loss tells whether their gap arose here."""
     if not (scores := whole.proven_gap()):
         return None
     scored, (a, b) = whole.scored, whole.observed
-    losses = [sum(micro.loss.value for micro in run.micro_batches()) / len(run.active) for run in whole.runs]
+    readings = product(*map(_update_losses, whole.runs, whole.observed))
+    losses = min(readings, key=lambda both: relative(both[:1], both[1:]))
     rows: list[Row] = [["loss of the whole update", *losses]]
-    same_loss = relative(losses[:1], losses[1:]) < _SAME_LOSS[scored.low_precision]
+    same_loss = relative(losses[:1], losses[1:]) < scored.rounding.losses
     if scores.factor:
         return _scaled_gradients(whole, scores.factor, same_loss).but(**whole.measure(scores, *rows))
     if seen := _by_the_layout(whole, scores, rows[0]):
@@ -130,7 +142,7 @@ def whole_loss(whole: GlobalUpdate) -> Evidence | None:
         return None
     if a.counts and b.counts and sum(a.counts) != sum(b.counts):
         rows.append(["outputs that reach the loss", sum(a.counts), sum(b.counts)])
-    unsure = ["forward"] if scored.outputs is None or scored.after_layers or scored.low_precision else []
+    unsure = ["forward"] if scored.outputs is None or scored.after_layers or scored.rounding.low else []
     if any(micro.swapped and micro.swapped.changed for micro in whole.runs[1].micro_batches()):
         unsure.append("data-content")
     return found("loss", "global-batch", alternatives=unsure, **whole.measure(scores, *rows))

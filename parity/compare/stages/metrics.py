@@ -5,6 +5,7 @@ from itertools import islice, zip_longest
 
 import xxhash
 
+from parity.compare.comparators import Scoring
 from parity.compare.context import Context
 from parity.compare.evidence import Evidence, found
 from parity.compare.runs import Run
@@ -38,7 +39,9 @@ def _line(a: Metrics, b: Metrics, context: Context) -> Evidence | None:
         other_count, other_digest = b.others.get(name, (count, digest))
         if count != other_count:
             return found("evaluation", "metric-count", subject=name, rows=[[name, count, other_count]])
-        if digest != other_digest:
+        if digest != other_digest and isinstance(context.comparator, Scoring):
+            context.leave(f"the reported {name}, which is known only by its bits", "metric bits")
+        elif digest != other_digest:
             mine, theirs = a.detail.get(name, ""), b.detail.get(name, "")
             starts = range(0, min(len(mine), len(theirs)), _ITEM)
             places = [at // _ITEM for at in starts if mine[at : at + _ITEM] != theirs[at : at + _ITEM]]
@@ -80,6 +83,12 @@ def metrics(context: Context) -> Evidence | None:
         context.leave("the metrics, whose lines cannot be lined up from their end")
         return None
     counts = [run.trace.manifest.metrics for run in context.runs]
+    if isinstance(context.comparator, Scoring) and context.plan and context.plan.random_evaluation:
+        context.leave("the evaluation and the metrics, since it draws random numbers")
+        return None
+    if a.world != b.world and counts[0] != counts[1]:
+        context.leave("the metrics, which other numbers of ranks report")
+        return None
     before = max(0, counts[0] - counts[1]) if context.resume_point else 0
     for mine, theirs in zip_longest(islice(a.trace.metrics or (), before, None), b.trace.metrics or ()):
         if mine is None or theirs is None:

@@ -88,10 +88,10 @@ def _open_to_judgement(whole: GlobalUpdate) -> bool:
         return False
     unswapped = (_labels_not_swapped(record, whole.b.who) for record in whole.runs[1].micro_batches())
     applied, doubt, gap = scored.moments["applied"], next(filter(None, unswapped), scored.unsure), whole.gradient_gap()
-    if doubt and (gap or applied.sensitivity > _INSENSITIVE[scored.low_precision] / 10):
+    if doubt and (gap or applied.sensitivity > _INSENSITIVE[scored.rounding.low] / 10):
         context.outcome.obstruct(doubt)
         return False
-    return bool(gap or applied.faulty) or applied.sensitivity < _INSENSITIVE[scored.low_precision]
+    return bool(gap or applied.faulty) or applied.sensitivity < _INSENSITIVE[scored.rounding.low]
 
 
 def resharding(whole: GlobalUpdate) -> Evidence | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+from parity.compare.comparators import Scoring
 from parity.compare.context import Context
 from parity.compare.evidence import Evidence, Row, found
 from parity.compare.matching import Matches, match_saved, shape
@@ -98,6 +99,26 @@ def _beyond_allowances(differing: Matches, context: Context) -> Matches:
     return kept
 
 
+def _beyond_layouts(differing: Matches, mine: Saved, context: Context) -> Matches:
+    """Counters and random states follow a layout, and so do the shapes of shards and a pipeline's names."""
+    split = any(run.layout.model_parallel or run.layout.sharded for run in context.runs)
+
+    def elsewhere(y: SavedTensor) -> bool:
+        return any(x.layout == y.layout and context.close(x.sketch, y.sketch, elements(x.layout)) for x in mine.tensors)
+
+    same_ranks = context.runs[0].world == context.runs[1].world
+    kept = [
+        (x, y)
+        for x, y in differing
+        if "float" in x.layout
+        and (elements(x.layout) > 1 or same_ranks)
+        and not (split and (x.layout != y.layout or elsewhere(y)))
+    ]
+    if left := [y.name for x, y in differing if (x, y) not in kept]:
+        context.leave(f"saved values that depend on the layout, such as {left[0]} in {mine.file}", topic="by layout")
+    return kept
+
+
 def _compare(mine: _File, theirs: _File, context: Context) -> Evidence | None:
     a, b = mine.saved, theirs.saved
     mine.compared = theirs.compared = True
@@ -115,6 +136,7 @@ def _compare(mine: _File, theirs: _File, context: Context) -> Evidence | None:
         context.leave(f"the sharded or wrapped tensors in {a.file}", topic="unread tensors")
     differing = _beyond_tolerance([(x, y) for x, y in matches if x.digest != y.digest], a.file, context)
     differing = _beyond_allowances(differing, context) if context.spreading else differing
+    differing = _beyond_layouts(differing, a, context) if isinstance(context.comparator, Scoring) else differing
     if not differing:
         return None
     differing.sort(key=lambda both: -relative(both[0].sketch, both[1].sketch))

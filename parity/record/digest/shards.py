@@ -27,6 +27,12 @@ class Piece(NamedTuple):
     weight: float = 1.0
     """What this term counts for in the whole."""
 
+    @staticmethod
+    def along(own: tuple[int, ...], dim: int, size: int, held: list[list[int]]) -> Piece:
+        """For a tensor of shape `own` that holds these spans of one dimension."""
+        whole, cut = (*own[:dim], size, *own[dim + 1 :]), tuple((start, stop) for start, stop in held)
+        return Piece(whole, tuple(cut if place == dim else ((0, each),) for place, each in enumerate(whole)))
+
     @property
     def name(self) -> str:
         """The same on ranks that hold copies of one piece."""

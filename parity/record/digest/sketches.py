@@ -110,5 +110,7 @@ def projected(tensor: torch.Tensor) -> torch.Tensor:
     width = rows.shape[1]
     weights = fixed_weights(width * FEATURES, 6, rows.device).view(width, FEATURES) / width**0.5
     with torch._C._DisableAutocast():
-        found = torch.cat([product(part.float(), weights) for part in rows.split(max(1, (1 << 22) // width))])
+        parts = rows.split(max(1, (1 << 22) // width))
+        wide = rows.dtype is torch.float64
+        found = torch.cat([part @ weights.double() if wide else product(part.float(), weights) for part in parts])
     return (found.cpu() if found.is_mps else found).double()

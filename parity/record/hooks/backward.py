@@ -130,6 +130,7 @@ class BackwardHooks:
             if recorder.copies.due:
                 recorder.window.detail["copies"] = recorder.copies.describe(registry, trained)
         recorder.events.note("backward")
+        recorder.from_a_loss = all(tensor.numel() == 1 for _, tensor in leaves(loss))
         recorder.by_hand.begin(by_hand)
         kept = [stepper.number for stepper in (*live, recorder.by_hand) if stepper.holds_gradients()]
         for watched in live:

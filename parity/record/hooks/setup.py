@@ -51,6 +51,27 @@ def _watch_draws(guard: Guard, recorder: Recorder) -> None:
     guard.wrap(torch.nn.Module, "register_buffer", registered)
 
 
+def _watch_exchanges(guard: Guard, recorder: Recorder) -> None:
+    """Ranks that hand each other activations hold parts of one model, and may rightly take the same examples."""
+
+    def sent(*args: Any, **kwargs: Any) -> Hook:
+        if not recorder.session.start:
+            recorder.session.setup["model parallel"] = True
+        yield from ()
+
+    def gathered(*args: Any, **kwargs: Any) -> Hook:
+        """FSDP and SyncBatchNorm gather inside a model too, but not from the script's own code."""
+        if not recorder.session.start and get_ident() in recorder.threads.calls:
+            caller = next(frame for frame in context.frames() if not context.is_ours(frame))
+            if context.is_the_users(caller) or caller.f_globals["__name__"] == "torch.distributed.nn.functional":
+                yield from sent()
+
+    for name in ("send", "recv", "batch_isend_irecv", "all_to_all", "all_to_all_single"):
+        guard.wrap(torch.distributed, name, sent)
+    for name in ("all_gather", "all_gather_into_tensor", "all_reduce"):
+        guard.wrap(torch.distributed, name, gathered)
+
+
 def watch_setup(guard: TorchGuard, recorder: Recorder) -> None:
     order = itertools.count()
 
@@ -102,5 +123,6 @@ def watch_setup(guard: TorchGuard, recorder: Recorder) -> None:
     guard.wrap_when_imported("torch.utils.checkpoint", "check_backward_validity", checkpointed)
     for name in ("_flat_param", "flat_param"):  # The second is its name in older releases of torch.
         guard.wrap_when_imported(f"torch.distributed.fsdp.{name}", "FlatParamHandle.shard", flattened)
+    _watch_exchanges(guard, recorder)
     if recorder.config.for_replay:
         _watch_draws(guard, recorder)

@@ -14,7 +14,7 @@ from ..intervene.measuring import BeforeResumePoint, MeasuredResharding, Measure
 from ..intervene.playback import Replaying
 from ..intervene.taping import ReplayTaping
 from ..recorder import Recorder
-from ..torch_guard import compiling, in_backward
+from ..torch_guard import TorchGuard, compiling, in_backward
 
 _LOSSES = (
     *("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"),
@@ -108,7 +108,21 @@ def _compile_only_models(guard: Guard, recorder: Recorder, measuring: Measuring)
     guard.wrap(torch.nn.Module, "__call__", module_call)
 
 
-def intervene(guard: Guard, recorder: Recorder) -> None:
+def _pass_over_shape_inference(guard: TorchGuard, recorder: Recorder) -> None:
+    """A pipeline's stage first calls its model to learn the shapes. That call would take the first batch's credit."""
+
+    def unrecorded(*args: Any, **kwargs: Any) -> Hook:
+        recorder.threads.loading.add(get_ident())
+        try:
+            yield
+        finally:
+            recorder.threads.loading.discard(get_ident())
+
+    for name in ("_compute_outputs", "_shape_inference"):  # The second is its name in older releases of torch.
+        guard.wrap_when_imported("torch.distributed.pipelining.stage", f"PipelineStage.{name}", unrecorded)
+
+
+def intervene(guard: TorchGuard, recorder: Recorder) -> None:
     tape = recorder.config.tape
     if recorder.config.measures:
         kind = MeasuredResharding if tape and tape.plan else MeasuredTaping if tape else Measuring
@@ -116,6 +130,7 @@ def intervene(guard: Guard, recorder: Recorder) -> None:
         if tape and tape.begin_after:
             recorder.intervention = BeforeResumePoint(recorder, measuring, tape.begin_after)
         switch_off_dropout()
+        _pass_over_shape_inference(guard, recorder)
         _compile_only_models(guard, recorder, measuring)
     else:
         recorder.intervention = (Replaying if tape and tape.plan else ReplayTaping)(recorder)

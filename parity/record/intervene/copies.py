@@ -105,7 +105,12 @@ class Snapshots:
                 weights.setdefault(entry.tensor.shape, []).extend(
                     [(entry, _sample(entry.tensor)), (entry, self._starts[entry])]
                 )
-        own = (tensor for entry in trained for tensor in (entry.tensor, entry.grad) if tensor is not None)
+        own = (
+            tensor
+            for entry in trained
+            for tensor in (entry.tensor, entry.grad, entry.working_copy)
+            if tensor is not None
+        )
         places = {local(tensor).data_ptr() for tensor in own if tensor.layout == torch.strided}
         found: dict[int, list[tuple[Sample, float]]] = {}
         for tensor in _live_tensors(weights) if weights else ():

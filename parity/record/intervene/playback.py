@@ -29,7 +29,7 @@ from .distributions import could_be_redrawn, describe_values, independent, is_co
 from .inline import InlineSwapper
 from .likeness import Likeness
 from .preparation import Preparation
-from .tape import Stored, Tape
+from .tape import NARROW, Stored, Tape
 
 _PERIOD = 65_521
 _LARGEST_WEIGHT = 1.45
@@ -73,6 +73,10 @@ def _name(entry: Entry) -> str:
 def _is_seed_dependent(entry: Entry, theirs: torch.Tensor) -> bool:
     mine = _own(entry).to("cpu", None if entry.working_copy is None else entry.working_copy.dtype)
     if torch.equal(theirs.to(mine.dtype), mine) or torch.equal(theirs, mine.to(theirs.dtype)):
+        return True
+    if mine.dtype is torch.float64 and any(
+        torch.equal(x.to(dtype).double(), y.double()) for dtype in NARROW for x, y in ((mine, theirs), (theirs, mine))
+    ):
         return True
     drawn = independent(theirs, mine) if entry.kind == "parameter" else could_be_redrawn(theirs, mine)
     return drawn and same_distribution(theirs, mine)
@@ -140,6 +144,7 @@ class Playback(Intervention):
     def _compare_snapshots(self, name: str | None, update: int) -> None:
         if self.perturbation or not (taped := self.tape.get(name, self.plan.sources[0])):
             return
+        taped |= {kind: self._by_place(self.plan.sources[0], taped[kind]) for kind in ("copies", "buffers")}
         if taped["sharded"]:
             self.report("copies")
         for entry, cells in self._snapshots.other_copies(taped, self.plan.tensors):
@@ -169,18 +174,23 @@ class Playback(Intervention):
                     yield entry, tensor
 
     def _of_this_update(self, entries: list[Entry], stage: str) -> Iterator[tuple[Entry, torch.Tensor]]:
-        names = [name for update in self.updates for name in update.get(stage, ())]
-        return self._theirs(entries, Stored(self.tape, names), stage)
+        sources = zip(self.plan.sources, self.updates)
+        files = {name: self.plan.places.get(rank) for rank, update in sources for name in update.get(stage, ())}
+        return self._theirs(entries, Stored(self.tape, files), stage)
+
+    def _by_place(self, rank: int, taped: dict[int, Any]) -> dict[int | None, Any]:
+        places = self.plan.places.get(rank, {})
+        return {places.get(number, number): value for number, value in taped.items()}
 
     def starting_values(self, entries: list[Entry]) -> None:
-        taped = [self.tape.get("initial", rank) or {} for rank in self.plan.sources]
+        taped = [self._by_place(rank, self.tape.get("initial", rank) or {}) for rank in self.plan.sources]
         files: dict[tuple[str | None, ...], list[Entry]] = {}
         for entry in entries:
             number = self.plan.tensors.get(entry.number)
             if entry.number not in self.plan.keeps:
                 files.setdefault(tuple(names.get(number) for names in taped), []).append(entry)
         for names, group in files.items():
-            stored, redrawn = Stored(self.tape, list(names)), []
+            stored, redrawn = Stored(self.tape, dict(zip(names, map(self.plan.places.get, self.plan.sources)))), []
             for entry, theirs in self._theirs(group, stored, "initial"):
                 if not self.change(entry, 0, "initial") and not _is_seed_dependent(entry, theirs):
                     self.unlike[entry] = [entry.number, describe_values(theirs), describe_values(entry.tensor)]

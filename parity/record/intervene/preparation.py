@@ -96,7 +96,8 @@ class Preparation:
         """The batch that the loader would make of these examples, or None if it cannot be asked."""
         if indices is None or not self._indexed:
             return None
-        with seeded(seed, self._generators) as moved:
+        # The guard has switched torch's modes off, and a widened loader's own batches are made under one.
+        with seeded(seed, self._generators) as moved, torch._C._EnableTorchFunction():
             try:
                 many = getattr(self._dataset, "__getitems__", None)
                 batch = self._collate(many(indices) if many else [self._dataset[index] for index in indices])

@@ -16,12 +16,23 @@ from ..observe.entries import Entry
 
 Held = dict[Entry, tuple[torch.Tensor, Optional[Piece]]]
 """What this rank has of each tensor."""
+NARROW = (torch.bfloat16, torch.float16, torch.float32)
 _USABLE = 0.97
 """The rest is for the ledger and the replay plans."""
 
 
 def values_of(entries: list[Entry]) -> Held:
     return {e: (e.tensor, e.piece()) for e in entries if not torch.nn.parameter.is_lazy(e.tensor)}
+
+
+def narrowed(held: Held) -> Held:
+    """Each float64 in the narrowest type that holds it exactly, as a widened run's starting weights mostly have one."""
+
+    def narrow(tensor: torch.Tensor) -> torch.Tensor:
+        kinds = (tensor.to(dtype) for dtype in NARROW if tensor.dtype is torch.float64)
+        return next((each for each in kinds if torch.equal(each.double(), tensor)), tensor)
+
+    return {entry: (narrow(plain(tensor)), piece) for entry, (tensor, piece) in held.items()}
 
 
 def gradients_of(entries: list[Entry]) -> Held:
@@ -99,8 +110,12 @@ class TapeWriter(Tape):
 class Stored:
     """The tensors that some ranks taped at one moment, read one at a time."""
 
-    def __init__(self, tape: Tape, names: list[str | None]) -> None:
-        self._files = [(tape.path(name), tape.get(f"{name}-index") or {}) for name in dict.fromkeys(names) if name]
+    def __init__(self, tape: Tape, files: dict[str | None, dict[int, int] | None]) -> None:
+        """Each file is given with the numbers that its tensors are asked for by, if not by their own."""
+        self._files = []
+        for name, places in files.items():
+            index = tape.get(name and f"{name}-index") or {}
+            self._files.append((tape.path(name or ""), {places[n]: index[n] for n in index} if places else index))
 
     def _read(self, path: str, offset: int, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")

@@ -20,7 +20,7 @@ from ..recorder import Recorder
 from .copies import Snapshots
 from .inline import data_among
 from .preparation import Preparation
-from .tape import Held, TapeWriter, gradients_of, values_of
+from .tape import Held, TapeWriter, gradients_of, narrowed, values_of
 
 _MARGIN = 1.25
 """An update may take more room than any before it, and other ranks may not have written their share of the last."""
@@ -42,6 +42,8 @@ class Taping(Intervention):
         super().__init__(recorder)
         assert recorder.config.tape
         self.tape = TapeWriter(recorder.config.tape.folder, recorder.config.tape.max_bytes)
+        self._steps = recorder.config.tape.steps
+        self.has_copies = False
         self.initial: dict[int, str] = {}
         self.update: Record = {"micro": []}
         self.inline: Record = {"calls": [], "targets": []}
@@ -52,15 +54,18 @@ class Taping(Intervention):
         self._full = False
 
     def _reckon(self) -> None:
-        """Each update tapes at least the gradients, the trained weights and the buffers."""
+        """With its steps, each update tapes at least the gradients, the trained weights and the buffers."""
         registry, live = self.recorder.registry, self.recorder.optimizers.live()
         trained = max((_whole_bytes(watched.entries()) for watched in live), default=0)
-        self._weights, self._each_update = _whole_bytes(registry.entries), 2 * trained + _whole_bytes(registry.buffers)
+        if self._steps:
+            self._weights = _whole_bytes(registry.entries)
+            self._each_update = 2 * trained + _whole_bytes(registry.buffers)
 
     def _overflow(self) -> None:
         """No other run could follow this update."""
         if not self._full:
-            needed = f", whose tape takes at least {(self._weights + self._each_update) / 1e9:.2g} GB"
+            least = self._weights + self._each_update
+            needed = f", whose tape takes at least {least / 1e9:.2g} GB" if least else ""
             updates = self.recorder.updates
             which = f"update {updates + 1}, which the tape has no room for" if updates else f"its first update{needed}"
             self.recorder.blind.add(f"{which}: raise --replay-size")
@@ -80,17 +85,20 @@ class Taping(Intervention):
 
     def _keep(self, stage: str, held: Held) -> None:
         """An optimizer may take one update's tensors in several steps. The latest file comes first."""
-        self.update.setdefault(stage, []).insert(0, self._put_tensors(held))
+        if self._steps:
+            self.update.setdefault(stage, []).insert(0, self._put_tensors(held))
 
     def put_data(self, name: str, value: Record) -> None:
         """It may be left off, since it may be only an evaluation's. A run that misses it says so."""
         self.tape.put(name, value, spare=int(_MARGIN * self._each_update))
 
     def starting_values(self, entries: list[Entry]) -> None:
-        held = values_of(entries)
+        held = values_of(entries) if self._steps else narrowed(values_of(entries))
         if name := self._put_tensors(held):
             self.initial.update({entry.number: name for entry in held})
             self._put("initial", self.initial)
+        if not (self._steps or self.recorder.updates):
+            self._size = self.tape.size()
         self._snapshots.note_starts(entries)
 
     def fetched(
@@ -124,6 +132,7 @@ class Taping(Intervention):
     def _put_snapshot(self, name: str) -> None:
         if snapshot := self._snapshots.take():
             self._put(name, snapshot)
+            self.has_copies = self.has_copies or bool(snapshot["copies"])
 
     def ended(self, finished: bool) -> None:
         if finished and self.recorder.updates:

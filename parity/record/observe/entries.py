@@ -28,11 +28,15 @@ class Entry:
         """The starting values' XXH3 digest, where the trace has another scheme."""
         self.layout = self.shard = ""
         self.described = self.drawn = False
+        self.slice: Piece | None = None
+        """Given where the script has cut a whole tensor by hand."""
+        self.master: torch.Tensor | None = None
+        """Given where the optimizer steps on a copy that the script keeps for that."""
 
     @property
     def tensor(self) -> torch.Tensor:
         tensor = self.holder.get(self.key)
-        return torch.empty(0) if tensor is None else tensor
+        return torch.empty(0) if tensor is None else tensor if self.master is None else self.master
 
     @property
     def grad(self) -> torch.Tensor | None:
@@ -41,14 +45,14 @@ class Entry:
     @property
     def working_copy(self) -> torch.Tensor | None:
         """The whole tensor that the model computes with, where the optimizer steps on another."""
-        return None
+        return None if self.master is None else self.holder.get(self.key)
 
     def overwrite(self, values: torch.Tensor) -> None:
         """What this rank holds."""
         local(self.tensor).data.copy_(values)
 
     def piece(self, gradient: bool = False) -> Piece | None:
-        return piece_of(self.grad if gradient else self.tensor)
+        return self.slice or piece_of(self.grad if gradient else self.tensor)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import Any
+from typing import Any, Callable
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -228,8 +228,10 @@ class Passes:
         self.loaders = EvaluatedLoaders()
         self._lists = list_batches, list_calls
         self._evaluation = EvaluationSums(*self._lists)
+        self.on_evaluated: Callable[[Call], None] = lambda call: None
 
     def _evaluated(self, call: Call) -> None:
+        self.on_evaluated(call)
         self._evaluation.add(call)
         self.loaders.evaluated(call)
 

@@ -108,6 +108,16 @@ class TensorRegistry:
         self._unpack()
         return self._flat.get(id(tensor)) or [self.parameter(tensor)]
 
+    def find_masters(self, model: Model, stepped: list[torch.Tensor]) -> None:
+        """A tensor that only an optimizer has is the master of the model's first free parameter with its values."""
+        taken = set(map(id, stepped))
+        free = [e for e in model.entries if e.kind == "parameter" and id(e.tensor) not in taken and not e.piece()]
+        for master in filter(self.is_new, stepped):
+            alike = (entry for entry in free if entry.tensor.shape == master.shape and entry.tensor.requires_grad)
+            if entry := next((each for each in alike if torch.equal(master.to(each.tensor), each.tensor)), None):
+                entry.master, self._by_identity[id(master)] = master, entry
+                free.remove(entry)
+
     def _unpack(self) -> None:
         # A set has no order, and every rank must number its tensors alike.
         for handle in sorted(self.handles, key=lambda handle: handle._parity_order) if self.handles else ():
