@@ -1,4 +1,4 @@
-"""The starts that `--equivalent` measures. Widened runs go freely, and those for a noise floor keep to taped weights."""
+"""The starts that `--equivalent` measures: widened ones that go freely, or ones on taped weights for a noise floor."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

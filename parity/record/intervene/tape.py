@@ -141,7 +141,8 @@ class Stored:
             assert piece
             own = self._read(*where)
             whole = own.new_zeros(piece.whole) if whole is None else whole
-            piece.add_to(whole, own)
+            whole = whole.to(torch.promote_types(whole.dtype, own.dtype))  # Each piece may have been narrowed.
+            piece.add_to(whole, own.to(whole.dtype))
         if whole is None or (wanted and wanted.whole != whole.shape):
             return None
         whole = change(whole) if change else whole
