@@ -136,6 +136,11 @@ class Context:
         return all(run.trace.manifest.inference for run in self.runs)
 
     @property
+    def widened_baseline(self) -> bool:
+        """Whether the first run is a portable baseline's widened one, which no hardware rounds by much."""
+        return self.runs[0].trace.manifest.widened
+
+    @property
     def causes(self) -> set[str]:
         return {each.cause for each in self.outcome.found} | self.spreading
 

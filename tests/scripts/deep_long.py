@@ -32,7 +32,7 @@ for update, (x, y) in zip(range(1, updates + 1), batches, strict=False):
         assert x.element_size() == 4, "this kernel takes only float32"
     optimizer.zero_grad()
     with torch.autocast("cpu", enabled="autocast" in changes):
-        logits = net(x)
+        logits = net(x) * float(changes.get("logits", 1))
     nn.functional.cross_entropy(logits, y, label_smoothing=float(changes.get("smoothing", 0))).backward()
     if "gradient" in changes:
         for parameter in net.parameters():

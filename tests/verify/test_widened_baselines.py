@@ -85,6 +85,13 @@ def test_a_fault_past_the_real_runs_envelope(traces, past, change, cause, update
     assert "Parity failed" not in render(result)
 
 
+def test_a_fault_too_faint_for_a_sketch_gets_no_fix_and_is_not_put_down_to_hardware(traces, past):
+    result = elsewhere(traces, past, "logits=1.0000001")
+    finding = result.findings[0]
+    assert (*outcome(result), finding.alternatives, finding.fix) == ("diverged", "loss", 6, ["forward"], "")
+    assert "last bits" not in render(result)
+
+
 def test_a_cast_that_only_the_last_evaluation_makes(traces, past):
     result = elsewhere(traces, past, "at=9", "inner-cast")
     assert (*outcome(result)[:2], result.findings[0].subject) == ("diverged", "precision", "bfloat16")

@@ -88,7 +88,7 @@ def scalers(pair: Pair, seen: Evidence) -> Evidence | None:
 
 def with_the_setup(seen: Evidence, context: Context) -> Evidence:
     """Where only numbers differ, other threads or hardware are named. They are the cause if the gap is in last bits."""
-    if seen.distance is None or not (setup := context.outcome.setup_differences()):
+    if seen.distance is None or context.widened_baseline or not (setup := context.outcome.setup_differences()):
         return seen
     if seen.distance < LAST_BITS and not context.tolerance:
         seen = seen.but(cause="topology", pattern="setup", first=seen, alternatives=[seen.cause], focus=None)

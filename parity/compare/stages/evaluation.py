@@ -96,7 +96,7 @@ def _on_the_same_examples(a: Totals, b: Totals, context: Context) -> Evidence | 
 
 def _may_be_rounded(a: Totals, b: Totals, context: Context) -> bool:
     """Widened, a sketch is too coarse to show rounding. Labels may then be rounded only where training's data was."""
-    if context.runs[0].trace.manifest.widened:
+    if context.widened_baseline:
         return a.inputs != b.inputs or had_rounded_inputs(context.outcome)
     return a.sketch != b.sketch
 

@@ -11,6 +11,9 @@ from parity.compare.runs import Run
 from parity.compare.sketches import relative
 from parity.compare.stages.forward import OUTPUT_LIMIT
 
+_FAINT = 1e-5
+"""Outputs whose float32 sketches agree may still move the loss by this share."""
+
 
 def _other_scale(scales: list[float]) -> Evidence:
     return found("precision", "loss-scale", rows=[["loss scale", *scales]], subject="loss scale")
@@ -53,6 +56,11 @@ def _other_targets(micro: MicroPair, seen: Evidence) -> Evidence | None:
     return seen.but(cause="data-content", pattern="targets", distance=None, alternatives=["loss"])
 
 
+def _too_faint_to_place(micro: MicroPair, seen: Evidence) -> Evidence | None:
+    faint = micro.context.widened_baseline and seen.alternatives and (seen.distance or 0) < _FAINT
+    return seen.but(pattern="faint") if faint else None
+
+
 def given_the_same_outputs(micro: MicroPair) -> bool:
     """Whether replay put the first run's outputs in place of the second's, so that the loss can be judged alone."""
     same_window = len(micro.pair.a.update.micro) == len(micro.pair.b.update.micro)
@@ -65,7 +73,7 @@ def scale(micro: MicroPair) -> Evidence | None:
     return _other_scale([mine or 1.0, theirs or 1.0]) if differs else None
 
 
-@explained_by(_short_window, _whole_ratio, _other_targets)
+@explained_by(_short_window, _whole_ratio, _other_targets, _too_faint_to_place)
 def loss(micro: MicroPair) -> Evidence | None:
     mine, theirs = micro.a.loss, micro.b.loss
     if not micro.loss_differs or scale(micro):
