@@ -92,6 +92,11 @@ def test_a_fault_too_faint_for_a_sketch_gets_no_fix_and_is_not_put_down_to_hardw
     assert "last bits" not in render(result)
 
 
+def test_another_dtype_where_the_real_run_has_no_envelope(traces, past):
+    result = elsewhere(traces, past.amended(envelope={}), "bf16")
+    assert (result.verdict, result.findings[0].update, "bfloat16" in render(result)) == ("diverged", 1, True)
+
+
 def test_a_cast_that_only_the_last_evaluation_makes(traces, past):
     result = elsewhere(traces, past, "at=9", "inner-cast")
     assert (*outcome(result)[:2], result.findings[0].subject) == ("diverged", "precision", "bfloat16")
