@@ -163,8 +163,10 @@ def test_what_cannot_be_paired_is_inconclusive(tmp_path, a, b, options, reason):
         ("stage=1 window=2 seed=1", "EQUIVALENT"),
         ("stage=2 bf16", "EQUIVALENT"),
         ("stage=2 window=2 divided=2 decay=0.1", "DIVERGED in 2 ways: loss, optimizer"),
-        ("stage=0 bf16", "only B steps on master weights"),
-        ("stage=3", "DeepSpeed ZeRO 3"),
+        # Its wrapper for master weights makes a step of nothing first, which Adam's correction counts.
+        ("stage=0 bf16", "DIVERGED at update 1 of 8: optimizer"),
+        ("stage=3 bf16 seed=1 window=2", "EQUIVALENT"),
+        ("stage=3 divided=2", "DIVERGED at update 1 of 8: loss"),
     ],
 )
 def test_deepspeed(monkeypatch, words, expected):

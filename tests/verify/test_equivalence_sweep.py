@@ -47,10 +47,16 @@ def seeded(pairs, count):
 def test_a_harmless_pair_passes(tmp_path, record_property, a, b):
     result = equivalent(tmp_path, a, b)
     record_property("sharpness", result.about.sharpness)
-    if "resnet bf16" in b:  # From random weights, bf16 moves its gradients by a large share of their size.
-        assert "any fault would hide" in str(result.reason), render(result)
-    else:
-        assert result.verdict == "equivalent", render(result)
+    assert result.verdict == "equivalent", render(result)
+    assert result.about.sharpness.smallest_fault_at_worst < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("words", "updates", "expected"), [("", None, ("equivalent",)), ("epsilon=1.1", 2, ("diverged", "forward", 1))]
+)
+def test_a_pretrained_model_under_trainer(tmp_path, words, updates, expected):
+    result = equivalent(tmp_path, "pretrained", f"pretrained 2 {words}", replay_updates=updates)
+    assert (outcome(result), result.updates) == (expected, updates or 20), render(result)
 
 
 @pytest.mark.parametrize("seed", range(4))

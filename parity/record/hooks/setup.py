@@ -72,6 +72,23 @@ def _watch_exchanges(guard: Guard, recorder: Recorder) -> None:
         guard.wrap(torch.distributed, name, gathered)
 
 
+def _let_deepspeed_widen(guard: TorchGuard) -> None:
+    """It refuses float64 by name, though its code can work in it."""
+
+    def supported(*args: Any, **kwargs: Any) -> Hook:
+        (yield).append(torch.float64)
+
+    def chosen(init: Any, /, *args: Any, **kwargs: Any) -> Hook:
+        yield
+        init.dtype = torch.float32 if init.dtype is torch.float64 else init.dtype  # Widened again wherever it is used.
+
+    for kind in ("cpu", "cuda"):
+        name = f"{kind.upper()}_Accelerator.supported_dtypes"
+        guard.wrap_when_imported(f"deepspeed.accelerator.{kind}_accelerator", name, supported)
+    name = "InsertPostInitMethodToModuleSubClasses._set_dtype"
+    guard.wrap_when_imported("deepspeed.runtime.zero.partition_parameters", name, chosen)
+
+
 def watch_setup(guard: TorchGuard, recorder: Recorder) -> None:
     order = itertools.count()
 
@@ -124,5 +141,7 @@ def watch_setup(guard: TorchGuard, recorder: Recorder) -> None:
     for name in ("_flat_param", "flat_param"):  # The second is its name in older releases of torch.
         guard.wrap_when_imported(f"torch.distributed.fsdp.{name}", "FlatParamHandle.shard", flattened)
     _watch_exchanges(guard, recorder)
+    if recorder.widening:
+        _let_deepspeed_widen(guard)
     if recorder.config.for_replay:
         _watch_draws(guard, recorder)

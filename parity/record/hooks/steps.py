@@ -17,7 +17,7 @@ from ...trace.format import Record
 from .. import context, devices
 from ..digest.tensors import Later, now
 from ..guard import Hook
-from ..observe.entries import Entry
+from ..observe.entries import ChunkEntry, Entry, PartitionEntry
 from ..observe.operations import OPERATIONS_GUARD
 from ..observe.optimizers import WatchedOptimizer
 from ..observe.registry import describe_stage
@@ -26,7 +26,7 @@ from ..torch_guard import GRAD_SCALER, TorchGuard, compiling, in_backward
 
 _SCHEDULES = ("LRScheduler", "ReduceLROnPlateau", "SequentialLR", "ChainedScheduler", "CosineAnnealingWarmRestarts")
 """Those that have a `step` of their own."""
-_ZERO = "deepspeed.runtime.zero.stage_1_and_2"
+_ZERO, _ZERO_3 = "deepspeed.runtime.zero.stage_1_and_2", "deepspeed.runtime.zero.stage3"
 
 
 class StepHooks:
@@ -43,6 +43,8 @@ class StepHooks:
         if not recorder.like_format_1:
             guard.wrap_when_imported(_ZERO, "DeepSpeedZeroOptimizer.__init__", self.zero_built)
             guard.wrap_when_imported(_ZERO, "DeepSpeedZeroOptimizer.step", self.zero_step)
+            guard.wrap_when_imported(_ZERO_3, "DeepSpeedZeroOptimizer_Stage3.__init__", self.zero_3_built)
+            guard.wrap_when_imported(_ZERO_3, "DeepSpeedZeroOptimizer_Stage3.step", self.zero_step)
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if compiling():
@@ -62,7 +64,10 @@ class StepHooks:
         """One optimizer may wrap another. Told from the stack, so that a step that raises leaves nothing to undo."""
         codes = [frame.f_code for frame in context.frames()]
         # torch.distributed.checkpoint makes a step of nothing, so that the optimizer has a state to fill.
-        dummy = not self.recorder.like_format_1 and any(code.co_name == "_init_optim_state" for code in codes)
+        names = {code.co_name for code in codes}
+        dummy = not self.recorder.like_format_1 and "_init_optim_state" in names
+        # So does DeepSpeed, for master weights. A plain trace has always counted that one.
+        dummy = dummy or bool(self.recorder.config.measures and "initialize_optimizer_states" in names)
         return sum(code is step for code in codes) == 1 and not dummy
 
     def _before(self, step: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -172,20 +177,31 @@ class StepHooks:
         yield
         self.recorder.optimizers.state_is_due()  # This may be a framework's wrapper round any of them.
 
-    # DeepSpeed's ZeRO stages 1 and 2 step on a flat copy of each rank's share, one parameter group at a time. Unknown
-    # to us, those would read as ranks that drift, and as several updates.
+    # DeepSpeed's ZeRO steps on a flat copy of each rank's share, one parameter group at a time. Unknown to us, those
+    # would read as ranks that drift, and as several updates.
 
     def zero_built(self, zero: Any, /, *args: Any, **kwargs: Any) -> Hook:
         yield
         for group, partition in enumerate(zero.single_partition_of_fp32_groups):
             place = torch.distributed.get_rank(zero.real_dp_process_group[group])
             start = zero.parallel_partitioned_bit16_groups[group][place].storage_offset()
-            offsets = [(parameter, parameter.storage_offset() - start) for parameter in zero.bit16_groups[group]]
-            self.recorder.registry.partitions.append((partition, offsets))
+            entries = [(p, PartitionEntry(p, partition, p.storage_offset() - start)) for p in zero.bit16_groups[group]]
+            self.recorder.registry.partitions.append((partition, entries))
+
+    def zero_3_built(self, zero: Any, /, *args: Any, **kwargs: Any) -> Hook:
+        yield
+        if zero.swap_optimizer:
+            self.recorder.blind.add("sharded parameters (DeepSpeed ZeRO 3, offloaded to NVMe)")
+        for partition, parameters in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups):
+            offsets = itertools.accumulate((p.ds_tensor.ds_numel for p in parameters), initial=0)
+            entries = [(p, ChunkEntry(p, partition, offset)) for p, offset in zip(parameters, offsets)]
+            self.recorder.registry.partitions.append((partition, entries))
 
     def zero_step(self, zero: Any, /, *args: Any, **kwargs: Any) -> Hook:
         watched, updates = self.recorder.optimizers.watch(zero.optimizer), self.recorder.updates
-        watched.all_groups = zero.optimizer.param_groups
+        watched.all_groups = groups = zero.optimizer.param_groups
+        if flats := getattr(zero, "fp32_partitioned_groups_flat", None):  # Stage 3 leaves the groups empty.
+            watched.all_groups = [groups[zero.sub_group_to_group_id[n]] | {"params": [f]} for n, f in enumerate(flats)]
         try:
             yield
         finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Iterator
 from typing import Any, Callable
@@ -77,6 +78,8 @@ def _is_seed_dependent(entry: Entry, theirs: torch.Tensor) -> bool:
     if mine.dtype is torch.float64 and any(
         torch.equal(x.to(dtype).double(), y.double()) for dtype in NARROW for x, y in ((mine, theirs), (theirs, mine))
     ):
+        return True
+    if mine.numel() == 1 < math.prod(entry.shape):  # One value of a shard would pass for a constant.
         return True
     drawn = independent(theirs, mine) if entry.kind == "parameter" else could_be_redrawn(theirs, mine)
     return drawn and same_distribution(theirs, mine)
@@ -198,7 +201,8 @@ class Playback(Intervention):
                     redrawn.append(entry)
             copies = exact_copies([entry for entry in redrawn if not is_constant(entry.tensor)])
             for entry, theirs in self._theirs(redrawn, stored, "initial"):
-                for tensor in (_own(entry), *copies.get(entry, ())):
+                entry.overwrite(theirs)
+                for tensor in copies.get(entry, ()):
                     tensor.data.copy_(theirs)
             for entry in group:
                 if entry.number in self.plan.tensors and (working := entry.working_copy) is not None:

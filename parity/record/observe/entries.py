@@ -133,6 +133,22 @@ class PartitionEntry(Entry):
         return self._piece
 
 
+class ChunkEntry(PartitionEntry):
+    """Under ZeRO 3, each rank has one chunk of each parameter, and the parameter itself is empty between calls."""
+
+    def __init__(self, parameter: Any, partition: Any, offset: int) -> None:
+        """The chunk starts `offset` after the partition."""
+        Entry.__init__(self, "parameter", {"": partition, "chunked": parameter}, "")
+        size, place = parameter.ds_tensor.ds_numel, torch.distributed.get_rank(parameter.ds_process_group)
+        first, last = (min(size * n, parameter.ds_numel) for n in (place, place + 1))
+        self._slice = slice(offset, offset + last - first)
+        self._piece = Piece(tuple(parameter.ds_shape), (((first, last) if last > first else (0, 0),),), True)
+
+    def overwrite(self, values: torch.Tensor) -> None:
+        Entry.overwrite(self, values)
+        self.holder["chunked"].ds_tensor.data[: len(values)].copy_(values)
+
+
 def is_wrapper(module: torch.nn.Module) -> bool:
     """Whether a call of this module only passes through to the real model, or to a step that calls it."""
     name = type(module).__name__

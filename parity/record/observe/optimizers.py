@@ -138,14 +138,19 @@ class WatchedOptimizer(Stepper):
     def _shown(self) -> list[dict[str, Any]]:
         return getattr(self.optimizer(), "param_groups", [])
 
+    def _is_shown(self, group: dict[str, Any]) -> bool:
+        return not self.all_groups or id(group["params"][0]) in {
+            id(p) for each in self._shown() for p in each["params"]
+        }
+
     def in_this_step(self) -> list[Entry]:
-        shown = {id(group) for group in self._shown()}
-        members = zip(self.groups(), self.members())
-        return [entry for group, entries in members if id(group) in shown for entry in entries]
+        return [
+            entry for group, entries in zip(self.groups(), self.members()) if self._is_shown(group) for entry in entries
+        ]
 
     @property
     def has_more_steps(self) -> bool:
-        return bool(self.all_groups) and self._shown()[-1] is not self.groups()[-1]
+        return bool(self.all_groups) and not self._is_shown(self.groups()[-1])
 
     def _worker(self) -> Any:
         """ZeroRedundancyOptimizer leaves the work, and this rank's share of the state, to another optimizer."""

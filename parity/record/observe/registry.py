@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ..digest.fields import readable
 from ..digest.shards import is_distributed
 from ..digest.summaries import SCHEME, summarise, summarise_later
 from ..digest.tensors import Later, Unreadable, digests, is_transformed, layout, now, plain
-from .entries import Entry, FlatEntry, Model, PartitionEntry
+from .entries import ChunkEntry, Entry, FlatEntry, Model
 
 _WRAPPER_NAMES = {
     "_orig_mod",
@@ -90,8 +90,8 @@ class TensorRegistry:
         self._flat: dict[int, list[Entry]] = {}
         self.handles: weakref.WeakSet[Any] = weakref.WeakSet()
         """Those of FullyShardedDataParallel's flat parameters that have no entries yet."""
-        self.partitions: list[tuple[torch.Tensor, list[tuple[torch.Tensor, int]]]] = []
-        """Likewise DeepSpeed's, each with its parameters and where they start in it."""
+        self.partitions: list[tuple[torch.Tensor, Sequence[tuple[torch.Tensor, Entry]]]] = []
+        """Likewise DeepSpeed's, each with its parameters."""
 
     def known(self, module: torch.nn.Module) -> Model | None:
         model = self._models.get(id(module))
@@ -101,7 +101,12 @@ class TensorRegistry:
         return id(tensor) not in self._by_identity
 
     def parameter(self, tensor: torch.Tensor) -> Entry:
-        return self._by_identity.get(id(tensor)) or self._add(id(tensor), Entry("parameter", {"": tensor}, ""))
+        if self.is_new(tensor):
+            chunk = getattr(tensor, "ds_tensor", None)  # One that DeepSpeed's ZeRO 3 has sharded, and does not train.
+            frozen = chunk is not None and not tensor.requires_grad
+            self._add(id(tensor), ChunkEntry(tensor, chunk, 0) if frozen else Entry("parameter", {"": tensor}, ""))
+        entry: Entry = self._by_identity[id(tensor)]
+        return entry
 
     def parameters(self, tensor: torch.Tensor) -> list[Entry]:
         """What an optimizer trains with this tensor, which may be a flat one that holds many."""
@@ -132,9 +137,9 @@ class TensorRegistry:
                 self._sharded.setdefault(module, {})[key] = self._sharded[first][first_key]
             self.handles.discard(handle)
         while self.partitions:
-            partition, offsets = self.partitions.pop(0)
-            if all(self.is_new(parameter) for parameter, _ in offsets):
-                self._flat[id(partition)] = [self._add(id(p), PartitionEntry(p, partition, at)) for p, at in offsets]
+            partition, entries = self.partitions.pop(0)
+            if all(self.is_new(parameter) for parameter, _ in entries):
+                self._flat[id(partition)] = [self._add(id(parameter), entry) for parameter, entry in entries]
             else:
                 self.blind.add("sharded parameters (DeepSpeed ZeRO, set up after the model was first called)")
 
@@ -235,8 +240,8 @@ class TensorRegistry:
     def note_initial(self, entries: list[Entry]) -> None:
         if not entries:
             return
-        if any(hasattr(entry.tensor, "ds_id") for entry in entries):  # Such a parameter is empty between calls.
-            self.blind.add("sharded parameters (DeepSpeed ZeRO 3)")
+        if any(hasattr(entry.tensor, "ds_id") for entry in entries):  # It is empty between calls.
+            self.blind.add("sharded parameters (DeepSpeed ZeRO 3, outside its optimizer)")
         for entry, summary in self.read(entries).items():
             piece = entry.piece()
             entry.initial, entry.layout = summary, layout(entry.tensor, entry.shape)

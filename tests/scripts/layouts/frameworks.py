@@ -134,6 +134,7 @@ def trainer():
 def deepspeed():
     import deepspeed
 
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Or each start would compile it, for minutes.
     config = {"train_batch_size": 12, "gradient_accumulation_steps": window, "gradient_clipping": CLIP}
     config |= {"zero_optimization": {"stage": number("stage", 0)}, "zero_allow_untested_optimizer": True}
     config["bf16"] = {"enabled": "bf16" in WORDS}
