@@ -140,6 +140,12 @@ def _too_far(own: RealStart, other: RealStart) -> tuple[str, float, float] | Non
     return None
 
 
+def far_from_widened(starts: list[RealStart], gap: float) -> list[int]:
+    """The sides whose widened run is so unlike their real one that this could make such a gap in the gradients."""
+    odd = (side for side in (0, 1) if starts[side].far or _too_far(starts[side], starts[1 - side]))
+    return [side for side in odd if not starts[side].unlike and starts[side].errors.get("gradients", 0) > gap / 2]
+
+
 def _further_off(starts: list[RealStart], _: Counterparts) -> Evidence | None:
     for order in (1, -1):
         if far := _too_far(*starts[::order]):

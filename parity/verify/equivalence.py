@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from parity.compare.precision import allowed_error, check_precision
+from parity.compare.precision import allowed_error, check_precision, far_from_widened
 from parity.compare.runs import Run
 from parity.launch.sides import Side
 from parity.verify.answer import Answer
@@ -15,7 +15,8 @@ _FLOAT32, _SMALL, _DRIFTED = 1e-7, 3e-6, 1e-7
 
 def _fails(run: Recorded) -> str | None:
     read = Run(run.trace).read_to_the_end()
-    problem = read.problem()
+    problem = read.problem() or (None if read.updates else "makes no update")
+    problem = problem or (f"reaches NaN or infinity at update {read.not_finite}" if read.not_finite else None)
     return problem and f"when widened, {read.tell(problem)}"
 
 
@@ -73,7 +74,7 @@ class Equivalence:
         if alone is None or _fails(alone):
             return self._by_the_floor(name, side, False, self._failure or str(alone and _fails(alone)))
         judged = self._widened.settle(name, alone)
-        if failure := _fails(judged.second):
+        if failure := _fails(judged.second) or self._made_by_widening(name, judged):
             return self._by_the_floor(name, side, False, failure)
         answer = self._look_again(name, side, judged)
         if answer.outcome.passed and (why := self._hold_to_real_runs(name, judged, answer)):
@@ -91,6 +92,21 @@ class Equivalence:
             outcome.doubt(f"Parity cannot tell: {reason}.", instead=[])
         outcome.leave(f"everything after update {update}: {reason}")
         return judged.answer
+
+    def _made_by_widening(self, name: str, judged: Judged) -> str | None:
+        """A script may catch an error that float64 gives it, or take another branch for that type."""
+        outcome = judged.outcome
+        if outcome.verdict != "diverged" or not judged.free_running:
+            return None
+        seen = outcome.findings[0]
+        if seen.cause == "run-length":
+            updates, shorter = seen.facts["updates"], self.first if seen.side == outcome.sides[0] else judged.second
+            goes_on = self._widened.real_updates(f"{name}-longer", shorter, updates + 1) > updates
+            return f"when widened, {seen.side} ends early" if goes_on else None
+        if seen.update == 1 and seen.pattern == "global-batch" and seen.distance is not None:
+            sides = far_from_widened(self._widened.real_starts(name, judged), judged.free_running.gap)
+            return next((f"{outcome.sides[side]} gives other outputs when it is widened" for side in sides), None)
+        return None
 
     def _hold_to_real_runs(self, name: str, judged: Judged, answer: Answer) -> str | None:
         """Returns why the widened runs do not stand for the real ones, if they do not."""

@@ -160,7 +160,7 @@ class Widened(Measured):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._real_first: dict[str, Recorded] = {}
+        self._reals: dict[str, Recorded] = {}
 
     def _freely(self, second: Recorded, plan: ReplayPlan, planner: ReshardingPlanner, plain: Outcome) -> Judged:
         folders = self._measures(self.first.name), self._measures(second.name)
@@ -191,12 +191,21 @@ class Widened(Measured):
         config = replace(config, widen=None, max_steps=min(self.steps, REAL_UPDATES), finish=False)
         return self.runner.record(name, run.side, config, purpose=" in its real types")
 
+    def real_updates(self, name: str, run: Recorded, most: int) -> int:
+        """How many that side makes in its real types."""
+        assert run.side
+        config = replace(self.runner.config, max_steps=most, rerun=True)
+        trace = self.runner.record(name, run.side, config, purpose=" in its real types").trace
+        return Run(trace).read_to_the_end().updates
+
     def real_starts(self, name: str, judged: Judged) -> list[RealStart]:
         assert judged.plan and judged.counterparts
         first = self.first
-        if first.name not in self._real_first:
-            self._real_first[first.name] = self._real(f"{first.name}-real", first, self._own_plan())
-        reals = self._real_first[first.name], self._real(f"{name}-real", judged.second, judged.plan)
+        if first.name not in self._reals:
+            self._reals[first.name] = self._real(f"{first.name}-real", first, self._own_plan())
+        if name not in self._reals:
+            self._reals[name] = self._real(f"{name}-real", judged.second, judged.plan)
+        reals = self._reals[first.name], self._reals[name]
         return [
             RealStart.measure((real.trace, wide.trace), (self._measures(real.name), self._measures(wide.name)), model)
             for real, wide, model in zip(reals, (first, judged.second), judged.counterparts.sides, strict=True)

@@ -82,6 +82,8 @@ def diff_resharded(whole: Side, resumed: Side, runner: Runner) -> Result:
     with reference(runner, "a", whole, after=point.update) as taped:
         answer = taped.against("b", resumed)
     outcome = answer.outcome
+    if answer.about.sharpness:
+        answer.about.sharpness.comparator_reason = "a run that resumes from a real checkpoint is not widened"
     for lost in start.found:
         outcome.add(lost)
     if not comes_to_it_again(first.trace, taped.first.trace, point):

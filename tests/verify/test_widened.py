@@ -41,6 +41,7 @@ def test_a_sound_pair_takes_four_starts_and_covers_the_whole_run(tmp_path):
         ("whole", "whole stays-in-train-mode", "evaluation", 4, "train mode"),
         ("whole", "whole half-the-set", "evaluation", 4, "16 8"),
         ("whole", "whole other-labels", "evaluation", 4, "other examples"),
+        slow("whole", "whole stops-after=2", "run-length", 3, "widened to float64"),
         ("whole", "whole saves-other", "saved-weights", 4, "head.bias"),
         ("whole", "whole 2 reports-own-share", "evaluation", 4, "held_out_loss"),
         ("parts", "parts 2 stages scheduled tanh", "forward", 1, ""),
@@ -87,6 +88,8 @@ def test_a_model_in_parts_is_equivalent(tmp_path, a, b):
     [
         ("whole", "whole 2 no-float64", "equivalent", False, "not implemented for 'Double'"),
         ("whole no-float64", "whole tanh", "diverged", False, "when widened, A crashed"),
+        ("whole constant-by-dtype", "whole 2", "equivalent", False, "A gives other outputs when it is widened"),
+        slow("whole", "whole 2 gives-up", "equivalent", False, "when widened, B ends early"),
         ("whole", "whole numpy-rates", "equivalent", True, "whole.py"),
         slow("whole branch", "whole 2 branch", "equivalent", False, "quite other outputs"),
     ],

@@ -31,6 +31,7 @@ class Net(nn.Module):
         if "numpy-rates" in WORDS:
             rates = torch.from_numpy(np.arange(WIDTH, dtype=np.float32) / 7)
         x = self.inner(self.norm(x + ((positions.float())[:, None] * rates).sin().to(x.dtype)))
+        x = x * (1.0 if x.dtype is torch.float32 else 1.001) if "constant-by-dtype" in WORDS else x
         x = x.flip(-1) if "branch" in WORDS and x.dtype is not torch.float64 else x
         x = x * 1e38 * 1e2 / 1e38 / 1e2 if "overflows" in WORDS else x
         x = F.gelu(
@@ -54,6 +55,10 @@ if world > 1:
     model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(net.parameters(), number("lr", 1e-4))
 for update, (tokens, labels) in enumerate(loader(4 * number("updates", 4), seed=0), 1):
+    if "gives-up" in WORDS and update == 3 and net.head.weight.dtype is torch.float64:
+        break
+    if update > number("stops-after", update):
+        break
     with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in WORDS):
         scores = model(tokens)
     smoothing = 0.001 * (update == number("smooths-at", 0))
