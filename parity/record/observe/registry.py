@@ -137,9 +137,9 @@ class TensorRegistry:
                 self._sharded.setdefault(module, {})[key] = self._sharded[first][first_key]
             self.handles.discard(handle)
         while self.partitions:
-            partition, entries = self.partitions.pop(0)
-            if all(self.is_new(parameter) for parameter, _ in entries):
-                self._flat[id(partition)] = [self._add(id(parameter), entry) for parameter, entry in entries]
+            partition, shares = self.partitions.pop(0)
+            if all(self.is_new(parameter) for parameter, _ in shares):
+                self._flat[id(partition)] = [self._add(id(parameter), entry) for parameter, entry in shares]
             else:
                 self.blind.add("sharded parameters (DeepSpeed ZeRO, set up after the model was first called)")
 
