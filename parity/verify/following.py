@@ -1,7 +1,6 @@
 """Starts scripts so that their models' values can be followed: for --equivalent --inference, and to find a line."""
 
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -41,27 +40,34 @@ def _briefly(problem: str, recorded: Recorded) -> str:
     return f"fails with {error}" if error else problem.partition("\n")[0].rstrip(".:")
 
 
-def first_start(runner: Runner, name: str, side: Side, throwaway: bool = False) -> tuple[Recorded, Observed]:
-    """A script that only predicts, as it is."""
-    return observe(runner, name, side, replace(runner.config, values=ValuesConfig()), throwaway=throwaway)
+class Predictions:
+    """A script that only predicts, held against others."""
 
+    def __init__(self, runner: Runner, name: str, side: Side, throwaway: bool = False) -> None:
+        self._runner = runner
+        self.first, self._real = self._first_start(name, side, throwaway)
 
-def judge_predictions(runner: Runner, a: tuple[Recorded, Observed], b: tuple[Recorded, Observed]) -> Answer:
-    firsts, numbers = (a[0], b[0]), count(1)
-    # No stage is judged on these traces. They vouch that both scripts ran to their ends, and were seen whole.
-    outcome = compare(a[0].trace, b[0].trace, Mode(RankWithRank(), Comparator(), [], explainers=()))
+    def _first_start(self, name: str, side: Side, throwaway: bool) -> tuple[Recorded, Observed]:
+        config = replace(self._runner.config, values=ValuesConfig())
+        return observe(self._runner, name, side, config, throwaway=throwaway)
 
-    def start(side: int, values: ValuesConfig) -> Observed:
-        first, config = firsts[side], replace(runner.config, values=values, rerun=True)
-        assert first.side
-        purpose = " in float64" if values.widen else " again"
-        recorded, observed = observe(runner, f"{first.name}-again-{next(numbers)}", first.side, config, purpose)
-        for remark in recorded.remarks:
-            outcome.note(remark)
-        return observed
+    def judge(self, name: str, side: Side, throwaway: bool = False) -> tuple[Answer, Recorded]:
+        """Also returns the side as it ran by itself."""
+        runner, (second, real) = self._runner, self._first_start(name, side, throwaway)
+        # No stage is judged on these traces. They vouch that both scripts ran to their ends, and were seen whole.
+        outcome = compare(self.first.trace, second.trace, Mode(RankWithRank(), Comparator(), [], explainers=()))
 
-    about = About()
-    if outcome.complete:
-        about.comparator = Implementations(outcome, outcome.sides, start).judge([a[1], b[1]]).comparator
-    outcome.leave("what the scripts make of their models' outputs", Reach.RUN)
-    return Answer(outcome, about, (a[0].seconds, b[0].seconds))
+        def start(number: int, values: ValuesConfig) -> Observed:
+            first, config = (self.first, second)[number], replace(runner.config, values=values, rerun=True)
+            assert first.side
+            purpose = " in float64" if values.widen else " again"
+            recorded, observed = observe(runner, f"{first.name}-again-{runner.runs}", first.side, config, purpose)
+            for remark in recorded.remarks:
+                outcome.note(remark)
+            return observed
+
+        about, reals = About(), [self._real, real]
+        if outcome.complete or any(run.trace.manifest.status == "finished" and not run.ranks for run in outcome.runs):
+            about.comparator = Implementations(outcome, outcome.sides, start).judge(reals).comparator
+        outcome.leave("what the scripts make of their models' outputs", Reach.RUN)
+        return Answer(outcome, about, (self.first.seconds, second.seconds)), second

@@ -1,0 +1,99 @@
+"""--equivalent --inference: two scripts that only predict."""
+
+import re
+from dataclasses import replace
+
+import forked
+import pytest
+from conftest import cli, command, script, slow
+
+from parity.launch.sides import Side
+from parity.report import html, terminal
+from parity.verify.following import Predictions
+from parity.verify.rules import ReplayOptions, Rules, StartOptions
+
+RULES = Rules(replay=ReplayOptions(equivalent=True), starts=StartOptions(inference=True))
+
+
+def diff(name, a, b, folder):
+    runner = forked.Runner(folder, RULES)
+    runner.config = replace(runner.config, inference=True)
+    first, second = (
+        Side(label, script(f"models/{name}", *words.split()), None) for label, words in [("A", a), ("B", b)]
+    )
+    return Predictions(runner, "a", first).judge("b", second)[0].result()
+
+
+def said(result):
+    return " ".join(terminal.render(result).split())
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "says"),
+    [
+        ("eager", "left pairs", "outputs for 4 examples"),
+        ("no-mask", "packed", "outputs of A, for padding"),
+        ("alone", "alone cached fp32", "outputs for 4 examples"),
+        ("generate", "generate alone no-cache", "EQUIVALENT"),
+        slow("no-mask", "no-mask pairs", "for padding"),
+        slow("generate eager", "generate static", "EQUIVALENT"),
+        slow("", "alone half", "outputs for 2 examples .* 19 outputs of A"),
+    ],
+)
+def test_examples_are_matched_and_not_batches(a, b, says, tmp_path):
+    result = diff("serve.py", a, b, tmp_path)
+    assert (result.verdict, result.to_json()["comparator"]) == ("equivalent", "widened"), said(result)
+    assert re.search(says, said(result)), said(result)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "cause", "says"),
+    [
+        (
+            "alone",
+            "alone cached forgets",
+            "forward",
+            r"examples 0, 2 and 3 of the 4 in A, from position 6 on.*serve.py:\d+",
+        ),
+        ("generate", "generate alone other-base", "forward", r"10000.0 9000.0 .*modeling_llama.py"),
+        slow("", "left no-mask", "forward", "examples 0, 1 and 3 of the 4.*scaled_dot_product"),
+        slow("", "other-text", "data-content", "other inputs"),
+    ],
+)
+def test_the_wrong_examples_and_positions_are_named(a, b, cause, says, tmp_path):
+    result = diff("serve.py", a, b, tmp_path)
+    assert (result.verdict, result.findings[0].cause) == ("diverged", cause), said(result)
+    assert re.search(says, said(result)), said(result)
+
+
+@pytest.mark.parametrize(
+    ("b", "verdict", "says"),
+    [
+        ("folded bf16 pairs", "equivalent", "gap of 1e-09"),
+        ("numpy", "equivalent", "gap of 1e-09"),
+        slow("compiled", "equivalent", "gap of 1e-09"),
+        ("numpy wrong-kernel", "diverged", r"cannot see into.*small.py:18"),
+        ("pairs flipped", "diverged", "forward"),
+        ("pairs stale", "diverged", "examples 1, 3, 5 and 1 more"),
+        ("unseeded", "inconclusive", "B has other weights each time"),
+        ("no-model", "inconclusive", "B runs no torch model"),
+    ],
+)
+def test_a_small_model(b, verdict, says, tmp_path):
+    result = diff("small.py", "", b, tmp_path)
+    assert result.verdict == verdict and re.search(says, said(result)), said(result)
+
+
+@pytest.mark.thorough(after=1)
+@pytest.mark.parametrize(("fault", "status"), [("", 0), ("wrong-kernel", 1)])
+def test_a_script_that_fails_in_float64_is_held_to_the_noise_floor(fault, status):
+    sides = command("models/small.py"), command("models/small.py", "no-float64", fault)
+    result = cli("diff", "--equivalent", "--inference", "--json", *sides, expect=status).json
+    assert result["comparator"] == "noise-floor" and "does not run in float64" in result["notes"][0]
+
+
+def test_the_report_plots_the_gap_along_the_model(tmp_path):
+    result = diff("serve.py", "", "other-base", tmp_path)
+    gaps = [gap for _, gap in result.to_json()["gaps_by_operator"]]
+    assert gaps[0] < 1e-12 and gaps[-1] > 1e-4
+    assert "Relative gap, by operator" in html.render(result)
