@@ -88,8 +88,8 @@ class Value(Operator, kw_only=True, eq=False):
     axes: list[list[float]] = []
     """Of a weight: the sum of |x| of each row, and of each column."""
     stored_epsilon: float = 0.0
-    writer: Operator | None = None
-    """What last wrote it before the call."""
+    writers: list[Operator] = []
+    """What last wrote it before the call, and the last few operators that led to that."""
 
     gradient: list[Sums] = []
     whole_gradient: list[float] = []

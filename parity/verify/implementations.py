@@ -99,10 +99,10 @@ class Implementations:
         seen = self._finding(difference)
         with self.outcome.explaining():
             traced = self._traced(difference, self.wide, self.configs)
-            if explanation := self._explanation(traced, TOLERANCES[0]):
-                if (rounded := explanation.rounded()) and not (explanation := self._behind(rounded, traced)):
-                    return None
-                seen = self._finding(difference, explanation)
+            explanation = self._explanation(traced, TOLERANCES[0])
+            if explanation and (rounded := explanation.rounded()):
+                return self._behind(*rounded, traced)
+            seen = self._finding(difference, explanation)
         return self.outcome.add(seen)
 
     def _round_weights(self) -> bool:
@@ -121,28 +121,27 @@ class Implementations:
         )
         return True
 
-    def _behind(self, rounded: tuple[str, float], traced: list[Observed]) -> Explanation | None:
-        """The values part by no more than something's rounding. Returns a fault that lies behind that."""
-        what, epsilon = rounded
-        reach = max(each.worst / each.epsilon if each.epsilon else 1.0 for each in self.roundings)
-        limit = TIMES * max(reach, 1.0) * epsilon
-        outputs = match_outputs(self.wide[0], self.wide[1], limit)
-        difference = outputs.difference
-        if epsilon <= _SINGLE and not difference:
-            self.outcome.note(f"Widening cannot take away the rounding of {what}.", PASSES)
+    def _behind(self, what: str, epsilon: float, traced: list[Observed]) -> None:
+        """The values first part by no more than the rounding of `what`, and a fault may lie behind that."""
+        outcome, reach = (
+            self.outcome,
+            max(each.worst / each.epsilon if each.epsilon else 1.0 for each in self.roundings),
+        )
+        limit, fine = TIMES * max(reach, 1.0) * epsilon, epsilon <= _SINGLE
+        outputs = match_outputs(self.wide[0], self.wide[1], min(limit, 1.0))
+        if difference := outputs.difference:
+            later = self._explanation(traced, TOLERANCES[1]) if fine else None
+            later = later if later and not later.rounded() else None
+            if later or not fine or (difference.distance or 1) > TIMES * LAST_BITS:
+                return outcome.add(self._finding(difference, later))
+        elif fine:
+            outcome.note(f"Widening cannot take away the rounding of {what}.", PASSES)
             self._check_precision()
-            self._agreed(outputs, limit)
-            return None
-        later = self._explanation(traced, TOLERANCES[epsilon <= _SINGLE])
-        if later and difference and not later.rounded():
-            return later
-        if later and difference and epsilon > _SINGLE:
-            return later
-        self.outcome.doubt(
+            return self._agreed(outputs, limit)
+        return outcome.doubt(
             f"The values first part by the rounding of {what}, which is {_TYPES[epsilon]}. A fault could hide behind "
             "that. Give both sides the same values there, or keep them in a wider type."
         )
-        return None
 
     def _traced(self, difference: Matched, have: list[Observed], configs: list[ValuesConfig]) -> list[Observed]:
         """Both sides, with the values of a wrong example."""
@@ -286,5 +285,7 @@ class Implementations:
                 outcome.leave(f"{plural(len(alone), 'output')} of {who}, for padding or for what only it is given")
             left = set(alone)
             rows = [row for row in own.rows if row not in left]
-            counts.append((any(row.key is None for row in rows), -len({(row.call, row.example) for row in rows})))
+            counts.append(
+                (any(row.key is None and not row.prompt for row in rows), -len({row.sequence for row in rows}))
+            )
         outcome.covered.examples = max(outcome.covered.examples, -min(counts)[1])

@@ -84,8 +84,7 @@ def test_a_small_model(b, verdict, says, tmp_path):
     assert result.verdict == verdict and re.search(says, said(result)), said(result)
 
 
-@pytest.mark.thorough(after=1)
-@pytest.mark.parametrize(("fault", "status"), [("", 0), ("wrong-kernel", 1)])
+@pytest.mark.parametrize(("fault", "status"), [("", 0), slow("wrong-kernel", 1)])
 def test_a_script_that_fails_in_float64_is_held_to_the_noise_floor(fault, status):
     sides = command("models/small.py"), command("models/small.py", "no-float64", fault)
     result = cli("diff", "--equivalent", "--inference", "--json", *sides, expect=status).json

@@ -109,11 +109,7 @@ class Explanation:
 
     def _own_numbers(self, tolerance: float) -> list[list[tuple[float, str, Value]]]:
         """The constants that only one side has there."""
-        constants = (self._constants(side) for side in (0, 1))
-        both = [
-            list(_numbers([*self._steps(side), *(_as_written(e) if e.writer else e for e in more)]))
-            for side, more in enumerate(constants)
-        ]
+        both = [list(_numbers([*self._steps(side), *_as_written(self._constants(side))])) for side in (0, 1)]
         return [
             list(
                 {
@@ -217,7 +213,7 @@ class Explanation:
     def _other_values(self, seen: Evidence, x: Value, y: Value) -> Evidence:
         seen, instead = seen.but(subject=y.name, other=x.name), self.weights[0].holding(y)
         if _is_constant(y) or not instead:
-            return seen.but(how="constant" if _is_constant(y) else "values", writer=y.writer)
+            return seen.but(how="constant" if _is_constant(y) else "values", writers=y.writers[:1])
         return seen.but(how="tied" if y in self._sound_weights(1) else "misplaced", instead=instead[0].name)
 
     def _sound_weights(self, side: int) -> list[Value]:
@@ -231,17 +227,18 @@ class Explanation:
             (f"{each.name or 'a tensor'} in {who}", each.stored_epsilon)
             for who, lacking in zip(self.sides, self._lacking, strict=True)
             for each in lacking
+            if not _is_constant(each)
         ]
         for side, who in enumerate(self.sides):
             opaque = (each for each in self._steps(side) if each.kind == "opaque")
             suspects += [(f"{place(each)} in {who}", each.epsilon or _SINGLE) for each in opaque]
             written = (number for number, _, _ in self._own_numbers(1e-12)[side] if len(f"{abs(number):.12g}") > 7)
             suspects += [(f"the constant {number!r} in {who}", _SINGLE) for number in written]
-        what, epsilon = max(suspects, key=lambda each: each[1], default=("", 0.0))
-        gap = self.parting.gap
+        if self.parting.gap is None or self._arguments or all(self._own_numbers(1e-6)):
+            return None
         # An angle's rounding grows with the position.
-        small = gap is not None and gap <= (100 if epsilon <= _SINGLE else 2) * epsilon
-        return (what, epsilon) if small and not self._arguments and not all(self._own_numbers(1e-6)) else None
+        enough = (each for each in suspects if self.parting.gap <= (100 if each[1] <= _SINGLE else 2) * each[1])
+        return min(enough, key=lambda each: each[1], default=None)
 
     # The finding
 
@@ -257,8 +254,8 @@ class Explanation:
             path, names = self.paths[side], (seen.subject, seen.facts.get("other"))
             near = (*steps, *self._feeding(side))
             users = [e for e in near if any(w.name in names for w in path.weights_of([path.values.index(e)]))]
-            return [*users[:1], *steps[:1], seen.facts.get("writer") if side else None]
-        constants = [each.writer or each for each in self._constants(side) if each.kind != "weight"]
+            return [*users[:1], *steps[:1], *(seen.facts.get("writers", []) if side else [])]
+        constants = list(_as_written(self._constants(side)))
         feeding = self._feeding(side, odd=True)
         if self._inputs_are_reordered():
             return [*(each for each in feeding if each.moves), *steps[:1]]
@@ -272,8 +269,10 @@ class Explanation:
         operation = two_sided("part", shown, self.sides, gap=self.parting.gap, gaps=self.parting.gaps())
         rows = self._arguments[0] if self._arguments else self._number_rows() if seen.cause == "forward" else []
         x, y = (path.uses_a_whole_weight(self._steps(side)[0]) for side, path in enumerate(self.paths))
+        buffers = [next((e.name for e in lacking if e.kind == "stored"), None) for lacking in self._lacking]
         operation = operation.but(
             rows=rows,
+            buffers=buffers if all(buffers) else None,
             weights=[x.name, y.name] if x and y and _related(x, y) and seen.cause == "forward" else None,
             reordered=not rows and seen.cause == "forward" and self._inputs_are_reordered(),
             nan=[who for side, who in enumerate(self.sides) if any(each.nan for each in self._steps(side))],
@@ -286,11 +285,14 @@ def _is_constant(weight: Value) -> bool:
     return count > 1 and math.isclose(size**2, count * norm**2)
 
 
-def _as_written(stored: Value) -> Value:
-    """A buffer, as the operator that filled it."""
-    assert stored.writer
-    facts = {name: getattr(stored.writer, name) for name in Operator.__struct_fields__}
-    return replace(stored, **facts, moves=False)
+def _as_written(constants: list[Value]) -> Iterator[Value]:
+    """With each buffer as the operators that filled it."""
+    for value in constants:
+        if value.kind == "stored":
+            facts = ({name: getattr(each, name) for name in Operator.__struct_fields__} for each in value.writers[::-1])
+            yield from (replace(value, **each, moves=False) for each in facts)
+        elif value.kind != "weight":
+            yield value
 
 
 def _related(x: Value, y: Value) -> bool:

@@ -30,6 +30,16 @@ class Row:
     """The whole example and the position without padding, where the call shows those."""
     at_an_end: bool = False
     """Whether it may be padding that no mask has marked."""
+    prompt: tuple[int, int] | None = None
+    """For a token that is decoded after a prompt: that prompt's call, and the tokens up to this one."""
+
+    @property
+    def sequence(self) -> tuple[int, int]:
+        return self.prompt[0] if self.prompt else self.call, self.example
+
+    @property
+    def place(self) -> int:
+        return self.prompt[1] if self.prompt else self.position
 
 
 @dataclass
@@ -46,8 +56,10 @@ class Field:
 def _rows(calls: list[Call]) -> Iterator[dict[int, Row]]:
     """For each call, a row with no sketch for each token that is not padding."""
     contexts: dict[int, tuple[float, ...]] = {}
+    prompt: tuple[int, int] | None = None
     for number, call in enumerate(calls):
         rows, padding, decodes = {}, set(call.padding), call.of_tokens and call.length == 1
+        prompt = prompt and (prompt[0], prompt[1] + 1) if decodes else (number, call.length - 1)
         for example in range(len(call.tokens) // call.length):
             start, context = example * call.length, contexts.get(example, ()) if decodes else ()
             places = [place for place in range(start, start + call.length) if place not in padding]
@@ -57,7 +69,9 @@ def _rows(calls: list[Call]) -> Iterator[dict[int, Row]]:
                 context = (*context[-2:], token)
                 end = call.of_tokens and not padding and not runs[0] <= rank < len(tokens) - runs[-1]
                 key = None if decodes else (whole, rank)
-                rows[place] = Row([], number, example, place - start, token, context, key, end)
+                rows[place] = Row(
+                    [], number, example, place - start, token, context, key, end, prompt if decodes else None
+                )
             contexts[example] = context
         yield rows
 
@@ -271,14 +285,14 @@ def which_are_wrong(matched: Matched) -> Wrong:
     """As the side sees it that has whole examples, and keeps them apart."""
 
     def examples(side: int) -> Counter[tuple[int, int]]:
-        return Counter((row.call, row.example) for row in matched.fields[side].rows)
+        return Counter(row.sequence for row in matched.fields[side].rows)
 
     side = max((0, 1), key=lambda n: (bool(matched.wrong[n]), median(examples(n).values()) > 1, len(examples(n))))
     numbers, rows = {example: number for number, example in enumerate(examples(side))}, matched.wrong[side]
-    wrong = {(row.call, row.example) for row in rows}
-    positions = sorted({row.position for row in rows}) if max(examples(side).values()) > 1 else []
-    later = (row for row in matched.fields[side].rows if positions and row.position >= positions[0])
-    onwards = sum((row.call, row.example) in wrong for row in later) == len(rows)
+    wrong = {row.sequence for row in rows}
+    positions = sorted({row.place for row in rows}) if max(examples(side).values()) > 1 else []
+    later = (row for row in matched.fields[side].rows if positions and row.place >= positions[0])
+    onwards = sum(row.sequence in wrong for row in later) == len(rows)
     return Wrong(side, sorted(map(numbers.__getitem__, wrong)), len(numbers), positions, onwards)
 
 

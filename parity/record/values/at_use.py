@@ -104,7 +104,7 @@ class WideningAtUse(Widening):
         self.weights_as: dict[int, torch.dtype] = {}
         """By storage: a type to round to first."""
 
-    def _rounded(self, values: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    def as_stored(self, values: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         dtype = self.weights_as.get(storage(source)) if self.weights_as else None
         return values.to(dtype) if dtype else values
 
@@ -112,13 +112,13 @@ class WideningAtUse(Widening):
         if tensor.dtype not in NARROW:
             return tensor
         if self.in_place and tensor.is_leaf and storage(tensor):
-            rounded = self._rounded(tensor.data, tensor)
+            rounded = self.as_stored(tensor.data, tensor)
             self.retyped.widen(tensor, NARROW[tensor.dtype])
             tensor.data.copy_(rounded)
             return tensor
         # Detached, or autograd would keep each wide copy of a weight alive.
         values = tensor if self.in_place else tensor.detach()
-        return self._rounded(values, tensor).to(NARROW[tensor.dtype])
+        return self.as_stored(values, tensor).to(NARROW[tensor.dtype])
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
@@ -138,7 +138,7 @@ class WideningAtUse(Widening):
     def _viewed(self, source: Any, result: Any) -> Any:
         self.retyped.note_views(source, result)
         copied = _is_narrow(result) and storage(result) != storage(source)
-        return self._rounded(result.detach(), source).to(NARROW[result.dtype]) if copied else result
+        return self.as_stored(result.detach(), source).to(NARROW[result.dtype]) if copied else result
 
     def _computed(self, function: Any, name: str, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         target: Any = args[0] if args and writes(name) else kwargs.get("out")

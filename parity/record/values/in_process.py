@@ -31,10 +31,13 @@ class _Undo(TorchFunctionMode):
         super().__init__()
         self._made: set[int] = set()
         self._before: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._untracked: list[torch.Tensor] = []
 
     def keep(self, tensor: Any) -> None:
-        if isinstance(tensor, torch.Tensor) and storage(tensor) not in (0, *self._made):
+        if isinstance(tensor, torch.Tensor) and storage(tensor) and storage(tensor) not in self._made:
             self._before.append((tensor.data, tensor.data.clone()))
+            base = tensor if tensor._base is None else tensor._base
+            self._untracked += [] if base.requires_grad else [base]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
@@ -48,6 +51,9 @@ class _Undo(TorchFunctionMode):
         return result
 
     def undo(self) -> None:
+        for tensor in self._untracked:  # A write with gradients on has made it part of a graph.
+            if tensor.requires_grad:
+                tensor.detach_()
         for data, before in reversed(self._before):
             with torch.inference_mode(data.is_inference()):
                 if not torch.equal(data, before):

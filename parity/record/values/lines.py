@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...trace.format import Record
 from .. import context
+from ..digest.fields import leaves
 from ..torch_guard import TorchGuard, compiling
 from .at_use import writes
 from .sums import storage
@@ -22,6 +23,7 @@ from .sums import storage
 _UNSAID = ("dtype", "device", "inplace", "out", "layout", "non_blocking", "copy", "memory_format", "requires_grad")
 _IN_PROCESS = os.path.join(os.path.dirname(__file__), "in_process.py")
 """The frames beyond it are the test's, and not the model's."""
+_MOST_WRITERS = 8
 _KEEP_THE_WRITER = ("to", "cuda", "cpu", "clone", "contiguous", "float", "half", "bfloat16", "double", "type_as")
 
 
@@ -88,15 +90,15 @@ def settings_of(name: str, arguments: dict[str, Any]) -> Record:
 
 
 class LastWriters(TorchFunctionMode):
-    """Knows, for the memory of each tensor, the operator that filled it."""
+    """Knows, for the memory of each tensor, the operator that filled it and the last few that led to that."""
 
     def __init__(self, guard: TorchGuard) -> None:
         super().__init__()
         self.guard, self.watching = guard, True
-        self._writers: dict[int, Record] = {}
+        self._writers: dict[int, list[Record]] = {}
 
-    def of(self, tensor: torch.Tensor) -> Record | None:
-        return self._writers.get(storage(tensor))
+    def of(self, tensor: torch.Tensor) -> list[Record]:
+        return self._writers.get(storage(tensor), [])
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
@@ -113,8 +115,9 @@ class LastWriters(TorchFunctionMode):
         source = source if isinstance(source, torch.Tensor) else None
         if source is not None and storage(source) == place and (not writes(name) or name == "requires_grad_"):
             return
-        earlier = self.of(source) if source is not None and name in (*_KEEP_THE_WRITER, "copy_") else None
-        if earlier is None:
-            earlier = {"name": name.strip("_"), "settings": settings_of(name, arguments_of(function, args, kwargs))}
-            earlier.update(here())
+        earlier = self.of(source) if source is not None and name in (*_KEEP_THE_WRITER, "copy_") else []
+        if not earlier:
+            own = {"name": name.strip("_"), "settings": settings_of(name, arguments_of(function, args, kwargs))}
+            given = (tensor for _, tensor in leaves(args))
+            earlier = [own | here(), *(each for tensor in given for each in self.of(tensor))][:_MOST_WRITERS]
         self._writers[place] = earlier

@@ -19,7 +19,7 @@ from .. import context
 from ..digest.fields import leaves
 from ..guard import Hook
 from ..torch_guard import TorchGuard, compiling, in_backward
-from .at_use import holds, writes
+from .at_use import WideningAtUse, holds, writes
 from .batch import Batch
 from .lines import LastWriters, arguments_of, here, operator_name, settings_of
 from .steps import steps_inside
@@ -47,9 +47,9 @@ def stored_epsilon(tensor: torch.Tensor) -> float:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, guard: TorchGuard, writers: LastWriters | None = None) -> None:
+    def __init__(self, guard: TorchGuard, writers: LastWriters, widening: WideningAtUse | None) -> None:
         super().__init__()
-        self.guard, self.writers = guard, writers
+        self.guard, self.writers, self.widening = guard, writers, widening
         self.on = self.gradients = False
         self.values: list[Record] = []
         self.sources: dict[int, torch.Tensor] = {}
@@ -122,13 +122,14 @@ class Tracer(TorchFunctionMode):
 
     def _found(self, tensor: torch.Tensor) -> int:
         """A tensor that no operator was seen to make: it was there before, or other code than torch's made it."""
-        name, writer = self.names.get(tensor), self.writers and self.writers.of(tensor)
+        name, writers = self.names.get(tensor), self.writers.of(tensor)
         weight = isinstance(tensor, torch.nn.Parameter)
         fits = self._batch is not None and tensor.dim() > 1 and self._batch.by_token(tensor) is not None
-        if fits and self._unused and tensor.is_floating_point() and not (name or writer or weight):
+        if fits and self._unused and tensor.is_floating_point() and not (name or writers or weight):
             return self._opaque(tensor)
-        record = {"name": name or "", "kind": "weight" if weight else "stored", "writer": writer, "moves": True}
-        record.update(axes=along_axes(tensor) if tensor.numel() else [], stored_epsilon=stored_epsilon(tensor))
+        record = {"name": name or "", "kind": "weight" if weight else "stored", "writers": writers, "moves": True}
+        values = self.widening.as_stored(tensor, tensor) if self.widening else tensor
+        record.update(axes=along_axes(values) if values.numel() else [], stored_epsilon=stored_epsilon(values))
         return self._add(tensor, record)
 
     def _opaque(self, tensor: torch.Tensor, place: Record | None = None) -> int:

@@ -31,7 +31,7 @@ class Watcher:
         self.config, self.guard = config, guard
         self.widening = WideningAtUse(retyped, in_place=config.widen == "in place") if config.widen else None
         self.writers = LastWriters(guard)
-        self.tracer = Tracer(guard, self.writers)
+        self.tracer = Tracer(guard, self.writers, self.widening)
         self.calls = 0
         self._models = WeakIdKeyDictionary()
         self._stored: set[float] = set()
