@@ -223,21 +223,23 @@ class Explanation:
 
     def rounded(self) -> tuple[str, float] | None:
         """What was rounded before torch saw it, and to which epsilon, if that can be all that differs here."""
+        lacking = [[each for each in own if not _is_constant(each)] for own in self._lacking]
+        # A weight that the other side has nothing like is no rounding. It may compute a table as it goes, though.
         suspects = [
             (f"{each.name or 'a tensor'} in {who}", each.stored_epsilon)
-            for who, lacking in zip(self.sides, self._lacking, strict=True)
-            for each in lacking
-            if not _is_constant(each)
+            for who, own in zip(self.sides, lacking, strict=True)
+            for each in own
+            if all(lacking) or each.kind == "stored"
         ]
         for side, who in enumerate(self.sides):
             opaque = (each for each in self._steps(side) if each.kind == "opaque")
             suspects += [(f"{place(each)} in {who}", each.epsilon or _SINGLE) for each in opaque]
             written = (number for number, _, _ in self._own_numbers(1e-12)[side] if len(f"{abs(number):.12g}") > 7)
             suspects += [(f"the constant {number!r} in {who}", _SINGLE) for number in written]
-        if self.parting.gap is None or self._arguments or all(self._own_numbers(1e-6)):
+        if self._arguments or all(self._own_numbers(1e-6)):
             return None
         # An angle's rounding grows with the position.
-        enough = (each for each in suspects if self.parting.gap <= (100 if each[1] <= _SINGLE else 2) * each[1])
+        enough = (each for each in suspects if self.parting.least_gap <= (100 if each[1] <= _SINGLE else 2) * each[1])
         return min(enough, key=lambda each: each[1], default=None)
 
     # The finding

@@ -200,28 +200,37 @@ class Parting:
         return sorted(self.paths[side].graph.behind([end], set(self.paths[side].lost)))
 
     @cached_property
+    def _candidates(self) -> list[tuple[float, int, int]]:
+        """Each pair of unsound values with its gap, the earliest first."""
+        mine, theirs = ([n for n in path.lost[:_LOOKAHEAD] if path.size(n)[1] > 3] for path in self.paths)
+        order = sorted((i + j, x, y) for i, x in enumerate(mine) for j, y in enumerate(theirs))
+        return [(gap, x, y) for _, x, y in order if (gap := self._distance(x, y)) < math.inf]
+
+    @property
+    def least_gap(self) -> float:
+        return min((gap for gap, _, _ in self._candidates), default=math.inf)
+
+    @cached_property
     def _again(self) -> tuple[float, int, int] | None:
         """The first unsound values that are counterparts, with their gap.
 
         Values on the way there can lie close too, so it is best if as many weights have gone into both.
         """
-        ends = [[n for n in path.lost[:_LOOKAHEAD] if path.size(n)[1] > 3] for path in self.paths]
-        mine, theirs = (
-            {n: sum(math.prod(each.shape) for each in path.weights_of(self._span_to(side, n))) for n in ends[side]}
-            for side, path in enumerate(self.paths)
+        mine, theirs = ({n: self._weighed(side, n) for n in self.paths[side].lost[:_LOOKAHEAD]} for side in (0, 1))
+        soon, least = list(dict.fromkeys(mine.values()))[:4], self.least_gap
+        limit = min(_RELATED if len(self.slots) > 2 else _RELATED / 3, 1000 * least)
+        near = [each for each in self._candidates if each[0] <= limit]
+        balanced = [(gap, x, y) for gap, x, y in self._candidates if mine[x] == theirs[y] and mine[x] in soon]
+        choices = (
+            [each for each in balanced if each[0] <= limit],
+            near if least < _RELATED / 30 else [],
+            [(math.inf, x, y) for _, x, y in balanced if mine[x]],
+            near,
         )
-        order = sorted((i + j, x, y) for i, x in enumerate(mine) for j, y in enumerate(theirs))
-        gaps = [(self._distance(x, y), x, y) for _, x, y in order]
-        least = min((each[0] for each in gaps), default=0)
-        near = [
-            each for each in gaps if each[0] <= min(_RELATED if len(self.slots) > 2 else _RELATED / 3, 1000 * least)
-        ]
-        steps = list(dict.fromkeys(mine.values()))[:4]
-        balanced = [(gap, x, y) for gap, x, y in gaps if mine[x] == theirs[y] and mine[x] in steps and gap < math.inf]
-        weighted = ((math.inf, x, y) for _, x, y in balanced if mine[x])
-        return next(
-            chain((e for e in balanced if e in near), near[:1] if least < _RELATED / 30 else [], weighted, near), None
-        )
+        return next(chain(*choices), None)
+
+    def _weighed(self, side: int, end: int) -> int:
+        return sum(math.prod(each.shape) for each in self.paths[side].weights_of(self._span_to(side, end)))
 
     @property
     def gap(self) -> float | None:

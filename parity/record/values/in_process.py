@@ -34,10 +34,13 @@ class _Undo(TorchFunctionMode):
         self._untracked: list[torch.Tensor] = []
 
     def keep(self, tensor: Any) -> None:
-        if isinstance(tensor, torch.Tensor) and storage(tensor) and storage(tensor) not in self._made:
+        if not (isinstance(tensor, torch.Tensor) and storage(tensor)):
+            return
+        if storage(tensor) not in self._made:
             self._before.append((tensor.data, tensor.data.clone()))
-            base = tensor if tensor._base is None else tensor._base
-            self._untracked += [] if base.requires_grad else [base]
+        base = tensor if tensor._base is None else tensor._base
+        if torch.is_grad_enabled() and not base.requires_grad:
+            self._untracked.append(base)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}

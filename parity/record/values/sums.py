@@ -10,7 +10,7 @@ import torch
 from ..digest.shards import local
 
 _PROJECTIONS = 4
-_MOST_AT_ONCE = 1 << 20
+_MOST_AT_ONCE = 1 << 18
 _MASKED = 1e8
 """Code masks with -inf, with a type's least number or with -1e9, and means the same."""
 _FINFO = torch.finfo
@@ -35,8 +35,8 @@ def real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.lru_cache(maxsize=16)
-def _directions(part: int, width: int, device: torch.device) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(part)
+def _directions(seed: int, width: int, device: torch.device) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(seed)
     drawn = torch.rand(width, _PROJECTIONS, generator=generator, dtype=torch.float64, device="cpu")
     return ((drawn - 0.5) * 12**0.5).to(device)
 
@@ -59,10 +59,14 @@ def sums(rows: torch.Tensor, output: bool = False) -> list[list[float]]:
         total = torch.zeros(len(block), 3 + _PROJECTIONS, dtype=torch.float64, device=rows.device)
         for number, part in enumerate(block.split(width, 1)):
             part = part.double()
-            if not float(part.abs().sum()) < 1e4:
+            size = part.abs().sum(1)
+            if not float(size.sum()) < 1e4 and not float(part.abs().max()) < 1e4:
                 part = _compressed(part) if output else _unmasked(part)
-            plain = torch.stack([part.abs().sum(1), part.sum(1), part.square().sum(1)], 1)
-            total += torch.cat([plain, part @ _directions(number, part.shape[1], part.device)], 1)
+                size = part.abs().sum(1)
+            plain = torch.stack([size, part.sum(1), torch.linalg.vector_norm(part, 2, 1).square()], 1)
+            # The parts of a long row share their directions, each with a factor of its own.
+            factors = _directions(1, -(-rows.shape[1] // width), part.device)[number] if number else 1
+            total += torch.cat([plain, part @ _directions(0, part.shape[1], part.device) * factors], 1)
         total[:, 2].sqrt_()
         found += total.tolist()
     return found

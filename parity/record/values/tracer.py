@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import linecache
+import math
 from typing import Any
 
 import torch
@@ -94,9 +95,7 @@ class Tracer(TorchFunctionMode):
         values = real(tensor)
         tokens = self._by_token(values, self._batch, self._followed) if varies else None
         measured = tokens if tokens is not None and values.numel() > _MOST_MEASURED else values
-        # A weight's transpose is a view, and to flatten it would copy it.
-        flat = measured.mT if measured.dim() == 2 and not varies and measured.mT.is_contiguous() else measured
-        record: Record = {"shape": list(tensor.shape), "whole": sums(flat.reshape(1, -1))[0]}
+        record: Record = {"shape": list(tensor.shape), "whole": sums(measured.reshape(1, -1))[0]}
         record.update(floating=values.is_floating_point(), epsilon=epsilon(tensor.dtype))
         if not varies:
             return record
@@ -112,7 +111,12 @@ class Tracer(TorchFunctionMode):
     def _add(self, tensor: torch.Tensor, record: Record) -> int:
         parents = record.setdefault("parents", [])
         record.setdefault("varies", any(self.values[parent]["varies"] for parent in parents))
-        record.update(self._measure(tensor, record["varies"]), call=self._call)
+        first = self.values[parents[0]] if parents else {}
+        if record.get("view") and not record["varies"] and tensor.numel() == math.prod(first["shape"]) > _MOST_MEASURED:
+            record.update({key: first[key] for key in ("whole", "floating", "epsilon")}, shape=list(tensor.shape))
+        else:
+            record.update(self._measure(tensor, record["varies"]))
+        record["call"] = self._call
         number = self._makers[tensor] = len(self.values)
         self._unused = [each for each in self._unused[-8:] if each not in parents] + [number] * record["varies"]
         self.values.append(record)
@@ -210,7 +214,7 @@ class Tracer(TorchFunctionMode):
             self._add(step, record | {"parents": parents[:1], "inside": True})
         for tensor in filter(storage, made):
             view = not writes(name) and any(storage(tensor) == storage(each) for _, each in given)
-            value = self.values[self._add(tensor, dict(record))]
+            value = self.values[self._add(tensor, record | {"view": view and bool(parents)})]
             value["moves"] = view or _only_moves(value, [self.values[parent] for parent in parents], name)
             value["cut"] = tracked and value["floating"] and not tensor.requires_grad
             if writes(name):
