@@ -32,14 +32,14 @@ def _by_layout(finding: Finding) -> bool:
 
 
 def suggest(result: Result) -> Result:
-    if not result.about.sharpness and any(map(_by_layout, result.findings)):
+    if not (result.about.sharpness or result.about.comparator) and any(map(_by_layout, result.findings)):
         result.notes.append(
             "If the runs are meant to differ in layout, precision or kernels, run again with --equivalent: "
             "it asks whether they are still the same training."
         )
     causes = (each.subject if each.cause == "nondeterminism" else each.cause for each in result.findings)
     by_seed = any(CAUSES[cause].seed_dependent for cause in causes if cause in CAUSES)
-    if by_seed and not (result.about.replayed and result.about.replayed.replay):
+    if by_seed and not result.about.comparator and not (result.about.replayed and result.about.replayed.replay):
         result.notes.append(
             "If only the seeds differ, run again with --replay: it takes them out, and lists every other difference."
         )

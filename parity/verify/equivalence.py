@@ -83,7 +83,7 @@ class Equivalence:
 
     def _look_again(self, name: str, side: Side, judged: Judged) -> Answer:
         if not (judged.free_running and (why := _unsettled(judged))):
-            return judged.answer
+            return self._widened.located(name, judged)
         floor, outcome, update = self._floor(widens=True), judged.outcome, judged.free_running.parted or 0
         if floor.steps >= update and not _fails(floor.first):
             return self._by_the_floor(name, side, True, why)[0]

@@ -1,5 +1,6 @@
 """Starts scripts so that their models' values can be followed: for --equivalent --inference, and to find a line."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -7,9 +8,10 @@ from tempfile import TemporaryDirectory
 from parity.compare.comparators import Comparator
 from parity.compare.engine import compare
 from parity.compare.modes import Mode
-from parity.compare.outcome import Reach
+from parity.compare.outcome import Outcome, Reach
 from parity.compare.pairing import RankWithRank
 from parity.compare.runs import Run
+from parity.compare.values.training import LOCATED, locate
 from parity.launch.sides import Side
 from parity.record.config import RecordConfig, ValuesConfig
 from parity.report.result import About
@@ -18,6 +20,8 @@ from parity.trace.values import Observed
 from parity.verify.answer import Answer
 from parity.verify.implementations import Implementations
 from parity.verify.runner import Recorded, Runner
+
+_MOST_CALLS, _MOST_TOKENS = 16, 128
 
 
 def observe(
@@ -38,6 +42,19 @@ def observe(
 def _briefly(problem: str, recorded: Recorded) -> str:
     error = recorded.trace.manifest.error
     return f"fails with {error}" if error else problem.partition("\n")[0].rstrip(".:")
+
+
+def locate_findings(outcome: Outcome, start: Callable[[int, int, ValuesConfig], Observed], widened: bool) -> None:
+    """In training. `start` runs a side as it ran before, up to an update."""
+    findings = [each for each in outcome.findings if each.cause in LOCATED and each.update]
+    if outcome.verdict != "diverged" or not findings:
+        return
+    update = findings[0].update
+    with outcome.explaining():
+        config = ValuesConfig(calls=list(range(_MOST_CALLS)), tokens=_MOST_TOKENS, update=update)
+        a, b = (start(side, update, config) for side in (0, 1))
+        for cause in (each.cause for each in findings if each.update == update and a.values and b.values):
+            outcome.explain(cause, lambda seen: locate(seen, a, b, widened))
 
 
 class Predictions:

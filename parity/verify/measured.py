@@ -20,11 +20,13 @@ from parity.compare.scoring import starting_values
 from parity.compare.stages.evaluation import evaluates_alike
 from parity.console import plural
 from parity.launch.sides import Side
-from parity.record.config import Perturbation, RecordConfig
+from parity.record.config import Perturbation, RecordConfig, ValuesConfig
 from parity.report.sensitivity import sensitivity
 from parity.trace.format import REAL_UPDATES
 from parity.trace.measures import read_measures
+from parity.trace.values import Observed
 from parity.verify.answer import Answer
+from parity.verify.following import locate_findings, observe
 from parity.verify.runner import Recorded
 from parity.verify.taped import Taped
 
@@ -149,8 +151,22 @@ class Measured(Taped):
         )
         return judged
 
+    def located(self, name: str, judged: Judged) -> Answer:
+        """With the line of each finding that lies in a forward or a backward pass."""
+
+        def start(number: int, update: int, values: ValuesConfig) -> Observed:
+            run, plan = (judged.second, judged.plan) if number else (self.first, self._own_plan())
+            assert run.side and plan
+            again = f"{name}-values-{self.runner.runs}"
+            config = replace(self.playback(again, run.side, plan), max_steps=update, finish=False, values=values)
+            return observe(self.runner, again, run.side, config, f" again, up to update {update}")[1]
+
+        if judged.plan and not self.after:
+            locate_findings(judged.outcome, start, self.widens)
+        return judged.answer
+
     def against(self, name: str, alone: Recorded) -> Answer:
-        return self.settle(name, alone).answer
+        return self.located(name, self.settle(name, alone))
 
 
 class Widened(Measured):

@@ -9,6 +9,7 @@ from parity.launch.sides import Side
 from parity.storage import remove
 from parity.verify.answer import Answer
 from parity.verify.equivalence import Equivalence
+from parity.verify.following import Predictions
 from parity.verify.measured import ByNoiseFloor
 from parity.verify.replay import Replay
 from parity.verify.reruns import follow_up
@@ -32,7 +33,7 @@ def judge(
 class Reference:
     """A side that has been recorded once."""
 
-    def __init__(self, runner: Runner, first: Recorded, tape: Taped | Equivalence | None) -> None:
+    def __init__(self, runner: Runner, first: Recorded, tape: Taped | Equivalence | Predictions | None) -> None:
         self.runner, self.first, self.tape = runner, first, tape
         self.latest: Recorded | None = None
         """The last side that was held against it, as it ran by itself."""
@@ -58,6 +59,10 @@ def reference(runner: Runner, name: str, side: Side, throwaway: bool = False, af
     options, folder = runner.rules.replay, runner.out / f"tape-{name}"
     if not options.taped:
         yield Reference(runner, runner.record(name, side, throwaway=throwaway), None)
+        return
+    if runner.rules.starts.inference:
+        predictions = Predictions(runner, name, side, throwaway)
+        yield Reference(runner, predictions.first, predictions)
         return
     folder.mkdir(0o700)
     try:

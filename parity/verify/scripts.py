@@ -7,7 +7,6 @@ from parity.launch.sides import CommandLine, Side, command_side, split_command, 
 from parity.report.result import Result
 from parity.storage import new_run_folder, refuse_used
 from parity.verify.answer import suggest
-from parity.verify.following import Predictions
 from parity.verify.reference import reference
 from parity.verify.resuming import check_rules, diff_resharded, diff_resumed
 from parity.verify.revisions import Repository
@@ -18,8 +17,6 @@ from parity.verify.runner import Runner
 def _diff(first: Side, second: Side, runner: Runner, same_script: bool, throwaway: bool = False) -> Result:
     """One after the other: users' scripts may want the same port, files or GPU."""
     runner.commands.append(second.words)
-    if runner.rules.replay.equivalent and runner.rules.starts.inference:
-        return Predictions(runner, "a", first, throwaway).judge("b", second)[0].result()
     with reference(runner, "a", first, throwaway) as recorded:
         return suggest(recorded.against("b", second, same_script).result())
 

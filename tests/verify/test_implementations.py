@@ -9,7 +9,7 @@ from conftest import cli, command, script, slow
 
 from parity.launch.sides import Side
 from parity.report import html, terminal
-from parity.verify.following import Predictions
+from parity.verify.reference import reference
 from parity.verify.rules import ReplayOptions, Rules, StartOptions
 
 RULES = Rules(replay=ReplayOptions(equivalent=True), starts=StartOptions(inference=True))
@@ -21,7 +21,8 @@ def diff(name, a, b, folder):
     first, second = (
         Side(label, script(f"models/{name}", *words.split()), None) for label, words in [("A", a), ("B", b)]
     )
-    return Predictions(runner, "a", first).judge("b", second)[0].result()
+    with reference(runner, "a", first) as recorded:
+        return recorded.against("b", second).result()
 
 
 def said(result):

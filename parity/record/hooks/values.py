@@ -32,7 +32,7 @@ class ValueHooks:
             # transformers would load on other threads, where no mode is on, and round its weights there.
             os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
             self.set_up.__enter__()
-        if config.calls:
+        if config.calls and not config.update:
             self.watcher.writers.__enter__()
         if config.update:
             self.watcher.tracer.gradients = True

@@ -19,6 +19,9 @@ from .lines import LastWriters
 from .sums import epsilon, storage
 from .tracer import Tracer, sampled, stored_epsilon
 
+_MOST_SUMS = 300_000
+"""With this many, no further call is followed."""
+
 
 def eager() -> Any:
     """Compiled code shows no lines. What the compiler makes of it is judged in the run that is not widened."""
@@ -82,7 +85,7 @@ class Watcher:
     def _followed(self, number: int, batch: Batch) -> list[int]:
         """The tokens that get sums of their own."""
         config, padding = self.config, set(batch.padding)
-        if number not in config.calls:
+        if number not in config.calls or sum(len(each.get("tokens", ())) for each in self.tracer.values) > _MOST_SUMS:
             return []
         places = range(len(batch.tokens))
         if config.example is not None:
