@@ -37,7 +37,7 @@ def _scores(result: Result) -> tuple[charts.Chart, charts.Bars] | None:
 
 def _charts(result: Result) -> list[charts.Chart]:
     """None for --equivalent, where each rank's loss and gradient belong to another share of the batch."""
-    points, mark = [] if result.about.sharpness else result.curves, _first_divergence(result)
+    points, mark = [] if result.about.sharpness or result.about.comparator else result.curves, _first_divergence(result)
 
     def both(figure: Callable[[Figures], float | None]) -> list[charts.Series]:
         mine = [(point.update, figure(point.a)) for point in points if point.a]

@@ -56,7 +56,7 @@ def render(result: Result) -> str:
     if (
         ((result.passed and result.updates) or about.workload)
         and about.updated is None
-        and not (about.grid or about.sharpness)
+        and not (about.grid or about.sharpness or about.comparator)
     ):
         blocks.append(table([["", *labels], *words.summary_rows(result)]))
     if changed := result.differences.get("versions"):

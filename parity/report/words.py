@@ -123,8 +123,9 @@ def coverage_lines(result: Result) -> list[str]:
     if not (covered := result.coverage):
         return []
     parts = [f"{plural(covered.updates, 'update')} of {plural(covered.tensors, 'tensor')}"] if covered.updates else []
-    if not (result.about.sharpness or covered.updates) and result.verdict == "equivalent":
-        parts.append(plural(covered.examples, "example"))
+    if result.about.comparator:
+        extent = plural(covered.updates, "update") if covered.updates else plural(covered.examples, "example")
+        parts = [f"the outputs of {extent}" if covered.updates else extent]
     elif not result.about.sharpness or result.about.sharpness.widened:
         parts += [plural(covered.examples, "evaluated example"), plural(covered.files, "saved file")]
     if covered.metrics:

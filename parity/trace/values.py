@@ -40,6 +40,7 @@ class Call(msgspec.Struct):
     epsilon: float
     """Of the narrowest type that it computes in, or asks to."""
     model: int = 0
+    update: int = 1
     stored_epsilon: float = 0.0
     """Of the narrowest type that holds all its weights."""
     weights: float = 0.0

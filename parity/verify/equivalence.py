@@ -76,6 +76,9 @@ class Equivalence:
         judged = self._widened.settle(name, alone)
         if failure := _fails(judged.second) or self._made_by_widening(name, judged):
             return self._by_the_floor(name, side, False, failure)
+        unpaired = judged.outcome.reason and "the parameters cannot be matched" in (judged.outcome.obstacle or "")
+        if unpaired and (by_outputs := self._widened.by_outputs(name, alone)):
+            return by_outputs, alone
         answer = self._look_again(name, side, judged)
         if answer.outcome.passed and (why := self._hold_to_real_runs(name, judged, answer)):
             return self._by_the_floor(name, side, False, why)

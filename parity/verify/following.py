@@ -44,6 +44,15 @@ def _briefly(problem: str, recorded: Recorded) -> str:
     return f"fails with {error}" if error else problem.partition("\n")[0].rstrip(".:")
 
 
+def training_config(update: int) -> ValuesConfig:
+    return ValuesConfig(calls=list(range(_MOST_CALLS)), tokens=_MOST_TOKENS, update=update)
+
+
+def vouched(a: Recorded, b: Recorded) -> Outcome:
+    """No stage is judged on these traces. They only show that both scripts ran to their ends, and were seen whole."""
+    return compare(a.trace, b.trace, Mode(RankWithRank(), Comparator(), [], explainers=()))
+
+
 def locate_findings(outcome: Outcome, start: Callable[[int, int, ValuesConfig], Observed], widened: bool) -> None:
     """In training. `start` runs a side as it ran before, up to an update."""
     findings = [each for each in outcome.findings if each.cause in LOCATED and each.update]
@@ -51,8 +60,7 @@ def locate_findings(outcome: Outcome, start: Callable[[int, int, ValuesConfig], 
         return
     update = findings[0].update
     with outcome.explaining():
-        config = ValuesConfig(calls=list(range(_MOST_CALLS)), tokens=_MOST_TOKENS, update=update)
-        a, b = (start(side, update, config) for side in (0, 1))
+        a, b = (start(side, update, training_config(update)) for side in (0, 1))
         for cause in (each.cause for each in findings if each.update == update and a.values and b.values):
             outcome.explain(cause, lambda seen: locate(seen, a, b, widened))
 
@@ -71,8 +79,7 @@ class Predictions:
     def judge(self, name: str, side: Side, throwaway: bool = False) -> tuple[Answer, Recorded]:
         """Also returns the side as it ran by itself."""
         runner, (second, real) = self._runner, self._first_start(name, side, throwaway)
-        # No stage is judged on these traces. They vouch that both scripts ran to their ends, and were seen whole.
-        outcome = compare(self.first.trace, second.trace, Mode(RankWithRank(), Comparator(), [], explainers=()))
+        outcome = vouched(self.first, second)
 
         def start(number: int, values: ValuesConfig) -> Observed:
             first, config = (self.first, second)[number], replace(runner.config, values=values, rerun=True)

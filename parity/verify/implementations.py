@@ -37,8 +37,9 @@ class Judged:
 
 
 class Implementations:
-    def __init__(self, outcome: Outcome, sides: Sides, start: Start) -> None:
+    def __init__(self, outcome: Outcome, sides: Sides, start: Start, update: int = 0) -> None:
         self.outcome, self.sides, self.start, self.judged = outcome, sides, start, Judged()
+        self.update = update
         # The first example is followed at once, since most faults show there, and that saves two starts.
         self.configs = [ValuesConfig(widen="at use", calls=[0], example=0)] * 2
         self.real: list[Observed] = []
@@ -169,7 +170,7 @@ class Implementations:
             seen = found("data-content", "implementations")
         name = difference.fields[1].name
         facts = {"wrong": which_are_wrong(difference), "output": None if name == "0" else name}
-        return seen.but(sides=self.sides, distance=difference.distance, **facts)
+        return seen.but(sides=self.sides, update=self.update, distance=difference.distance, **facts)
 
     def _of_tokens(self) -> bool:
         return all(each.calls[0].of_tokens for each in self.real)
@@ -194,7 +195,7 @@ class Implementations:
         rows = [["gap to its own run in float64", *(each.usual for each in self.roundings)]]
         rows.append(["the same, at worst", *(each.worst for each in self.roundings)])
         seen = found("precision", "implementations", side=self.sides[side], sides=self.sides, rows=rows)
-        self.outcome.add(seen)
+        self.outcome.add(seen.but(update=self.update))
         self.outcome.explain("precision", lambda known: known.explained(self._where_it_rounds(side)))
 
     def _where_it_rounds(self, side: int) -> Evidence | None:

@@ -26,7 +26,8 @@ from parity.trace.format import REAL_UPDATES
 from parity.trace.measures import read_measures
 from parity.trace.values import Observed
 from parity.verify.answer import Answer
-from parity.verify.following import locate_findings, observe
+from parity.verify.by_outputs import ByOutputs
+from parity.verify.following import locate_findings, observe, vouched
 from parity.verify.runner import Recorded
 from parity.verify.taped import Taped
 
@@ -200,6 +201,23 @@ class Widened(Measured):
         return self._unpaired(alone, planner, plain) or self._freely(
             self._give(name, alone, planner.plan), planner.plan, planner, plain
         )
+
+    def by_outputs(self, name: str, alone: Recorded) -> Answer | None:
+        """For runs whose parameters cannot be paired."""
+
+        def start(number: int, update: int, values: ValuesConfig, widened: bool) -> Observed:
+            side, again = (self.first, alone)[number].side, f"{name}-values-{self.runner.runs}"
+            assert side
+            config = replace(self.config(again, side), max_steps=update, finish=False, values=values)
+            purpose = " again" if widened else " in its real types"
+            return observe(self.runner, again, side, config if widened else replace(config, widen=None), purpose)[1]
+
+        outcome = vouched(self.first, alone)
+        if outcome.reason or outcome.runs[0].updates != outcome.runs[1].updates:
+            return None
+        outcome.leave("dropout, saved files and reported metrics", Reach.REPLAY)
+        answered = ByOutputs(outcome, start, self.steps).judge()
+        return Answer(outcome, replace(self.answer(outcome).about, comparator="widened")) if answered else None
 
     def _real(self, name: str, run: Recorded, plan: ReplayPlan) -> Recorded:
         assert run.side

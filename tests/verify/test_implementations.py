@@ -1,11 +1,11 @@
-"""--equivalent --inference: two scripts that only predict."""
+"""Two implementations of one model, as scripts that only predict and in training."""
 
 import re
 from dataclasses import replace
 
 import forked
 import pytest
-from conftest import cli, command, script, slow
+from conftest import cli, command, outcome, script, slow
 
 from parity.launch.sides import Side
 from parity.report import html, terminal
@@ -97,3 +97,23 @@ def test_the_report_plots_the_gap_along_the_model(tmp_path):
     gaps = [gap for _, gap in result.to_json()["gaps_by_operator"]]
     assert gaps[0] < 1e-12 and gaps[-1] > 1e-4
     assert "Relative gap, by operator" in html.render(result)
+
+
+@pytest.mark.parametrize(
+    ("b", "found", "says"),
+    [
+        ("wrong-backward", ("gradient", 1), r"B has its own backward.*trained.py:23"),
+        ("fused", (), "the outputs of 4 updates"),
+        ("fused wrong-backward", ("gradient", 1), r"B has its own backward.*trained.py:23"),
+        slow("smoothing", ("loss", 1), "label_smoothing 0.0 0.01"),
+        slow("shifted", ("forward", 1), "trained.py:35"),
+        slow("fused shifted", ("forward", 1), "trained.py:35"),
+        slow("fused smoothing", ("loss", 1), "label_smoothing 0.0 0.01"),
+        slow("fused faster", ("optimizer", 1), "In the next they differ"),
+    ],
+)
+def test_in_training(b, found, says, tmp_path):
+    sides = script("models/trained.py"), script("models/trained.py", *b.split())
+    result = forked.diff(*sides, tmp_path, Rules(replay=RULES.replay), ranks=(None, None))
+    assert outcome(result) == ("diverged" if found else "equivalent", *found), said(result)
+    assert re.search(says, said(result)), said(result)

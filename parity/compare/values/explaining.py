@@ -279,6 +279,7 @@ class Explanation:
             reordered=not rows and seen.cause == "forward" and self._inputs_are_reordered(),
             nan=[who for side, who in enumerate(self.sides) if any(each.nan for each in self._steps(side))],
         )
+        seen = seen.but(shares_weights=bool(self._sound_weights(1)))
         return seen.but(subject=seen.subject or getattr(shown[1][0], "module", None) or None).explained(operation)
 
 

@@ -77,7 +77,7 @@ class ValueHooks:
         if not (begun := self.guard.run(watcher.begin, module, args, kwargs)):
             return original(module, *args, **kwargs)
         batch, record = begun
-        follows = bool(record["followed"])
+        follows, record["update"] = bool(record["followed"]), self.recorder.updates + 1
         # In training the tracer stays on after the call, as far as the backward pass.
         watcher.tracer.on = training and follows
         self._calling.add(get_ident())
@@ -89,6 +89,7 @@ class ValueHooks:
             self._calling.discard(get_ident())
             self.set_up.paused = bool(self._calling)
             watcher.writers.watching = watcher.calls <= max(self.config.calls, default=-1)
+        watcher.epsilon = max(watcher.epsilon, (self.recorder.widening or self.set_up).coarsest)
         self.guard.run(lambda: self._write("calls", watcher.end(batch, record, result)))
         if not training:
             self.guard.run(self._save_values)

@@ -206,7 +206,10 @@ class WideningInSetUp(WideningAtUse):
         if name in _CASTS and isinstance(first, torch.Tensor):
             result = function(*args, **kwargs)
             rounds = _is_narrow(result) and result.dtype != first.dtype and not holds(result.dtype, first)
-            return first.to(result.device, copy=False) if rounds and _is_float(first) else self._exact(first, result)
+            if not (rounds and _is_float(first)):
+                return self._exact(first, result)
+            self._asked_for(result.dtype)
+            return first.to(result.device)
         default = torch.get_default_dtype()
         _SET_DEFAULT(torch.float64)
         try:

@@ -128,13 +128,17 @@ class Tracer(TorchFunctionMode):
         """A tensor that no operator was seen to make: it was there before, or other code than torch's made it."""
         name, writers = self.names.get(tensor), self.writers.of(tensor)
         weight = isinstance(tensor, torch.nn.Parameter)
-        fits = self._batch is not None and tensor.dim() > 1 and self._batch.by_token(tensor) is not None
-        if fits and self._unused and tensor.is_floating_point() and not (name or writers or weight):
+        if self._may_be_a_result(tensor) and not (name or writers or weight):
             return self._opaque(tensor)
         record = {"name": name or "", "kind": "weight" if weight else "stored", "writers": writers, "moves": True}
         values = self.widening.as_stored(tensor, tensor) if self.widening else tensor
         record.update(axes=along_axes(values) if values.numel() else [], stored_epsilon=stored_epsilon(values))
         return self._add(tensor, record)
+
+    def _may_be_a_result(self, tensor: torch.Tensor) -> bool:
+        """Of a kernel, for this batch. FSDP fills its buffers of weights in the same ways."""
+        fits = self._batch is not None and tensor.dim() > 1 and self._batch.by_token(tensor) is not None
+        return fits and bool(self._unused) and tensor.is_floating_point()
 
     def _opaque(self, tensor: torch.Tensor, place: Record | None = None) -> int:
         last = self.values[self._unused[-1]] if self._unused else {}
@@ -149,7 +153,7 @@ class Tracer(TorchFunctionMode):
             number = self._found(tensor)
         elif written > number:  # Through a view.
             number = self._add(tensor, self._like(written) | {"parents": [number, written], "moves": True})
-        elif self.values[number].get("empty"):  # Filled through its address.
+        elif self.values[number].get("empty") and self._may_be_a_result(tensor):  # Filled through its address.
             number = self._opaque(tensor, {key: self.values[number].get(key) for key in ("line", "via")})
         if self.gradients and tensor.requires_grad:
             number = self._watch_gradient(tensor, number)

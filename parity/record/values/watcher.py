@@ -38,7 +38,7 @@ class Watcher:
         self.calls = 0
         self._models = WeakIdKeyDictionary()
         self._stored: set[float] = set()
-        self._epsilon = self._total = 0.0
+        self.epsilon = self._total = 0.0
 
     def meet(self, module: torch.nn.Module) -> None:
         """Learns its names, and how its weights are stored."""
@@ -49,7 +49,7 @@ class Watcher:
             self.tracer.names.setdefault(part, name)
         for weight in (each for each in module.parameters() if each.is_floating_point() and storage(each)):
             self._stored.add(stored_epsilon(weight))
-            self._epsilon = max(self._epsilon, epsilon(weight.dtype))
+            self.epsilon = max(self.epsilon, epsilon(weight.dtype))
             self._total += float(sampled(weight).double().abs().sum())
         if self.widening and (dtype := getattr(torch, self.config.weights_as or "", None)):
             saved = (each for each in module.state_dict().values() if isinstance(each, torch.Tensor))
@@ -64,7 +64,7 @@ class Watcher:
         return {
             "stored_epsilon": min(self._stored, default=0),
             "weights": self._total,
-            "epsilon": max(self._epsilon, asked),
+            "epsilon": max(self.epsilon, asked),
         }
 
     def widen_input(self, tensor: torch.Tensor) -> None:
