@@ -27,6 +27,17 @@ def _after(path: Path, numbers: set[int], stop: set[int]) -> list[int]:
     return found
 
 
+def _vouched(path: Path, agreed: set[int]) -> set[int]:
+    """Those values, and all that their gradients came through. One part's says nothing of the rest of a `cat`."""
+    sound = set(agreed)
+    for number in path.numbers:
+        value = path.values[number]
+        parents = [parent in sound for parent in value.parents if path.values[parent].varies]
+        if any(parents) and (all(parents) or not value.moves):
+            sound.add(number)
+    return sound
+
+
 def _parting(a: Path, b: Path) -> tuple[int, list[list[int]], float | None] | None:
     """How far in, each side's values between the last gradient that agrees and the first that does not, and the gap."""
     paths, gradients, tolerance = (a, b), [_gradients(a), _gradients(b)], 10 * a.graph.tolerance
@@ -37,7 +48,7 @@ def _parting(a: Path, b: Path) -> tuple[int, list[list[int]], float | None] | No
     scale = gradients[0][common[-1][0]][0] / gradients[1][common[-1][1]][0]
     same = [(x, y) for x, m in gradients[0].items() for y, n in gradients[1].items() if agree(m, n, tolerance, scale)]
     agreed = [{pair[side] for pair in same} for side in (0, 1)]
-    sound = [own | set(_after(path, own, set())) for path, own in zip(paths, agreed, strict=True)]
+    sound = [_vouched(path, own) for path, own in zip(paths, agreed, strict=True)]
     partings = []
     for side, (path, other) in enumerate((paths, paths[::-1])):
         for number in sorted(gradients[side].keys() - sound[side], reverse=True):

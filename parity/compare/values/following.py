@@ -157,10 +157,14 @@ class Path:
         return bool(value.tokens), value.size or math.prod(value.shape)
 
     def uses_a_whole_weight(self, value: Value) -> Value | None:
-        """Not a part that was looked up, as a position's embedding is."""
-        given = ((n, self.values[n]) for n in value.parents if not self.values[n].varies)
-        behind = ((each, self.values[m]) for n, each in given for m in sorted(self.graph.behind([n])))
-        whole = (w for each, w in behind if w.kind == "weight" and math.prod(w.shape) == math.prod(each.shape))
+        """As it is: not a part that was looked up, as a position's embedding is, nor something computed from it."""
+        whole = []
+        for given in (self.values[n] for n in value.parents if not self.values[n].varies):
+            source = given
+            while source.moves and source.parents:
+                source = self.values[source.parents[0]]
+            if source.kind == "weight" and math.prod(source.shape) == math.prod(given.shape):
+                whole.append(source)
         return max(whole, key=lambda weight: len(weight.axes), default=None)
 
     def constants(self, numbers: Iterable[int]) -> set[int]:

@@ -32,7 +32,7 @@ class Model(nn.Module):
     def forward(self, x):
         gate, up = torch.cat([F.linear(x, matrix) for matrix in self.matrices], -1).chunk(2, -1)
         active = Silu.apply(gate) if WORDS & {"fused", "wrong-backward"} else F.silu(gate)
-        return F.linear(active * up, self.down + 1e-3 * ("shifted" in WORDS))
+        return F.linear(active * up, self.down * 1.001 if "scaled" in WORDS else self.down)
 
 
 model = Model()
