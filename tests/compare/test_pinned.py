@@ -67,6 +67,7 @@ def archives(tmp_path_factory):
 def stored(archives, monkeypatch):
     monkeypatch.chdir(archives)
     monkeypatch.setattr("parity.verify.reference.Equivalence", ByNoiseFloor)  # Those releases widened nothing.
+    monkeypatch.setattr("parity.verify.measured.locate_findings", lambda *_: None)  # Nor did they follow values.
 
 
 def known_part(got, pinned):
