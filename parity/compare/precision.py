@@ -28,15 +28,20 @@ _MOST, _NEARLY_ALL, _ENOUGH = 0.8, 0.95, 100
 _STALLED, _LEAST_ELEMENTS, _NOISE = 0.5, 8, 1e-6
 
 
+def _samples(ranks: Ranks) -> dict[str, list[list[float]]]:
+    found: dict[str, list[list[float]]] = {}
+    for output in (output for rank in ranks for each in rank.passes for output in each.outputs):
+        found.setdefault(output.name, []).extend(output.sample)
+    return found
+
+
 def _output_errors(real: Ranks, wide: Ranks) -> list[float]:
     """Of each sampled vector, in rising order, for the output that is furthest off."""
     found: dict[str, list[tuple[float, float]]] = {}
-    for mine, theirs in zip(real, wide, strict=False):
-        for own, other in zip(mine.passes, theirs.passes, strict=False):
-            for x, y in zip(own.outputs, other.outputs, strict=False):
-                if x.name == y.name and len(x.sample) == len(y.sample):
-                    both = [(math.dist(p, q), math.hypot(*q)) for p, q in zip(x.sample, y.sample, strict=True)]
-                    found.setdefault(x.name, []).extend(each for each in both if math.isfinite(sum(each)))
+    mine, theirs = _samples(real), _samples(wide)
+    for name in (name for name in mine if len(mine[name]) == len(theirs.get(name, ()))):
+        both = ((math.dist(p, q), math.hypot(*q)) for p, q in zip(mine[name], theirs[name], strict=True))
+        found[name] = [each for each in both if math.isfinite(sum(each))]
     sizes = {name: _at(sorted(size for _, size in pairs), _MOST) for name, pairs in found.items() if pairs}
     errors = [sorted(gap / size for gap, _ in found[name]) for name, size in sizes.items() if size]
     return max(errors, key=lambda each: _at(each, _MOST), default=[])
@@ -198,6 +203,8 @@ def check_precision(outcome: Outcome, starts: list[RealStart], counterparts: Cou
         outcome.add(seen.but(side=side, other=other, sides=outcome.sides))
     elif all(start.run.not_finite for start in starts):
         outcome.doubt("In their real types, both runs reach NaN or infinity.")
+    if not all("outputs" in start.errors for start in starts):
+        outcome.leave("the precision of the outputs, which could not be read alike in float64", Reach.RUN)
     if not all(start.steps for start in starts):
         outcome.leave("whether the real types let the weights move, since the first updates move none", Reach.RUN)
     updates = min(start.run.updates for start in starts)

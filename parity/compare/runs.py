@@ -374,6 +374,8 @@ class Run:
                 "shows no use of a model. Either it had nothing to do, or the recorder did not get in: "
                 "a wrapper that sets PYTHONPATH must keep what is in it, and Python must run without -I, -E or -S"
             )
+        if not self.ranks and not all(any(isinstance(each, End) for each in part) for part in self.trace.idle):
+            return "has a trace that is cut short before the first update"
         if missing := sorted({*range(self.world), *manifest.ranks} - self.ranks.keys()):
             return f"has no trace of rank {', '.join(map(str, missing[:8]))}"
         for rank in self.ranks.values():

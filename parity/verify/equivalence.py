@@ -66,6 +66,8 @@ class Equivalence:
         answer, alone = self._floor(widens).judge(f"{name}-{'taped' if widens else 'narrow'}", side, self._throwaway)
         if answer.about.sharpness:
             answer.about.sharpness.comparator_reason = why
+        else:
+            answer.outcome.note(f"The widened runs could not judge, since {why.rstrip('.')}.")
         return answer, alone
 
     def judge(self, name: str, side: Side, throwaway: bool) -> tuple[Answer, Recorded]:

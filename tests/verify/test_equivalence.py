@@ -48,6 +48,7 @@ def said(result):
         slow("train 2 fsdp", "train 2 flat"),
         ("train 2 flat orig evaluates", "train window=2"),
         slow("train", "train 4 fsdp"),
+        slow("train", "train 2 fsdp unshards"),
         ("train no-clip", "train 2 tensor-parallel no-clip"),
         slow("train", "train 2 zero"),
         slow("train no-clip", "train 2 sums-by-hand no-clip"),
@@ -220,7 +221,7 @@ def test_the_tape_keeps_to_its_size(tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.glob("tape-a/*") if path.is_file()) <= 5e5
 
 
-@pytest.mark.parametrize("layout", ["fsdp evaluates", "flat", "flat orig", "tensor-parallel no-clip", "zero"])
+@pytest.mark.parametrize("layout", ["fsdp evaluates unshards", "flat", "flat orig", "tensor-parallel no-clip", "zero"])
 def test_sharded_runs_compare_bit_for_bit(traces, layout):
     sound, again, other = (traces("layouts/train.py", *layout.split(), word, ranks=2) for word in ("", "again", "tanh"))
     result = compare(sound, again)

@@ -46,7 +46,10 @@ def seeded(pairs, count):
 @pytest.mark.parametrize(("a", "b"), [*seeded(LANGUAGE, 8), *seeded(RESNET, 12), *seeded(TAGGER, 80)])
 def test_a_harmless_pair_passes(tmp_path, record_property, a, b):
     result = equivalent(tmp_path, a, b)
-    record_property("sharpness", result.about.sharpness)
+    found = result.about.sharpness
+    record_property(
+        "sharpness", (found.comparator, found.highest_score, found.smallest_fault_at_worst, found.real_errors)
+    )
     assert result.verdict == "equivalent", render(result)
     assert result.about.sharpness.smallest_fault_at_worst < 1e-5
 

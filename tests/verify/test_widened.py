@@ -121,6 +121,11 @@ def test_weights_that_were_rounded_on_disk_are_no_fault(tmp_path, change, verdic
     assert result.verdict == verdict, render(result)
 
 
+def test_starting_weights_that_differ_in_their_last_bits_are_no_fault(tmp_path):
+    result = equivalent(tmp_path, "whole", "whole last-bits")
+    assert (outcome(result), result.about.sharpness.comparator) == (("equivalent",), "widened"), render(result)
+
+
 def test_finish_goes_on_to_the_evaluation(tmp_path):
     rules = Rules(replay=ReplayOptions(equivalent=True, replay_updates=2), starts=StartOptions(finish=True))
     rules.check()

@@ -234,9 +234,8 @@ def whole_evaluation(context: Context) -> Evidence | None:
             rows=[["examples evaluated", a.count, b.count]],
         )
     elif not seen:
-        context.leave(
-            "the evaluation's labels, and which output goes with which example, since the runs batch it differently"
-        )
+        why = "the runs batch it differently" if a.examples and b.examples else "it uses no DataLoader"
+        context.leave(f"the evaluation's labels, and which output goes with which example, since {why}")
     if seen and (scored.drew or context.plan.random_evaluation):
         context.leave("the evaluation and the metrics, since it draws random numbers")
         context.plan.random_evaluation = True

@@ -100,22 +100,24 @@ def _beyond_allowances(differing: Matches, context: Context) -> Matches:
 
 
 def _beyond_layouts(differing: Matches, mine: Saved, context: Context) -> Matches:
-    """Counters and random states follow a layout, and so do the shapes of shards and a pipeline's names."""
+    """Counters, random states and running losses follow a layout, and so do shards' shapes and a pipeline's names."""
     split = any(run.layout.model_parallel or run.layout.sharded for run in context.runs)
+    shapes = {each.layout.partition("[")[2] for rank in context.runs[0].ranks.values() for each in rank.tensors}
+    random = context.plan and context.plan.random_evaluation
 
-    def elsewhere(y: SavedTensor) -> bool:
-        return any(x.layout == y.layout and context.close(x.sketch, y.sketch, elements(x.layout)) for x in mine.tensors)
+    def judged(x: SavedTensor, y: SavedTensor) -> bool:
+        near = (
+            each.layout == y.layout and context.close(each.sketch, y.sketch, elements(y.layout))
+            for each in mine.tensors
+        )
+        if "float" not in x.layout or (split and (x.layout != y.layout or any(near))):
+            return False
+        of_a_model = x.layout.partition("[")[2] in shapes
+        return (of_a_model and elements(x.layout) > 1) or (not random and (of_a_model or "," in x.layout))
 
-    same_ranks = context.runs[0].world == context.runs[1].world
-    kept = [
-        (x, y)
-        for x, y in differing
-        if "float" in x.layout
-        and (elements(x.layout) > 1 or same_ranks)
-        and not (split and (x.layout != y.layout or elsewhere(y)))
-    ]
+    kept = [(x, y) for x, y in differing if judged(x, y)]
     if left := [y.name for x, y in differing if (x, y) not in kept]:
-        context.leave(f"saved values that depend on the layout, such as {left[0]} in {mine.file}", topic="by layout")
+        context.leave(f"saved values that differ and may follow the layout, such as {left[0]} in {mine.file}", "layout")
     return kept
 
 

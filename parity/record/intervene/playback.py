@@ -34,6 +34,7 @@ from .tape import NARROW, Stored, Tape
 
 _PERIOD = 65_521
 _LARGEST_WEIGHT = 1.45
+_OF_A_DRAW = 2.0**-19
 
 
 def _give_settings(optimizer: Any, given: list[Any], registry: TensorRegistry) -> Callable[[], None]:
@@ -71,13 +72,17 @@ def _name(entry: Entry) -> str:
     return entry.names[0] if entry.names else f"parameter {entry.number}"
 
 
+def _only_rounded(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Widened weights may have been rounded on disk, or drawn in float32 by other kernels."""
+    narrowed = (torch.equal(x.to(dtype).double(), y) for dtype in NARROW for x, y in ((a, b), (b, a)))
+    return bool((a - b).abs().max() <= _OF_A_DRAW * a.abs().max()) or any(narrowed)
+
+
 def _is_seed_dependent(entry: Entry, theirs: torch.Tensor) -> bool:
     mine = _own(entry).to("cpu", None if entry.working_copy is None else entry.working_copy.dtype)
     if torch.equal(theirs.to(mine.dtype), mine) or torch.equal(theirs, mine.to(theirs.dtype)):
         return True
-    if mine.dtype is torch.float64 and any(
-        torch.equal(x.to(dtype).double(), y.double()) for dtype in NARROW for x, y in ((mine, theirs), (theirs, mine))
-    ):
+    if mine.dtype is torch.float64 and _only_rounded(mine, theirs.double()):
         return True
     if mine.numel() == 1 < math.prod(entry.shape):  # One value of a shard would pass for a constant.
         return True

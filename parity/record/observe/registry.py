@@ -169,6 +169,7 @@ class TensorRegistry:
         for path, inner in module.named_modules(remove_duplicate=False):
             path = ".".join(part for part in path.split(".") if part not in _WRAPPER_NAMES)
             self.module_names.setdefault(id(inner), path or type(inner).__name__)
+            self._see_through_unshard(inner)
             for key, entry in self._own(inner, hollow).items():
                 entry.owner = weakref.ref(inner)
                 found.setdefault(entry, []).append(f"{path}.{key}" if path else key)
@@ -181,6 +182,16 @@ class TensorRegistry:
                 entry.model = label if self._labels[label] == 1 else f"{label}#{self._labels[label]}"
         model = self._models[id(module)] = Model(module, list(found))
         return model
+
+    def _see_through_unshard(self, module: Any) -> None:
+        """After unshard(), fully_shard's modules hold gathered tensors, whose memory it frees after the call."""
+        state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for each in (each for group in groups if group for each in group.fsdp_params):
+            info = each._module_info
+            for owner, key in zip((info.module, *info.shared_modules), (info.param_name, *info.shared_param_names)):
+                if not is_distributed(owner._parameters[key]):
+                    self._sharded.setdefault(owner, {})[key] = self.parameter(each.sharded_param)
 
     def _own(self, module: torch.nn.Module, hollow: bool) -> dict[str, Entry]:
         found = dict(self._sharded.get(module, {})) if self._sharded else {}

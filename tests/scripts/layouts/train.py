@@ -88,6 +88,8 @@ def clip():
 
 
 def update(batches, count, step):
+    if "unshards" in WORDS:
+        model.unshard()
     for batch in batches:
         with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in WORDS):
             scores = model(batch["words"])

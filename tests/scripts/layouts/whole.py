@@ -48,6 +48,8 @@ def loader(count, seed):
 
 torch.manual_seed(0)
 model = net = Net().to(DTYPE)
+if "last-bits" in WORDS:  # As other kernels round the same draws.
+    net.inner.weight.data = (net.inner.weight.data * (1 + 2e-7)).float()
 if path := number("loads", ""):
     net.load_state_dict(torch.load(path))
 if world > 1:
@@ -75,7 +77,7 @@ with torch.no_grad():
 if world > 1 and "reports-own-share" not in WORDS:
     dist.all_reduce(total)
 if not rank:
-    state = net.state_dict()
+    state = net.state_dict() | {"held_out_loss": total}
     torch.save(state | ({"head.bias": state["head.bias"] * 1.001} if "saves-other" in WORDS else {}), "model.pt")
     with open(os.environ.get("PARITY_METRICS", os.devnull), "a") as file:
         print(json.dumps({"held_out_loss": float(total) / 16 / LENGTH}), file=file)
