@@ -147,7 +147,9 @@ class Unmatched:
 class ScoredEvaluation:
     outputs: list[Unmatched]
     drew: bool
-    """Whether either side drew random numbers for it."""
+    """Whether both sides drew random numbers for it."""
+    dropout: list[bool]
+    """For each side: whether it would have used dropout."""
 
 
 class Comparator:

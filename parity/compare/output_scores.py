@@ -116,7 +116,7 @@ def score_evaluations(folders: tuple[Path, Path], comparator: Comparator) -> dic
             x, y = ({name for rank in side for name in rank.outputs} for side in (mine, theirs))
             rtol = comparator.at(update, "evaluation").rtol or 0
             outputs = [_unmatched([mine, theirs], name, rtol) for name in sorted(x & y)]
-            scored[update] = ScoredEvaluation(
-                [each for each in outputs if all(each.of)], any(rank.drew for rank in mine + theirs)
-            )
+            drew = all(any(rank.drew for rank in side) for side in (mine, theirs))
+            dropout = [any(rank.dropout for rank in side) for side in (mine, theirs)]
+            scored[update] = ScoredEvaluation([each for each in outputs if all(each.of)], drew, dropout)
     return scored

@@ -39,6 +39,7 @@ def test_a_sound_pair_takes_four_starts_and_covers_the_whole_run(tmp_path):
         ("whole branch", "whole", "precision", 1, "A gives outputs"),
         ("whole", "whole overflows", "precision", 1, "B reaches NaN"),
         ("whole", "whole stays-in-train-mode", "evaluation", 4, "train mode"),
+        ("whole", "whole always-drops", "evaluation", 4, "Only B applies dropout"),
         ("whole", "whole half-the-set", "evaluation", 4, "16 8"),
         ("whole", "whole other-labels", "evaluation", 4, "other examples"),
         slow("whole", "whole stops-after=2", "run-length", 3, "widened to float64"),

@@ -219,6 +219,8 @@ def whole_evaluation(context: Context) -> Evidence | None:
     a, b, scored = Totals(first), Totals(second), context.comparator.evaluations.get(first[0].update)
     if a.in_train_mode != b.in_train_mode:
         return _other_outputs(a, b, context)
+    if scored and scored.dropout[0] != scored.dropout[1]:
+        return found("evaluation", "dropout", side=context.sides[scored.dropout[1]], subject="dropout")
     if not (scored and scored.outputs):
         context.leave("the evaluation, whose outputs have other shapes")
         return None

@@ -19,9 +19,10 @@ class Dropped:
         self.compiled: set[str] = set()
         """Seen only once, while being compiled."""
         self.training, self.off = False, True
+        self.in_this_call = False
 
     def calling(self, model: torch.nn.Module) -> None:
-        self.training = torch.is_grad_enabled()
+        self.training, self.in_this_call = torch.is_grad_enabled(), False
         for inner in model.modules():
             # Its dropout is inside one fused kernel, which calls none of the functions below.
             if isinstance(inner, torch.nn.RNNBase):
@@ -41,6 +42,7 @@ DROPPED = Dropped()
 
 def _note(kind: str, rate: float, compiling: bool, times: int = 1) -> bool:
     name = f"{rate:.6g}" if kind == "dropout" else f"{rate:.6g} ({kind})"
+    DROPPED.in_this_call = DROPPED.in_this_call or bool(rate)
     if rate and compiling:
         DROPPED.compiled.add(name)
     elif rate and (DROPPED.training or torch.is_grad_enabled()) and not in_backward():

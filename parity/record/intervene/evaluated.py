@@ -17,6 +17,7 @@ from ..digest.fields import argument_leaves, readable
 from ..observe.calls import Call
 from ..observe.randomness import Streams
 from ..recorder import Recorder
+from .dropout import DROPPED
 
 _WAVES = 1e3
 """Enough to scatter the keys of a model's outputs, and few enough that rounding hardly moves one."""
@@ -45,7 +46,7 @@ class EvaluatedVectors:
         self._writer: RankWriter | None = None
         self._given: list[tuple[str, torch.Tensor]] = []
         self._outputs: dict[str, torch.Tensor] = {}
-        self._drew = False
+        self._drew = self._dropout = False
 
     def calling(self, args: Any, kwargs: dict[str, Any]) -> None:
         self._given = argument_leaves(args, kwargs) if self._recorder.widening else []
@@ -59,11 +60,11 @@ class EvaluatedVectors:
                 padding = torch.zeros(len(values))
             x, y = values[:, :2].cpu().nan_to_num(1e30, 1e30, 1e30).unbind(1)
             outputs[name] = _lowest(torch.stack([(x.asinh() * _WAVES).sin().abs(), x, y, padding.flatten().to(x)], 1))
-        call.kept = outputs, bool(call.since.moved_until(Streams()))
+        call.kept = outputs, bool(call.since.moved_until(Streams())), DROPPED.in_this_call
 
     def _take(self, call: Call) -> None:
-        outputs, drew = call.kept or ({}, False)
-        self._drew = self._drew or drew
+        outputs, drew, dropout = call.kept or ({}, False, False)
+        self._drew, self._dropout = self._drew or drew, self._dropout or dropout
         for name, rows in outputs.items():
             self._outputs[name] = _lowest(torch.cat([self._outputs.get(name, rows[:0]), rows]))
 
@@ -73,5 +74,6 @@ class EvaluatedVectors:
             if self._writer is None:
                 os.makedirs(folder := os.path.join(str(self._recorder.config.measures), "evaluated"), exist_ok=True)
                 self._writer = RankWriter(folder, context.rank(), trains=True)
-            self._writer.write("evaluated", {"update": self._recorder.updates, "drew": self._drew, "outputs": outputs})
-        self._outputs, self._drew = {}, False
+            facts = {"update": self._recorder.updates, "drew": self._drew, "dropout": self._dropout}
+            self._writer.write("evaluated", {**facts, "outputs": outputs})
+        self._outputs, self._drew, self._dropout = {}, False, False

@@ -37,7 +37,7 @@ class Net(nn.Module):
         x = F.gelu(
             x, approximate="tanh" if "tanh" in WORDS or ("tanh-in-eval" in WORDS and not self.training) else "none"
         )
-        return self.head(self.dropout(x))
+        return self.head(F.dropout(x, 0.1) if "always-drops" in WORDS else self.dropout(x))
 
 
 def loader(count, seed):
