@@ -95,7 +95,7 @@ class Equivalence:
         reason = f"{why}, and a tape of the weights did not reach that far (--replay-size)"
         if not judged.free_running.drifted:
             outcome.doubt(f"Parity cannot tell: {reason}.", instead=[])
-        outcome.leave(f"everything after update {update}: {reason}")
+        outcome.leave(f"all evaluation, saved files and metrics, and the updates after {update}: {reason}")
         return judged.answer
 
     def _made_by_widening(self, name: str, judged: Judged) -> str | None:
