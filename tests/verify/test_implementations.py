@@ -1,11 +1,13 @@
 """Two implementations of one model, as scripts that only predict and in training."""
 
 import re
+import shlex
+import shutil
 from dataclasses import replace
 
 import forked
 import pytest
-from conftest import cli, command, outcome, script, slow
+from conftest import ROOT, cli, command, outcome, script, slow
 
 from parity.launch.sides import Side
 from parity.report import html, terminal
@@ -90,6 +92,15 @@ def test_a_script_that_fails_in_float64_is_held_to_the_noise_floor(fault, status
     sides = command("models/small.py"), command("models/small.py", "no-float64", fault)
     result = cli("diff", "--equivalent", "--inference", "--json", *sides, expect=status).json
     assert result["comparator"] == "noise-floor" and "does not run in float64" in result["notes"][0]
+
+
+def test_the_readme_shows_real_output(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    readme = (ROOT / "README.md").read_text()
+    words, shown = re.search(r"parity (diff --equivalent --inference .*)\n```\n\n```\n((?s:.*?))```", readme).groups()
+    printed = cli(*shlex.split(words), expect=1).stdout
+    gaps = re.compile(r"about\s\S+")  # Another CPU draws other weights.
+    assert gaps.sub("", " ".join(shown.split())) in gaps.sub("", " ".join(printed.split()))
 
 
 def test_the_report_plots_the_gap_along_the_model(tmp_path):
