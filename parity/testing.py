@@ -1,11 +1,12 @@
 """Assertions on models in this process, in the manner of `torch.testing`. docs/models.md describes them."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, cast
 
 from parity.compare.evidence import Who, found
-from parity.compare.outcome import Outcome
+from parity.compare.outcome import Doubt, NotCovered, Note, Outcome
 from parity.compare.values import gradients as of_gradients
 from parity.compare.values.backward import explain_backward
 from parity.console import printable, some
@@ -16,7 +17,7 @@ from parity.record.values.in_process import observe
 from parity.report.conclusion import worded_finding
 from parity.report.terminal import finding_lines
 from parity.trace.values import Observed
-from parity.verify.implementations import EXACT, TIMES, TOLERANCES, Implementations
+from parity.verify.implementations import BLUNT, EXACT, TIMES, TOLERANCES, Implementations
 
 __all__ = ["assert_equivalent"]
 _SIDES = Who("reference"), Who("port")
@@ -66,6 +67,13 @@ class _Check:
         floors = [TIMES * max(reach[1 - n] * max(1, epsilons[n] / epsilons[1 - n]), epsilons[n]) for n in (0, 1)]
         limit = TIMES * (self.judged.limit or EXACT) if all(usable) else floors[usable.index(False)]
         gaps = of_gradients.gaps(*sums)
+        if left:
+            outcome.leave(f"the gradients of {some(left)}, whose values the port does not hold as they are")
+        if not all(usable):
+            self.judged.comparator = "noise-floor"
+            outcome.note(f"A backward pass does not run in float64, so only a gap of {limit:.1g} in a gradient shows.")
+        if limit > 2 * BLUNT:
+            outcome.doubt(f"Rounding alone could move a gradient by {limit:.2g} of its size.", Doubt.NO_PASS)
         wrong = [group for group, gap in zip(groups, gaps, strict=True) if gap > limit]
         if wrong:
             subject = next((group for group in wrong if group.is_input), wrong[0]).names[0]
@@ -95,11 +103,12 @@ def assert_equivalent(
     *inputs: Any,
     gradients: bool | None = None,
     **keywords: Any,
-) -> None:
+) -> list[str]:
     """Asserts that two modules or functions give the same outputs for these inputs, but for rounding.
 
     With `gradients`, those of the inputs and the weights must agree too. By default they must if an input requires one.
     Raises `AssertionError` with the line in each at which they part, or with why Parity cannot tell.
+    Returns sentences on how sensitive the pass is, and on what it does not cover.
     """
     __tracebackhide__ = True
     for name, model in (("reference", reference), ("port", port)):
@@ -113,3 +122,8 @@ def assert_equivalent(
         check.gradients()
     if not check.outcome.passed:
         raise AssertionError(check.message())
+    said = [each.text for each in check.outcome.events(Note)]
+    said += [f"Not covered: {each.what}." for each in check.outcome.events(NotCovered)]
+    if check.judged.comparator != "widened":
+        warnings.warn(" ".join(said), stacklevel=2)
+    return said

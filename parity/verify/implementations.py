@@ -24,7 +24,7 @@ TOLERANCES = (1e-10, 1e-6)
 _SINGLE, _TYPES = 2.0**-23, {2.0**-23: "float32", 2.0**-10: "float16", 2.0**-7: "bfloat16"}
 TIMES = 8
 """How much further than rounding was measured to reach a gap must lie, to be a fault."""
-_BLUNT = 0.2
+BLUNT, _MOST_EXPECTED = 0.2, 0.05
 
 
 @dataclass
@@ -182,7 +182,9 @@ class Implementations:
         for side, (mine, theirs) in enumerate((self.roundings, self.roundings[::-1])):
             times = max(1.0, mine.epsilon / theirs.epsilon) if theirs.epsilon else 1.0
             least = max(mine.epsilon, LAST_BITS / TIMES)
-            if mine.usual > TIMES * max(theirs.usual * times, least):
+            # From float32 to bfloat16, that estimate would excuse outputs that are all rounding.
+            usual = min(theirs.usual * times, max(theirs.usual, _MOST_EXPECTED))
+            if mine.usual > TIMES * max(usual, least):
                 return side
             if mine.worst > 4 * TIMES * max(theirs.worst * times, least):
                 return side
@@ -236,7 +238,7 @@ class Implementations:
                 return self._finding(difference, explanation) if explanation else None
 
             return outcome.explain(seen.cause, locate) if limit < 100 * LAST_BITS else None
-        if limit > _BLUNT:
+        if limit > BLUNT:
             return outcome.doubt(
                 f"Rounding alone could move the outputs by {limit:.2g} of their size, and hide any fault."
             )

@@ -17,9 +17,9 @@ from parity.verify.rules import ReplayOptions, Rules, StartOptions
 RULES = Rules(replay=ReplayOptions(equivalent=True), starts=StartOptions(inference=True))
 
 
-def diff(name, a, b, folder):
+def diff(name, a, b, folder, **config):
     runner = forked.Runner(folder, RULES)
-    runner.config = replace(runner.config, inference=True)
+    runner.config = replace(runner.config, inference=True, **config)
     first, second = (
         Side(label, script(f"models/{name}", *words.split()), None) for label, words in [("A", a), ("B", b)]
     )
@@ -92,6 +92,11 @@ def test_a_script_that_fails_in_float64_is_held_to_the_noise_floor(fault, status
     sides = command("models/small.py"), command("models/small.py", "no-float64", fault)
     result = cli("diff", "--equivalent", "--inference", "--json", *sides, expect=status).json
     assert result["comparator"] == "noise-floor" and "does not run in float64" in result["notes"][0]
+
+
+def test_max_steps_counts_calls(tmp_path):
+    result = diff("small.py", "", "pairs", tmp_path, max_steps=1)
+    assert result.passed and result.coverage.examples == 2 and "every later call" in said(result), said(result)
 
 
 def test_the_readme_shows_real_output(tmp_path):

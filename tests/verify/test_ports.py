@@ -97,6 +97,13 @@ def test_a_sound_port_is_equivalent_with_its_gradients(name, pretrained, tmp_pat
     assert_equivalent(reference(name, pretrained), port(name, pretrained, tmp_path)[0], gradients=True, **inputs(name))
 
 
+def test_a_layer_that_is_left_out_gets_no_fix(tmp_path):
+    short, _ = port("bert", False, tmp_path, "range(self.layers):", "range(self.layers - 1):")
+    with pytest.raises(AssertionError, match=r"port\s+ends,\s+and") as failure:
+        assert_equivalent(reference("bert", False), short, **inputs("bert"))
+    assert "encoder.layer.1." in str(failure.value) and "Fix" not in str(failure.value)
+
+
 @BOTH
 @pytest.mark.parametrize(("name", "sound", "faulty", "weight"), FAULTS)
 def test_a_fault_gets_its_line(name, sound, faulty, weight, pretrained, tmp_path):

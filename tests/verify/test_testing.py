@@ -170,6 +170,17 @@ def test_a_kernel_with_no_float64_is_one_operator():
     assert "kernel(x * 3, 1.01)" in failure(plain, lambda x: kernel(x * 3, 1.01).cumsum(-1), drawn(4, 9))
 
 
+def test_a_pass_says_what_it_covers():
+    def narrow(x):
+        assert x.dtype is torch.float32
+        return x.tanh()
+
+    said = assert_equivalent(lambda x: (x.tanh(), x.sum(-1)), torch.tanh, drawn(4, 9))
+    assert said[-1] == "Not covered: the output 1, which only reference has."
+    with pytest.warns(UserWarning, match="port does not run in float64"):
+        assert_equivalent(torch.tanh, narrow, drawn(4, 9, requires_grad=True))
+
+
 def test_a_recurrent_layer_against_its_cell():
     torch.manual_seed(0)
     layer, cell = nn.GRU(6, 5, batch_first=True), nn.GRUCell(6, 5)

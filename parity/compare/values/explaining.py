@@ -126,7 +126,7 @@ class Explanation:
                 path.values[max(0, span[0] - 8) : span[0]] for path, span in zip(self.paths, self.spans, strict=True)
             )
             earlier = [number for values in before for number, _, _ in _numbers(values)]
-            own = [[each for each in numbers if not _is_among(each[0], earlier, 1e-6)] for numbers in own]
+            own = [[e for e in numbers if e[1] in _NUMBERS and not _is_among(e[0], earlier, 1e-6)] for numbers in own]
         if not any(own) or max(map(len, own)) > 2:
             return []
         names = [name for numbers in own for _, name, _ in numbers if name not in _NUMBERS]
@@ -187,7 +187,7 @@ class Explanation:
         )
 
     def _wrong_weight(self) -> Evidence | None:
-        if self._arguments or all(self._own_numbers(1e-6)):
+        if self._arguments or all(self._own_numbers(1e-6)) or not all(path.lost for path in self.paths):
             return None
         seen, used = found("initial-weights", "implementations", side=self.sides[1]), list(map(self._used, (0, 1)))
         lacking = [[each for each in weights if each.kind == "weight"] for weights in self._lacking]
@@ -212,9 +212,12 @@ class Explanation:
 
     def _other_values(self, seen: Evidence, x: Value, y: Value) -> Evidence:
         seen, instead = seen.but(subject=y.name, other=x.name), self.weights[0].holding(y)
+        # A fix needs more than that two weights meet here: one must be able to stand for the other.
+        fits = math.prod(y.shape) % math.prod(x.shape) == 0 and not _is_constant(x)
         if _is_constant(y) or not instead:
-            return seen.but(how="constant" if _is_constant(y) else "values", writers=y.writers[:1])
-        return seen.but(how="tied" if y in self._sound_weights(1) else "misplaced", instead=instead[0].name)
+            return seen.but(how="constant" if fits and _is_constant(y) else "values", writers=y.writers[:1])
+        tied = math.prod(x.shape) == math.prod(y.shape) and y in self._sound_weights(1) and self._is_lacking(0, x)
+        return seen.but(how="tied" if tied else "misplaced", instead=instead[0].name)
 
     def _sound_weights(self, side: int) -> list[Value]:
         return [each for each in self._values(side, self.paths[side].sound) if each.kind == "weight"]
@@ -274,6 +277,7 @@ class Explanation:
         buffers = [next((e.name for e in lacking if e.kind == "stored"), None) for lacking in self._lacking]
         operation = operation.but(
             rows=rows,
+            ends=next((who for who, path in zip(self.sides, self.paths, strict=True) if not path.lost), None),
             buffers=buffers if all(buffers) else None,
             weights=[x.name, y.name] if x and y and _related(x, y) and seen.cause == "forward" else None,
             reordered=not rows and seen.cause == "forward" and self._inputs_are_reordered(),

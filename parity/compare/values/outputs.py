@@ -200,7 +200,7 @@ def _by_lookup(matched: Matched, limit: float, typical: float) -> None:
                 (wrong if label == ("key", row.key) else left)[side].append(row)
         matched.gaps = max(matched.gaps, gaps, key=len)
     if any(wrong):
-        matched.wrong = wrong[0], wrong[1]
+        matched.wrong, matched.alone = (wrong[0], wrong[1]), (left[0], left[1])
     elif all(left) and not any(map(_are_padding, left)):
         matched.wrong = left[0], left[1]
         mine, theirs = (Counter(row.token for row in rows if not row.at_an_end) for rows in left)
@@ -284,14 +284,18 @@ class Wrong:
 def which_are_wrong(matched: Matched) -> Wrong:
     """As the side sees it that has whole examples, and keeps them apart."""
 
+    alone = {*matched.alone[0], *matched.alone[1]}
+    compared = [[row for row in each.rows if row not in alone] for each in matched.fields]
+
     def examples(side: int) -> Counter[tuple[int, int]]:
-        return Counter(row.sequence for row in matched.fields[side].rows)
+        return Counter(row.sequence for row in compared[side])
 
     side = max((0, 1), key=lambda n: (bool(matched.wrong[n]), median(examples(n).values()) > 1, len(examples(n))))
-    numbers, rows = {example: number for number, example in enumerate(examples(side))}, matched.wrong[side]
+    sequences, rows = dict.fromkeys(row.sequence for row in matched.fields[side].rows), matched.wrong[side]
+    numbers = {sequence: number for number, sequence in enumerate(sequences)}
     wrong = {row.sequence for row in rows}
     positions = sorted({row.place for row in rows}) if max(examples(side).values()) > 1 else []
-    later = (row for row in matched.fields[side].rows if positions and row.place >= positions[0])
+    later = (row for row in compared[side] if positions and row.place >= positions[0])
     onwards = sum(row.sequence in wrong for row in later) == len(rows)
     return Wrong(side, sorted(map(numbers.__getitem__, wrong)), len(numbers), positions, onwards)
 

@@ -13,11 +13,14 @@ from .forward import EveryOperation, ForwardHooks
 from .loading import watch_loaders
 from .setup import watch_setup
 from .steps import StepHooks, watch_events
+from .values import ValueHooks
 
 
 def install(config: RecordConfig) -> Guard:
     recorder = Recorder(config)
     guard = Lifetime(recorder).guard
+    # Inside the recorder's own hook, which may give a model other arguments, or end the script after a call.
+    values = config.values and ValueHooks(recorder, config.values)
     for attach in (
         ForwardHooks,
         BackwardHooks,
@@ -39,8 +42,6 @@ def install(config: RecordConfig) -> Guard:
         recorder.widening.until_exit()
     if config.operations:
         EveryOperation(recorder).__enter__()
-    if config.values:
-        from .values import ValueHooks
-
-        ValueHooks(recorder, config.values)
+    if values:
+        values.enter_modes()
     return guard

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import json
 import os
 from threading import get_ident
@@ -28,6 +29,20 @@ class ValueHooks:
         self.watcher, self.set_up = Watcher(config, self.guard, retyped), WideningInSetUp(retyped)
         self._calling: set[int] = set()
         self._saved = 0
+        original = torch.nn.Module.__call__
+
+        @functools.wraps(original)
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if compiling() or not self.guard.run(self._is_a_model, module, args, kwargs):
+                return original(module, *args, **kwargs)
+            return self._call(original, module, args, kwargs)
+
+        torch.nn.Module.__call__ = call  # type: ignore[method-assign]
+        atexit.register(self._save_values)
+
+    def enter_modes(self) -> None:
+        """Last, so that operators are seen as the script calls them."""
+        config = self.config
         if config.widen:
             # transformers would load on other threads, where no mode is on, and round its weights there.
             os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
@@ -38,15 +53,6 @@ class ValueHooks:
             self.watcher.tracer.gradients = True
             self.watcher.tracer.__enter__()
             self.guard.wrap(torch.autograd, "backward", self.backward)
-        original = torch.nn.Module.__call__
-
-        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if compiling() or not self.guard.run(self._is_a_model, module, args, kwargs):
-                return original(module, *args, **kwargs)
-            return self._call(original, module, args, kwargs)
-
-        torch.nn.Module.__call__ = call  # type: ignore[method-assign]
-        atexit.register(self._save_values)
 
     def _failed(self, error: Exception) -> None:
         self.watcher.tracer.on = False
