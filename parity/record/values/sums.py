@@ -81,10 +81,15 @@ def along_axes(weight: torch.Tensor) -> list[list[float]]:
     if weight.dim() < 2:
         return [weight.reshape(-1).float().abs().tolist()]
     blocks = weight.split(max(1, _MOST_AT_ONCE * len(weight) // max(1, weight.numel())))
-    rows, columns = [], []
+    rows: list[float] = []
+    columns: list[float] = []
+    # No tensor outlives its block. Small ones between the freed blocks would keep all of those from the system.
+    across = torch.zeros(weight.shape[1], dtype=torch.float64, device=weight.device)
     for block in blocks:
         block = block.double().abs()
-        rows.append(block.sum(-1).flatten() if block.dim() < 4 else block.flatten(1).sum(1))
-        columns.append(block.sum(-2).flatten() if block.dim() < 4 else block.flatten(2).sum((0, 2)))
-    across = torch.cat(columns) if weight.dim() == 3 else torch.stack(columns).sum(0)
-    return [each.float().tolist() for each in (torch.cat(rows), across)]
+        rows += (block.sum(-1) if block.dim() == 3 else block.flatten(1).sum(1)).flatten().float().tolist()
+        if block.dim() == 3:  # A stack of matrices.
+            columns += block.sum(1).flatten().float().tolist()
+        else:
+            across += block.reshape(len(block), len(across), -1).sum((0, 2))
+    return [rows, columns or across.float().tolist()]
