@@ -288,7 +288,7 @@ class Implementations:
                 outcome.leave(f"{plural(len(alone), 'output')} of {who}, for padding or for what only it is given")
             left = set(alone)
             rows = [row for row in own.rows if row not in left]
-            counts.append(
-                (any(row.key is None and not row.prompt for row in rows), -len({row.sequence for row in rows}))
-            )
-        outcome.covered.examples = max(outcome.covered.examples, -min(counts)[1])
+            # The side to count is one that keeps each example in one piece, and apart from the others.
+            decodes, prompted = any(row.key is None for row in rows), any(row.prompt for row in rows)
+            counts.append((prompted, not decodes, len({row.sequence for row in rows})))
+        outcome.covered.examples = max(outcome.covered.examples, max(counts)[2])

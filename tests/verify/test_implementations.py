@@ -37,7 +37,7 @@ def said(result):
         ("eager", "left pairs", "outputs for 4 examples"),
         ("no-mask", "packed", "outputs of A, for padding"),
         ("alone", "alone cached fp32", "outputs for 4 examples"),
-        ("generate", "generate alone no-cache", "EQUIVALENT"),
+        ("generate", "generate alone no-cache", "outputs for 4 examples"),
         slow("no-mask", "no-mask pairs", "for padding"),
         slow("generate eager", "generate static", "EQUIVALENT"),
         slow("", "alone half", "outputs for 2 examples .* 19 outputs of A"),
