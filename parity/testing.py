@@ -58,10 +58,16 @@ class _Check:
         if not any(usable):
             return outcome.doubt(f"The gradients cannot be judged: in float64, the reference {wide[0].failure}.")
         best = [w if ok else r for w, r, ok in zip(wide, real, usable, strict=True)]
+        if not all(each.values for each in (*real, *best)):
+            return outcome.doubt(
+                "The gradients cannot be judged: Parity failed to follow the values. Please report it."
+            )
         groups, left = of_gradients.groups(*best)
         if not groups:
             return outcome.doubt(f"No gradient can be paired: {some(left) if left else 'nothing requires one'}.")
         real_sums, sums = ([of_gradients.sketches(e, n, groups) for n, e in enumerate(both)] for both in (real, best))
+        if not any(norm for side in sums for norm, *_ in side):
+            return outcome.doubt("The gradients cannot be judged: none comes back from the outputs.")
         reach = [max(of_gradients.gaps(*both)) for both in zip(real_sums, sums, strict=True)]
         epsilons = [max(each.calls[0].epsilon, *(e.epsilon for e in each.values), EXACT) for each in real]
         floors = [TIMES * max(reach[1 - n] * max(1, epsilons[n] / epsilons[1 - n]), epsilons[n]) for n in (0, 1)]

@@ -12,6 +12,7 @@ from conftest import SCRIPTS
 
 from parity.testing import assert_equivalent
 
+pytestmark = pytest.mark.filterwarnings("error:.*does not run in float64")
 PRETRAINED = {
     "gpt2": ("AutoModelForCausalLM", "distilbert/distilgpt2"),
     "bert": ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),

@@ -12,6 +12,8 @@ from torch import nn
 from parity import UsageError
 from parity.testing import assert_equivalent
 
+pytestmark = pytest.mark.filterwarnings("error:.*does not run in float64")
+
 
 def failure(*args, **kwargs):
     with pytest.raises(AssertionError) as caught:
@@ -215,6 +217,13 @@ def test_a_second_output_counts_and_nan_on_both_sides_is_no_pass():
     assert "outputs (1) differ" in failure(lambda x: (x.sin(), x.cos()), lambda x: (x.sin(), x.tan()), drawn(4, 9))
     assert "outputs (1) differ" in failure(lambda x: (x.sin(), x.sum()), lambda x: (x.sin(), x.mean()), drawn(4, 9))
     assert "hold NaN" in failure(torch.log, torch.log, drawn(4, 9))
+
+
+def test_a_failure_in_following_values_costs_only_the_line(monkeypatch):
+    monkeypatch.setattr("parity.record.values.tracer.steps_inside", None)
+    assert_equivalent(torch.tanh, torch.tanh, drawn(4, 9))
+    assert "not equivalent: forward" in failure(torch.tanh, torch.sin, drawn(4, 9))
+    assert "failed to follow" in failure(torch.tanh, torch.tanh, drawn(4, 9, requires_grad=True))
 
 
 def test_bad_input():

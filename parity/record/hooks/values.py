@@ -19,14 +19,14 @@ from ..observe.entries import has_no_data, has_packed_weights, is_redirected, is
 from ..recorder import Recorder
 from ..torch_guard import TorchGuard, compiling, in_backward
 from ..values.at_use import Retyped, WideningInSetUp
-from ..values.watcher import Watcher, eager
+from ..values.watcher import TRACING, Watcher, eager
 
 
 class ValueHooks:
     def __init__(self, recorder: Recorder, config: ValuesConfig) -> None:
         self.recorder, self.config = recorder, config
         self.guard, retyped = TorchGuard(self._failed), Retyped()
-        self.watcher, self.set_up = Watcher(config, self.guard, retyped), WideningInSetUp(retyped)
+        self.watcher, self.set_up = Watcher(config, retyped), WideningInSetUp(retyped)
         self._calling: set[int] = set()
         self._saved = 0
         original = torch.nn.Module.__call__
@@ -63,7 +63,7 @@ class ValueHooks:
             file.write(json.dumps(record) + "\n")
 
     def _save_values(self) -> None:
-        values = self.watcher.tracer.values
+        values = self.watcher.values
         if len(values) > self._saved:
             self._write("values", values[self._saved :])
             self._saved = len(values)
@@ -104,7 +104,7 @@ class ValueHooks:
     def backward(self, /, tensors: Any = None, *args: Any, **kwargs: Any) -> Hook:
         tracer = self.watcher.tracer
         if self.recorder.updates + 1 == self.config.update and tracer.values and not in_backward():
-            tracer.mark("loss", tensors)
+            TRACING.run(tracer.mark, "loss", tensors)
             tracer.on = False
         yield
 

@@ -13,15 +13,11 @@ from torch.overrides import TorchFunctionMode
 from ...trace.format import Record
 from ..config import ValuesConfig
 from ..digest.fields import argument_leaves, leaves
-from ..torch_guard import TorchGuard, compiling
+from ..torch_guard import compiling
 from .at_use import Retyped, writes
 from .batch import Batch
 from .sums import real, storage, sums
-from .watcher import Watcher
-
-_FAILURES: list[Exception] = []
-_GUARD = TorchGuard(_FAILURES.append)
-"""One for all calls, since each guard stays registered for forks."""
+from .watcher import TRACING, Watcher
 
 
 class _Undo(TorchFunctionMode):
@@ -111,6 +107,8 @@ def _copies(args: Any, kwargs: dict[str, Any], gradients: bool) -> Any:
 def _differentiate(watcher: Watcher, batch: Batch, result: Any, names: list[str]) -> None:
     """Sends the same random gradient back from each named output, and none from padding."""
     tracer, outputs, sent = watcher.tracer, dict(leaves(result)), []
+    for weight in [each for each in tracer.names if isinstance(each, torch.nn.Parameter)]:
+        TRACING.run(tracer.number, weight)  # No operator is seen to use those of a kernel or of TorchScript.
     named = [(seed, outputs[name]) for seed, name in enumerate(names) if outputs[name].requires_grad]
     sources = [(number, tensor) for number, tensor in tracer.sources.items() if tensor.requires_grad and tensor.is_leaf]
     with torch._C.DisableTorchFunction():
@@ -135,8 +133,8 @@ def observe(
     model: Any, args: Any, kwargs: dict[str, Any], config: ValuesConfig, backward_from: list[str] | None = None
 ) -> tuple[Record, list[Record]]:
     """The call, and its values if `config` asks for them. What the model raises is let through."""
-    _GUARD.on, gradients = True, backward_from is not None
-    watcher = Watcher(config, _GUARD, Retyped(undoable=True))
+    gradients = backward_from is not None
+    watcher = Watcher(config, Retyped(undoable=True))
     watcher.tracer.gradients = gradients
     args, kwargs = _copies(args, kwargs, gradients)
     with _as_it_was(model, watcher), torch.set_grad_enabled(gradients):
@@ -151,6 +149,4 @@ def observe(
                 record = watcher.end(batch, record, result)
             if backward_from is not None:
                 _differentiate(watcher, batch, result, backward_from)
-    if _FAILURES:
-        raise RuntimeError("Parity failed to follow the values. Please report it.") from _FAILURES.pop()
-    return record | watcher.weights(), watcher.tracer.values
+    return record | watcher.weights(), watcher.values

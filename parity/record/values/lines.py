@@ -53,7 +53,7 @@ def operator_name(function: Any) -> str:
 def _signature(function: Any, count: int) -> tuple[list[str], dict[str, Any]]:
     """The names of its arguments, and their defaults. A built-in function has them only in its schema."""
     name = operator_name(function)
-    if inspect.isfunction(function) and not name.startswith("__"):
+    if inspect.isfunction(inspect.unwrap(function)) and not name.startswith("__"):
         parameters = inspect.signature(function).parameters.values()
         return [each.name for each in parameters], {e.name: e.default for e in parameters if e.default is not e.empty}
     with contextlib.suppress(AttributeError, RuntimeError):

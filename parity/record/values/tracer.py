@@ -103,7 +103,7 @@ class Tracer(TorchFunctionMode):
         if tokens is not None:
             record.update(size=tokens[0].numel(), tokens=sums(tokens.reshape(len(tokens), -1)))
         rows = values if tokens is None else tokens
-        count = rows.numel() // rows.shape[-1] if rows.dim() > 1 else 0
+        count = math.prod(rows.shape[:-1]) if rows.dim() > 1 and rows.numel() else 0
         if 0 < count <= (_MOST_ROWS if tokens is None else _MOST_ROWS_OF_A_TOKEN * len(tokens)):
             record["rows"] = rows.double().abs().sum(-1).flatten().tolist()
         return record

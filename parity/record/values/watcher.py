@@ -23,6 +23,10 @@ _MOST_SUMS = 300_000
 """With this many, no further call is followed."""
 
 
+TRACING = TorchGuard(lambda error: None)
+"""Values only locate a difference, so a failure in following them costs no verdict."""
+
+
 def eager() -> Any:
     """Compiled code shows no lines. What the compiler makes of it is judged in the run that is not widened."""
     stance = getattr(getattr(torch, "compiler", None), "set_stance", None)
@@ -30,11 +34,11 @@ def eager() -> Any:
 
 
 class Watcher:
-    def __init__(self, config: ValuesConfig, guard: TorchGuard, retyped: Retyped) -> None:
-        self.config, self.guard = config, guard
+    def __init__(self, config: ValuesConfig, retyped: Retyped) -> None:
+        self.config, TRACING.on = config, True
         self.widening = WideningAtUse(retyped, in_place=config.widen == "in place") if config.widen else None
-        self.writers = LastWriters(guard)
-        self.tracer = Tracer(guard, self.writers, self.widening)
+        self.writers = LastWriters(TRACING)
+        self.tracer = Tracer(TRACING, self.writers, self.widening)
         self.calls = 0
         self._models = WeakIdKeyDictionary()
         self._stored: set[float] = set()
@@ -58,6 +62,10 @@ class Watcher:
             for tensor in (*module.parameters(), *module.buffers()):
                 self.widening.tensor(tensor)
 
+    @property
+    def values(self) -> list[Record]:
+        return self.tracer.values if TRACING.on else []
+
     def weights(self) -> Record:
         """Of the models so far."""
         asked = self.widening.coarsest if self.widening else 0.0
@@ -79,7 +87,7 @@ class Watcher:
             self.meet(model)
             record["model"] = self._models.get(model, 0)
         if record["followed"]:
-            self.tracer.begin(number, batch, record["followed"])
+            TRACING.run(self.tracer.begin, number, batch, record["followed"])
         return batch, record
 
     def _followed(self, number: int, batch: Batch) -> list[int]:
@@ -108,5 +116,5 @@ class Watcher:
 
     def end(self, batch: Batch, record: Record, result: Any) -> Record:
         if record["followed"]:
-            self.tracer.mark("output", result)
+            TRACING.run(self.tracer.mark, "output", result)
         return record | self.weights() | {"outputs": batch.describe_outputs(result)}
