@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from parity.compare.planning.replay import UNMATCHED
 from parity.compare.precision import allowed_error, check_precision, far_from_widened
 from parity.compare.runs import Run
 from parity.launch.sides import Side
@@ -78,7 +79,7 @@ class Equivalence:
         judged = self._widened.settle(name, alone)
         if failure := _fails(judged.second) or self._made_by_widening(name, judged):
             return self._by_the_floor(name, side, False, failure)
-        unpaired = judged.outcome.reason and "the parameters cannot be matched" in (judged.outcome.obstacle or "")
+        unpaired = judged.outcome.reason and (judged.outcome.obstacle or "").startswith(UNMATCHED)
         if unpaired and (by_outputs := self._widened.by_outputs(name, alone)):
             return by_outputs, alone
         answer = self._look_again(name, side, judged)

@@ -18,6 +18,9 @@ from parity.trace.format import spans
 from parity.trace.plan import RankPlan
 from parity.trace.schema import Batch, Spans, Value
 
+UNMATCHED = "the parameters cannot be matched"
+"""How an obstacle begins if the models are laid out otherwise."""
+
 
 class _History:
     """What one run does over many updates, kept as digests."""
@@ -185,7 +188,7 @@ class ReplayPlanner:
         if extra := unpaired(pair):
             side, other, number = extra
             plan.obstruct(
-                f"the parameters cannot be matched: {side.who} trains {side.name(number)} "
+                f"{UNMATCHED}: {side.who} trains {side.name(number)} "
                 f"({side.tensors[number].layout}), and {other.who} has nothing like it"
             )
 
@@ -250,7 +253,7 @@ class ReplayPlanner:
             drawn = all(map(_was_drawn, pair.context.runs, (mine, theirs))) or pair.context.format_1
             if mine.layout.partition("[")[2] != theirs.layout.partition("[")[2]:
                 plan.obstruct(
-                    f"the parameters cannot be matched: {a.name(number)} is {mine.layout} in {a.who}, "
+                    f"{UNMATCHED}: {a.name(number)} is {mine.layout} in {a.who}, "
                     f"and {theirs.layout} in {b.who}"
                 )
             elif mine.loaded != theirs.loaded:
