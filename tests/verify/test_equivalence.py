@@ -155,6 +155,23 @@ def test_what_cannot_be_paired_is_inconclusive(tmp_path, a, b, options, reason):
     assert reason in result.reason
 
 
+@pytest.fixture
+def deepspeed(monkeypatch):
+    packages = build_environment(["deepspeed==0.20.3"], sys.executable).folder
+    monkeypatch.setenv("PYTHONPATH", str(packages))
+    monkeypatch.setenv("PATH", str(packages / "bin"), prepend=os.pathsep)
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+
+
+@pytest.mark.network
+@pytest.mark.slow
+def test_zero_3_compares_bit_for_bit(deepspeed):
+    sound, other = (on_ranks(2, "layouts/frameworks.py", "deepspeed", "stage=3", word) for word in ("", "divided=2"))
+    result = parity.diff(sound, sound)
+    assert (result.verdict, result.warnings) == ("identical", []), render(result)
+    assert parity.diff(sound, other, reruns=False).verdict == "diverged"
+
+
 @pytest.mark.network
 @pytest.mark.slow
 @pytest.mark.parametrize(
@@ -170,11 +187,7 @@ def test_what_cannot_be_paired_is_inconclusive(tmp_path, a, b, options, reason):
         ("stage=3 divided=2", "DIVERGED at update 1 of 8: loss"),
     ],
 )
-def test_deepspeed(monkeypatch, words, expected):
-    packages = build_environment(["deepspeed==0.20.3"], sys.executable).folder
-    monkeypatch.setenv("PYTHONPATH", str(packages))
-    monkeypatch.setenv("PATH", str(packages / "bin"), prepend=os.pathsep)
-    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+def test_deepspeed(deepspeed, words, expected):
     theirs = on_ranks(2, "layouts/frameworks.py", "deepspeed", *words.split())
     result = parity.diff(command("layouts/frameworks.py", "plain"), theirs, equivalent=True)
     assert expected.replace(" B ", f" {result.labels[1]} ") in said(result)

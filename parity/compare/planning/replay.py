@@ -253,8 +253,7 @@ class ReplayPlanner:
             drawn = all(map(_was_drawn, pair.context.runs, (mine, theirs))) or pair.context.format_1
             if mine.layout.partition("[")[2] != theirs.layout.partition("[")[2]:
                 plan.obstruct(
-                    f"{UNMATCHED}: {a.name(number)} is {mine.layout} in {a.who}, "
-                    f"and {theirs.layout} in {b.who}"
+                    f"{UNMATCHED}: {a.name(number)} is {mine.layout} in {a.who}, and {theirs.layout} in {b.who}"
                 )
             elif mine.loaded != theirs.loaded:
                 loads, draws = pair.ordered(mine.loaded)

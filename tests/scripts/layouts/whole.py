@@ -51,7 +51,7 @@ model = net = Net().to(DTYPE)
 if "last-bits" in WORDS:  # As other kernels round the same draws.
     net.inner.weight.data = (net.inner.weight.data * (1 + 2e-7)).float()
 if path := number("loads", ""):
-    net.load_state_dict(torch.load(path))
+    net.load_state_dict({name: each for name, each in torch.load(path).items() if name != "held_out_loss"})
 if world > 1:
     dist.init_process_group("gloo")
     model = nn.parallel.DistributedDataParallel(net)
