@@ -71,4 +71,4 @@ def main(words: list[str]) -> int:
     runner = Runner(new_run_folder(args.output.out, "bisect"), rules)
     result = Search(runner, history).run(points)
     result.about.workload = target.facts
-    return deliver(result, runner.out, args.output)
+    return deliver(result, runner.out, args.output, ["bisect", *words])

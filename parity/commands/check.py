@@ -25,6 +25,5 @@ def main(words: list[str]) -> int:
     rules = Rules(
         args.output.timeout, args.tolerance, target.max_steps, replay=args.allow.untaped(), starts=args.starts
     )
-    return deliver(
-        *check_target(target, args.baseline, args.update, args.output.out, rules, args.portable), args.output
-    )
+    result, out = check_target(target, args.baseline, args.update, args.output.out, rules, args.portable)
+    return deliver(result, out, args.output, ["check", *words])

@@ -1,8 +1,12 @@
 """What the verbs share: the options that name a target and say where results go, and the delivery of a result."""
 
 import os
+import re
+import shlex
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,11 +14,12 @@ from parity.cli import Flat, OutputOptions, print_json, split_at_dashes
 from parity.compare.sketches import Tolerance
 from parity.errors import UsageError
 from parity.launch.sides import split_command
-from parity.report import terminal
+from parity.report import markdown, terminal
 from parity.report.files import write_reports
 from parity.report.junit import write_junit
 from parity.report.result import EXIT_STATUS, Result
 from parity.report.words import headline
+from parity.trace.secrets import redacted
 from parity.verify.rules import StartOptions
 from parity.verify.targets import Target
 from parity.workload_command import Named, RecipeOptions, parse_with_workload
@@ -28,11 +33,16 @@ class ReportOptions(OutputOptions):
 
     junit: Path | None = None
     """Also write the result to this file as JUnit XML."""
+    markdown: Path | None = None
+    """Also append the result to this file as Markdown, for a pull request or $GITHUB_STEP_SUMMARY."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.junit and (self.junit.is_dir() or any(parent.is_file() for parent in self.junit.parents)):
-            raise UsageError(f"--junit {self.junit} cannot be written as a file.")
+        for flag, path in (("--junit", self.junit), ("--markdown", self.markdown)):
+            if path and (path.is_dir() or any(parent.is_file() for parent in path.parents)):
+                raise UsageError(f"{flag} {path} cannot be written as a file.")
+        if self.markdown and self.markdown.suffix.lower() not in ("", ".md", ".markdown", ".txt"):
+            raise UsageError(f"--markdown appends, so it takes a .md or .txt file, and not {self.markdown}.")
         if self.junit and self.junit.is_file() and self.junit.stat().st_size:
             with self.junit.open("rb") as file:
                 if b"<testsuite" not in file.read(4096):
@@ -63,16 +73,50 @@ def parse_target(kind: type[T], words: list[str], program: str) -> tuple[T, Targ
     return args, Target(args.workload, args.recipe, None if command is None else split_command(command))
 
 
-def deliver(result: Result, out: Path | None, options: ReportOptions) -> int:
-    """Write the reports into `out`, print the result, and return the exit status."""
+def _publishable(word: str) -> str:
+    """A command in quotes is masked word by word, so that what follows a secret is kept."""
+    try:
+        inner = shlex.split(word)
+    except ValueError:
+        inner = []
+    if len(inner) < 2:
+        return redacted([word])[0]
+    # No shell sees these words, so only spaces and quotes need quoting.
+    return " ".join(part if re.fullmatch(r"[^\s'\"\\]+", part) else shlex.quote(part) for part in redacted(inner))
+
+
+def repeating(words: list[str]) -> str:
+    """The command line without its secrets, and without the places for results: a run folder serves only once."""
+    own, command = split_at_dashes(words)
+    own = [part for word in own for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    shown = ["parity"]
+    for previous, word in pairwise(["", *own]):
+        if word == "--json" or {previous, word} & {"--out", "--junit", "--markdown"}:
+            continue
+        if previous in ("--rev", "--good", "--bad", "--allow"):  # A commit looks like a key, and A:B like a password.
+            shown.append(word)
+        else:
+            shown.append("***" if redacted([previous, ""])[1] else _publishable(word))
+    return shlex.join(shown if command is None else [*shown, "--", *redacted(command)])
+
+
+def publish(options: ReportOptions, name: str, verdict: str, title: str, text: str, page: Callable[[], str]) -> None:
+    """Write the files that the options ask for."""
+    try:
+        if options.junit:
+            write_junit(options.junit, name, verdict, title, text)
+        if options.markdown:
+            markdown.append(options.markdown, page())
+    except OSError as error:
+        raise UsageError(f"cannot write the --junit or --markdown file: {error}. {title}") from None
+
+
+def deliver(result: Result, out: Path | None, options: ReportOptions, words: list[str]) -> int:
+    """Write the reports into `out`, print the result, and return the exit status. `words` begin with the verb."""
     if out:
         write_reports(result, out)
-    text = terminal.render(result)
-    if options.junit:
-        try:
-            write_junit(options.junit, " against ".join(result.labels), result.verdict, headline(result), text)
-        except OSError as error:
-            raise UsageError(f"cannot write --junit {options.junit}: {error.strerror}. {headline(result)}") from None
+    text, name = terminal.render(result), " against ".join(result.labels)
+    publish(options, name, result.verdict, headline(result), text, lambda: markdown.render(result, repeating(words)))
     if options.json:
         print_json(result.to_json())
     else:

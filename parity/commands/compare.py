@@ -28,4 +28,4 @@ def main(words: list[str]) -> int:
     args = parse(CompareOptions, words, "parity compare")
     refuse_used(args.output.out)
     result = compare_stored(args.trace_a, args.trace_b, args.tolerance, args.max_steps, args.allow, args.resumed)
-    return deliver(result, new_run_folder(args.output.out, "compare"), args.output)
+    return deliver(result, new_run_folder(args.output.out, "compare"), args.output, ["compare", *words])

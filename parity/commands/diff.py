@@ -38,4 +38,5 @@ def main(words: list[str]) -> int:
     args = parse(DiffOptions, words, "parity diff")
     rules = Rules(args.output.timeout, args.tolerance, args.max_steps, args.keep_going, args.replay, args.starts)
     commands, folders = (args.command_a, args.command_b), (args.cwd_a, args.cwd_b)
-    return deliver(*diff_commands(commands, folders, args.rev, args.output.out, rules, args.resumed), args.output)
+    result, out = diff_commands(commands, folders, args.rev, args.output.out, rules, args.resumed)
+    return deliver(result, out, args.output, ["diff", *words])

@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from parity.cli import Flat, parse, print_json, split_at_dashes
-from parity.commands.common import ReportOptions
+from parity.commands.common import ReportOptions, publish, repeating
 from parity.compare.warnings import Inspection, inspect
 from parity.console import plural, printable, say, short
 from parity.errors import UsageError
 from parity.launch.sides import Side, command_side, split_command
+from parity.report import markdown
 from parity.report.conclusion import describe, warning
-from parity.report.junit import write_junit
 from parity.report.single import write_run_report
 from parity.report.terminal import warning_lines
 from parity.storage import new_run_folder
@@ -64,14 +64,14 @@ def _transparently(side: Side, out: Path, rules: Rules) -> int:
 
 
 def main(words: list[str]) -> int:
-    words, command = split_at_dashes(words)
-    args = parse(RecordOptions, words, "parity record")
+    own, command = split_at_dashes(words)
+    args = parse(RecordOptions, own, "parity record")
     if not command:
         raise UsageError("give the command after --, as in: parity record --out trace -- python train.py")
     if args.transparent and (args.strict or args.output != ReportOptions(out=args.output.out)):
         raise UsageError(
             "--transparent leaves the output and the status to the script, and waits: "
-            "it takes no --json, --junit, --strict or --timeout."
+            "it takes no --json, --junit, --markdown, --strict or --timeout."
         )
     rules = Rules(args.output.timeout, max_steps=args.max_steps, starts=StartOptions(**asdict(args.script)))
     rules.check()
@@ -83,9 +83,9 @@ def main(words: list[str]) -> int:
     seen = inspect(trace)
     report = write_run_report(seen, _headline(seen), out)
     run, problem, text, fails = seen.run, seen.problem, _text(seen, log, report), args.strict and bool(seen.warnings)
-    if args.output.junit:
-        verdict = "inconclusive" if problem else "warned" if fails else "recorded"
-        write_junit(args.output.junit, side.label, verdict, problem or _headline(seen), text)
+    verdict = "inconclusive" if problem else "warned" if fails else "recorded"
+    page = markdown.page(_headline(seen), text.partition("\n")[2], repeating(["record", *words]))
+    publish(args.output, side.label, verdict, problem or _headline(seen), text, lambda: page)
     if args.output.json:
         outcome = {"schema": 1, "verdict": "inconclusive" if problem else None, "reason": problem, **describe(run)}
         warnings = [asdict(warning(found)) for found in seen.warnings]

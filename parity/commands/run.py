@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from parity.cli import Flat
 from parity.commands.common import ReportOptions, deliver
@@ -44,4 +44,5 @@ def main(words: list[str]) -> int:
         )
         result = compare_backends(Runner(out, rules, peers, training.updates), training)
         result.notes.extend(training.notes)
-        return deliver(result, out if peers.leads else None, args.output)
+        output = args.output if peers.leads else replace(args.output, markdown=None)  # Each machine would append it.
+        return deliver(result, out if peers.leads else None, output, ["run", *words])

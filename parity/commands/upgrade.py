@@ -61,4 +61,4 @@ def main(words: list[str]) -> int:
     target.prepare()
     old, new = (build_environment(specs, target.interpreter) for specs in (args.old, args.new))
     runner = Runner(new_run_folder(args.output.out, "upgrade"), rules)
-    return deliver(upgrade(runner, target, old, new), runner.out, args.output)
+    return deliver(upgrade(runner, target, old, new), runner.out, args.output, ["upgrade", *words])

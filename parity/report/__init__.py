@@ -1,1 +1,1 @@
-"""A result as terminal text, JSON, JUnit or HTML."""
+"""A result as terminal text, JSON, JUnit, Markdown or HTML."""

@@ -66,6 +66,8 @@ def test_the_main_command_with_no_hub():
         (["diff", "--replay", "--no-reruns", "python", "python"], "takes no --no-reruns"),
         (["diff", "--rev", "main", "python"], "needs a git repository"),
         (["diff", "--junit", "kept", "python", "python"], "not a JUnit report"),
+        (["diff", "--markdown", "train.py", "python", "python"], "takes a .md or .txt file"),
+        (["diff", "--markdown", "kept/proof.md", "python", "python"], "cannot be written as a file"),
         (["record", "--transparent", "--json", "--", "python"], "takes no --json"),
         (["bench", *OFFLINE, "--rounds", "1"], "--rounds"),
     ],

@@ -100,8 +100,8 @@ def test_an_ordinary_crash_is_left_readable(message):
 def test_no_report_of_a_crash_holds_a_secret():
     Path("fails.py").write_text("import sys\nraise ValueError(f'{sys.argv[2]} is wrong for /data?token=S3CRET-b')")
     line = "python fails.py --pass S3CRET-a bob:S3CRET-c"
-    done = cli("diff", line, line, "--junit", "runs/junit.xml", expect=3)
+    done = cli("diff", line, line, "--junit", "runs/junit.xml", "--markdown", "runs/proof.md", expect=3)
     assert "ValueError: *** is wrong for /data?***" in " ".join(done.stdout.split())
     reports = [path for path in Path("runs").rglob("*") if path.is_file() and path.parent.name != "logs"]
-    assert {".json", ".html", ".xml"} <= {path.suffix for path in reports}
+    assert {".json", ".html", ".xml", ".md"} <= {path.suffix for path in reports}
     assert "S3CRET" not in done.stdout + done.stderr + "".join(path.read_text() for path in reports)
