@@ -55,7 +55,8 @@ def test_results_are_appended_with_the_commands_that_repeat_them(other):
     covered, passing, _, finding, failing, whole = (token.content for token in blocks(text) if token.type == "fence")
     assert re.findall("### Parity: ` (\\w+)", text) == ["IDENTICAL", "DIVERGED"]
     assert "Covered: " in covered
-    assert finding.strip() in whole
+    assert re.search(r"loss given to backward +42.0 +9.0", finding)
+    assert finding.partition("  Warning")[0] in whole
     assert [main(shlex.split(line)[1:]) for line in (passing, failing)] == [0, 1]
     assert Path("proof.md").read_text() == text
 
