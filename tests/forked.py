@@ -17,6 +17,7 @@ from parity.record.config import RecordConfig
 from parity.trace.manifest import take_metrics, write_manifest
 from parity.trace.reader import Trace
 from parity.trace.schema import Manifest
+from parity.verify import runner
 
 _GLOBALS = []
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -122,8 +123,11 @@ class Runner:
 
     def __init__(self, out, rules, ranks=None):
         self.out, self.rules, self.ranks, self.runs = out, rules, ranks, 0
+        self.commands = []
         self.config = replace(rules.config, layers_at=1)
         self.peers = type("Alone", (), {"count": 1})
+
+    under = runner.Runner.under
 
     def let_read(self, side, earlier):
         """Every start may read any file here."""
@@ -138,11 +142,12 @@ class Runner:
         )
 
 
-def diff(a, b, out, rules, ranks=None, resumed=False):
+def diff(a, b, out, rules, ranks=None, resumed=False, behind=False):
     """With a pair for `ranks`, the sides have their own numbers, and are called A and B."""
     from parity.launch.sides import Side
     from parity.verify.reference import reference
     from parity.verify.resuming import diff_resharded, diff_resumed
+    from parity.verify.scripts import diff_sides
 
     out.mkdir(exist_ok=True)
     first, second = (Side(Path(words[0]).name, words, None) for words in (a, b))
@@ -150,5 +155,7 @@ def diff(a, b, out, rules, ranks=None, resumed=False):
         first, second, ranks = Side("A", a, None), Side("B", b, None), dict(zip("AB", ranks, strict=True))
     if resumed:
         return (diff_resharded if rules.replay.equivalent else diff_resumed)(first, second, Runner(out, rules, ranks))
+    if behind:
+        return diff_sides(first, second, Runner(out, rules, ranks), same_script=a == b)
     with reference(Runner(out, rules, ranks), "a", first) as recorded:
         return recorded.against("b", second, same_script=a == b).result()

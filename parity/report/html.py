@@ -75,5 +75,6 @@ def _stage_rows(result: Result) -> list[tuple[str, list[tuple[str, int, int]]]]:
 
 def render(result: Result) -> str:
     drawn = {"charts": _charts(result), "stages": _stage_rows(result), "scores": _scores(result)}
-    gaps = result.about.gaps_by_operator and charts.gap_chart(result.about.gaps_by_operator)
+    by_operator = words.leading(result).about.gaps_by_operator
+    gaps = by_operator and charts.gap_chart(by_operator)
     return render_page("result.html", result=result, words=words, box=charts, gaps=gaps, **drawn)

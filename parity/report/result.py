@@ -220,6 +220,8 @@ class Result:
     """Before that, where it is known."""
     restated: list[str] = field(default_factory=list, repr=False)
     """The notes that say what `coverage` says."""
+    behind: "Result | None" = None
+    """Where the first difference may be harmless: the answer to whether the runs are equivalent."""
 
     @property
     def passed(self) -> bool:
@@ -231,4 +233,5 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         values = {name: value for name, value in asdict(self).items() if name not in _NOT_IN_JSON}
+        values["behind"] = self.behind and self.behind.to_json()
         return {"schema": 1, **values, **self.about.to_json(), **self.extra}

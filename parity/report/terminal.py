@@ -43,9 +43,9 @@ def warning_lines(warnings: list[Finding]) -> list[str]:
     )
 
 
-def render(result: Result) -> str:
+def _answer(result: Result) -> list[list[str]]:
     about, labels = result.about, result.labels
-    blocks = [[printable(words.headline(result))], _paragraphs(words.bisection(result)), table(words.grid_rows(result))]
+    blocks = [_paragraphs(words.bisection(result))]
     # Not wrapped, so that an error and its log's path can be copied and searched for whole.
     if not any(finding.cause == "leftover-files" for finding in result.findings):
         blocks.append([f"  {line}" for line in printable(result.reason or "").splitlines()])
@@ -59,10 +59,19 @@ def render(result: Result) -> str:
         and not (about.grid or about.sharpness or about.comparator)
     ):
         blocks.append(table([["", *labels], *words.summary_rows(result)]))
+    return blocks
+
+
+def render(result: Result) -> str:
+    """The answer comes first, and the caveats after it."""
+    about, shown = result.about, words.leading(result)
+    blocks = [[printable(words.headline(result))], *_answer(shown), table(words.grid_rows(result))]
+    blocks.append(_paragraphs(words.first_difference(result)))
     if changed := result.differences.get("versions"):
-        blocks.append(table([["packages that differ", *labels], *([name, *pair] for name, pair in changed.items())]))
-    blocks.append(_paragraphs(words.sharpness_lines(result)))
-    blocks.append(_paragraphs(words.coverage_lines(result) + words.replay_lines(result)))
+        rows = ([name, *pair] for name, pair in changed.items())
+        blocks.append(table([["packages that differ", *result.labels], *rows]))
+    blocks.append(_paragraphs(words.sharpness_lines(shown)))
+    blocks.append(_paragraphs(words.coverage_lines(shown) + words.replay_lines(shown)))
     blocks += [warning_lines(result.warnings), _paragraphs([f"Note: {note}" for note in words.notes(result)])]
     footer = [f"data: {about.workload.data} ({about.workload.preset} preset)"] if about.workload else []
     footer += words.commit_lines(result)

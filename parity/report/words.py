@@ -49,7 +49,36 @@ def commit_lines(result: Result) -> list[str]:
     return [f"commit of {side['label']}: {state}" for side, state in zip(sides, states, strict=True)]
 
 
+def leading(result: Result) -> Result:
+    """What lies behind the first difference, if that has an answer and says something new."""
+    behind = result.behind
+    if behind is None or behind.verdict == "inconclusive":
+        return result
+    places = [[(each.cause, each.update) for each in either.findings] for either in (result, behind)]
+    return result if places[0] == places[1] and not behind.findings[0].lines and not behind.about.bisection else behind
+
+
+def first_difference(result: Result) -> list[str]:
+    """Where a report leads with what lies behind it."""
+    if leading(result) is result:
+        reason = result.behind and result.behind.reason
+        return [f"This difference may be harmless, but looking behind it gave no answer. {reason}"] if reason else []
+    first, passes = result.findings[0], leading(result).passed
+    text = f"Bit for bit, the runs first differ {place(first, result)} ({first.cause}). {first.evidence}"
+    return [text, *bisection(result), *(["With --equivalent, this would be a pass."] if passes else [])]
+
+
 def headline(result: Result) -> str:
+    if (behind := leading(result)) is result:
+        return _headline(result)
+    if behind.passed:
+        return f"{result.verdict.upper()} bit for bit, but {result.labels[1]} differs only by rounding"
+    if result.verdict == "inconclusive":
+        return f"INCONCLUSIVE bit for bit, and behind the noise {_headline(behind)}"
+    return _headline(behind)
+
+
+def _headline(result: Result) -> str:
     about = result.about
     partly = result.coverage and (about.allowed or about.resumed_after) and not about.sharpness
     updates = result.coverage.updates if result.coverage and partly else result.updates - (about.resumed_after or 0)
@@ -138,7 +167,8 @@ def coverage_lines(result: Result) -> list[str]:
 
 
 def notes(result: Result) -> list[str]:
-    return [note for note in result.notes if note not in result.restated]
+    both = (leading(result), result)
+    return list(dict.fromkeys(note for each in both for note in each.notes if note not in each.restated))
 
 
 def bisection(result: Result) -> list[str]:

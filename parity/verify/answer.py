@@ -17,9 +17,11 @@ class Answer:
     outcome: Outcome
     about: About = field(default_factory=About)
     seconds: tuple[float, float] | None = None
+    behind: Result | None = None
 
     def result(self, keys: Keys = ("a", "b")) -> Result:
         result = conclude(self.outcome, keys, self.about)
+        result.behind = self.behind
         for side, seconds in zip(result.sides.values(), self.seconds or (), strict=False):
             side["seconds"] = round(seconds, 1) or None
         return result
@@ -32,7 +34,9 @@ def _by_layout(finding: Finding) -> bool:
 
 
 def suggest(result: Result) -> Result:
-    if not (result.about.sharpness or result.about.comparator) and any(map(_by_layout, result.findings)):
+    if not (result.about.sharpness or result.about.comparator or result.behind) and any(
+        map(_by_layout, result.findings)
+    ):
         result.notes.append(
             "If the runs are meant to differ in layout, precision or kernels, run again with --equivalent: "
             "it asks whether they are still the same training."
@@ -47,7 +51,11 @@ def suggest(result: Result) -> Result:
 
 
 def least_alike(results: Iterable[Result]) -> Result:
-    return min(results, key=lambda r: (_WORST_FIRST.index(r.verdict), min((f.update for f in r.findings), default=0)))
+    def rank(result: Result) -> tuple[int, bool, int]:
+        first = min((each.update for each in result.findings), default=0)
+        return _WORST_FIRST.index(result.verdict), bool(result.behind and result.behind.passed), first
+
+    return min(results, key=rank)
 
 
 def worst_of(results: dict[str, Result]) -> Result:

@@ -10,6 +10,7 @@ from parity.launch.sides import Side
 from parity.packages.environments import Uninstallable, build_environment
 from parity.report.result import Bisection, Result, Skipped, Tested
 from parity.verify.answer import Answer, suggest
+from parity.verify.behind import reaching, runner_behind
 from parity.verify.reference import Reference, reference
 from parity.verify.reruns import follow_up
 from parity.verify.revisions import Repository
@@ -134,6 +135,9 @@ class Search:
         return self._conclude(self.tested[points[bad]], points, points[good], points[good + 1 : bad + 1])
 
     def _conclude(self, answer: Answer, points: list[str], good: str | None, suspects: list[str]) -> Result:
+        with answer.outcome.explaining():  # A change of last bits may come first, and a fault at a later point.
+            if again := runner_behind(answer.outcome, self.runner):
+                answer.behind = reaching(Search(again, self.history).run(points), answer.outcome.findings[0])
         answer.about.bisection = Bisection(
             self.history.package,
             last_good=good,

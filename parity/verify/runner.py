@@ -1,5 +1,6 @@
 """Records sides into one run folder."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -42,6 +43,13 @@ class Runner:
         """The starts that stand for the user's own runs. Each finds the files of those before it."""
         self._remarked = False
         self._fed: dict[int, tuple[Path, tuple[Path, ...]]] = {}
+
+    def under(self, rules: Rules, folder: str) -> "Runner":
+        """For another question about the same sides. Its starts find the files as their first ones did."""
+        other = copy.copy(self)
+        other.out, other.rules, other.runs = self.out / folder, rules, 0
+        other.out.mkdir(exist_ok=True)
+        return other
 
     def let_read(self, side: Side, earlier: Recorded) -> None:
         """Every start of `side` may read what that first start wrote, and has its {out}."""

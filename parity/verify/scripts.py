@@ -7,6 +7,7 @@ from parity.launch.sides import CommandLine, Side, command_side, split_command, 
 from parity.report.result import Result
 from parity.storage import new_run_folder, refuse_used
 from parity.verify.answer import suggest
+from parity.verify.behind import look_behind
 from parity.verify.reference import reference
 from parity.verify.resuming import check_rules, diff_resharded, diff_resumed
 from parity.verify.revisions import Repository
@@ -14,11 +15,13 @@ from parity.verify.rules import Rules
 from parity.verify.runner import Runner
 
 
-def _diff(first: Side, second: Side, runner: Runner, same_script: bool, throwaway: bool = False) -> Result:
+def diff_sides(first: Side, second: Side, runner: Runner, same_script: bool, throwaway: bool = False) -> Result:
     """One after the other: users' scripts may want the same port, files or GPU."""
     runner.commands.append(second.words)
     with reference(runner, "a", first, throwaway) as recorded:
-        return suggest(recorded.against("b", second, same_script).result())
+        answer = recorded.against("b", second, same_script)
+    answer.behind = look_behind(answer.outcome, first, second, runner)
+    return suggest(answer.result())
 
 
 def diff_commands(
@@ -44,9 +47,9 @@ def diff_commands(
         first, second = told_apart(command_side(a), command_side(b))
         if resumed:
             return (diff_resharded if rules.replay.equivalent else diff_resumed)(first, second, runner), runner.out
-        return _diff(first, second, runner, a == b), runner.out
+        return diff_sides(first, second, runner, a == b), runner.out
     repository = Repository(a)
     commit, second = repository.commit(rev), Repository(b).working_tree(b)
     runner = Runner(new_run_folder(out, "diff"), rules)
     with repository.at(commit, rev[:40], a, runner.out) as first:
-        return _diff(first, second, runner, a == b, throwaway=True), runner.out
+        return diff_sides(first, second, runner, a == b, throwaway=True), runner.out

@@ -3,6 +3,7 @@
 from parity.packages.environments import Environment
 from parity.report.result import Result, Upgraded
 from parity.verify.answer import suggest, worst_of
+from parity.verify.behind import look_behind
 from parity.verify.reference import judge, reference
 from parity.verify.runner import Runner
 from parity.verify.targets import Target
@@ -17,6 +18,7 @@ def upgrade(runner: Runner, target: Target, old: Environment, new: Environment) 
         prefix = "" if target.command else f"{name}-"
         with reference(runner, f"{prefix}old", olds[name], throwaway=True) as first:
             answer = first.against(f"{prefix}new", news[name], same_script=True)
+            answer.behind = look_behind(answer.outcome, olds[name], news[name], runner, _KEYS, prefix)
             results[f"{name}: old against new"] = answer.result(_KEYS)
             recorded[name] = {"old": first.first, "new": first.latest}
     for age in () if target.command else _KEYS:

@@ -54,6 +54,8 @@ class CauseSpec(msgspec.Struct, forbid_unknown_fields=True):
     """Why --allow cannot take it out."""
     seed_dependent: bool = False
     """Whether an unseeded script would show it against itself."""
+    by_layout: list[str] = []
+    """The patterns that the same training may show on other ranks, shapes, kernels or precision."""
     restorable: bool = True
     """Whether, in a resumed run, the fix is to save and restore something."""
     events: list[str] = []
