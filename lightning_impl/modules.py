@@ -85,6 +85,10 @@ class RecipeModule(L.LightningModule):
     def configure_gradient_clipping(self, optimizer: Any, gradient_clip_val: Any = None, *_: Any, **__: Any) -> None:
         # Lightning's own clipping refuses a fused optimizer under mixed precision, even bf16, which scales nothing.
         if gradient_clip_val:
+            scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+            # Lightning leaves the loss scale in the gradients for a fused step to take out, which is too late to clip.
+            if scaler and getattr(optimizer, "_step_supports_amp_scaling", False):
+                scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(stepped_by(optimizer), gradient_clip_val)
 
     @property

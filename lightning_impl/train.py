@@ -37,12 +37,11 @@ def train(plan: Plan) -> None:
     loggers: list[Any] = [CSVLogger(progress.log_folder, name="", version="")]
     if plan.tensorboard:
         loggers.append(TensorBoardLogger(plan.out, name="tensorboard", version="", default_hp_metric=False))
-    backend = "nccl" if recipe.accelerator == "cuda" else "gloo"
     trainer = L.Trainer(
         accelerator=recipe.accelerator,
         devices=recipe.devices,
         num_nodes=recipe.ranks // recipe.devices,
-        strategy=DDPStrategy(process_group_backend=backend, **DDP_SETTINGS) if recipe.ranks > 1 else "auto",
+        strategy=DDPStrategy(**DDP_SETTINGS) if recipe.ranks > 1 else "auto",
         # The ranks are already running. Named, so that Lightning never takes their layout from SLURM's variables.
         plugins=[TorchElasticEnvironment(), PortableCheckpointIO(plan, start)],
         precision=PRECISIONS[recipe.precision],

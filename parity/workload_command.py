@@ -112,7 +112,7 @@ class Training:
     def two_fit_together(self) -> bool:
         """Whether two backends may run at once. It changes no bit, only the time."""
         recipe = self._plan.recipe
-        if recipe.ranks > recipe.devices or recipe.accelerator == "cuda":  # Both sides get the very same GPUs.
+        if recipe.ranks > recipe.devices or recipe.accelerator != "cpu":  # Both sides get the very same GPUs.
             return False
         # Ranks of one thread share cores well, and fill each other's waits. A thread pool that shares cores spins.
         spare_cores = recipe.threads == 1 or 2 * recipe.devices * recipe.threads <= cores()

@@ -52,13 +52,14 @@ def train(plan: Plan) -> None:
         raise UsageError("the bare loop keeps no checkpoints, and cannot start from one.")
     workload, recipe, rank = plan.workload, plan.recipe, int(os.environ["RANK"])
     device = torch.device("cpu")
-    if recipe.accelerator == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    if recipe.accelerator != "cpu":
+        torch.get_device_module(recipe.accelerator).set_device(index := int(os.environ["LOCAL_RANK"]))
+        device = torch.device(recipe.accelerator, index)
     training, validation = load_examples(workload)
     network = build_model(workload).to(device)
     model: Any = Objective(workload, network)
     if recipe.ranks > 1:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group(dist.Backend.default_device_backend_map[device.type])
         model = torch.nn.parallel.DistributedDataParallel(model, **DDP_SETTINGS)
     optimizer = workload.build_optimizer(network)
     schedule = build_schedule(workload, optimizer, plan.schedule_length, 0)

@@ -52,7 +52,7 @@ def run_rank(plan: Plan, module: str) -> None:
     gc.freeze()
     gc.enable()
     torch.set_num_threads(plan.recipe.threads)
-    if plan.recipe.accelerator == "cuda":
+    if plan.recipe.accelerator != "cpu":
         torch.use_deterministic_algorithms(True)
         torch.backends.cudnn.benchmark = False
     try:

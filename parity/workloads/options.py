@@ -227,9 +227,6 @@ def _refuse_conflicts(recipe: Recipe) -> None:
         "--warmup-steps needs a --learning-rate, as Adafactor otherwise sets its own": own_rate and recipe.warmup_steps,
         "--fused needs --optimizer adam or adamw": recipe.fused and adafactor,
         "--precision fp16 needs CUDA; on a CPU use bf16": fp16 and recipe.accelerator == "cpu",
-        "--fused cannot go with both fp16 and --clip, as Lightning would clip scaled gradients": (
-            fp16 and recipe.fused and recipe.clip
-        ),
     }
     if problems := [message for message, broken in rules.items() if broken]:
         raise UsageError("; ".join(problems) + ".")
