@@ -25,13 +25,16 @@ pytest_plugins = ["pytester"]
 ROOT = Path(__file__).parent.parent
 SCRIPTS, FIXTURES = ROOT / "tests/scripts", ROOT / "tests/fixtures"
 _SWITCHES = {"real_data": "PARITY_DATA", "network": "PARITY_NETWORK", "slow": "PARITY_SLOW"}
+ON_A_GPU = "PARITY_TEST_DEVICE" in os.environ
+emulated_only = pytest.mark.skipif(ON_A_GPU, reason="it needs the emulated device's own switches or counts")
 
 
 def pytest_configure(config):
     # Before any worker or fork server starts, so that they all inherit it.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests have more ranks than a machine may have GPUs.
+    if not ON_A_GPU:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tests have more ranks than a machine may have GPUs.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # As users have it, and each process starts sooner.
 
 

@@ -101,7 +101,7 @@ def record(words, folder, ranks=None, label=None, env=None, config=None, **chang
     config = replace(config or RecordConfig(), trace=str(trace), pulse=str(work), **changes)
     processes = start(words, work, ranks, config, {"PARITY_METRICS": work / "reported", **(env or {})})
     finished, log = finish(processes), (work / "log").read_text()[-1500:]
-    assert finished or config.widen, f"{processes}\n{log}"
+    assert finished or config.widen or (config.values and config.values.widen), f"{processes}\n{log}"
     reported = take_metrics(work / "reported", trace)[0]
     label = label or Path(words[0]).name
     manifest = Manifest(label, list(map(str, words)), "finished", list(range(ranks or 1)), reported)

@@ -21,7 +21,7 @@ from parity.record.config import RecordConfig
 from parity.storage import atomically, remove
 
 _SECONDS_FOR_A_PARENT, _SECONDS_TO_UNWIND = 10, 120
-_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+_DETERMINISTIC = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "FLASH_ATTENTION_DETERMINISTIC": "1"}
 _ABORT_AT_EXIT = "terminate called without an active exception"
 
 
@@ -101,8 +101,8 @@ class Watched:
             "PARITY_OUT": str(self.places.work),
             "PARITY_OUTER_RANK": os.environ.get("RANK", ""),
         }
-        if config.deterministic and _CUBLAS not in os.environ | command.env:
-            env[_CUBLAS] = ":4096:8"
+        if config.deterministic:
+            env |= {name: value for name, value in _DETERMINISTIC.items() if name not in os.environ | command.env}
         if config.rerun:  # Whatever it saves as it ends is thrown away, so there is no need to wait for that.
             command = replace(command, env=command.env | {"PARITY_RERUN": "1"}, grace=min(command.grace, 2))
         scratch = [str(self.scratch)]

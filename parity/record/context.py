@@ -179,6 +179,6 @@ def describe() -> dict[str, Any]:
             "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
             "cudnn benchmark": cuda and torch.backends.cudnn.benchmark,
             "matmul precision": devices.matmul_precision(),
-            **({"TF32": " and ".join(devices.tf32()) or "off"} if cuda else {}),
+            **({"TF32": devices.describe_tf32()} if cuda else {}),
         },
     }

@@ -16,6 +16,7 @@ from .digest.shards import splits_layers
 from .digest.sketches import SUMS
 from .digest.summaries import SCHEME, probe
 from .digest.tensors import Later, now
+from .digest.transfers import Backlog
 from .finish import Finish
 from .intervention import Intervention
 from .observe.calls import TrainFlags
@@ -44,6 +45,7 @@ class Recorder:
         self.passes = Passes(config.for_replay, self.config.inference, self.like_format_1)
         self.threads, self.intervention = Threads(all_train=self.like_format_1), Intervention(self)
         self.finish, self.loads, self.copies = Finish(), Loads(), Copies()
+        self.backlog = Backlog()
         self.events, self.operations = Events(), Operations(config.operations)
         self.widening = Widening(draws_in_float32=config.widen == "float32") if config.widen else None
         SUMS.dtype = torch.float64 if config.widen == "float64" else torch.float32
@@ -65,7 +67,8 @@ class Recorder:
 
     def fetched(self, source: LoaderPass, iterator: Any, value: Any) -> Any:
         value, indices, replay = self.intervention.fetched(source, iterator, value, source.next_indices())
-        source.waiting.append(FetchedBatch(source, value, indices, replay, self.config.for_replay))
+        batch = FetchedBatch(source, value, indices, replay, self.config.for_replay)
+        self.backlog.add(lambda: source.waiting.append(batch))
         source.position += 1
         self.operations.digesting = True
         self.between_batches()
@@ -113,11 +116,13 @@ class Recorder:
 
     def _choose_scheme(self) -> None:
         """By where the model is, until the trace is begun."""
-        own = "xxh3" if PLACEMENT.kind in (None, "cpu") else "folded"
+        own = "folded" if PLACEMENT.accelerated else "xxh3"
         asked = self.config.scheme or os.environ.get("PARITY_DIGESTS")
         name = asked if asked in ("xxh3", "folded") else own
         if name != SCHEME.name and not self.session.writer:
             SCHEME.name = name
+            # An intervention acts at once on what is known of each call.
+            self.backlog.on = SCHEME.folds and not (self.config.for_replay or self.config.values)
             self.registry.note_initial([entry for entry in self.registry.entries if entry.initial])
 
     # Updates
@@ -135,16 +140,17 @@ class Recorder:
         self.window.step = {
             "gradients": now(describe_stage(gradients) | {"probe": None, "changed": False}),
             "optimizer": stepper.describe(optimizers=1),
-            "unusual": True,
+            "unusual": now(True),
         }
-        self.write_update(stepper, skipped=False)
+        self.write_update(stepper, skipped=now(False))
 
-    def write_update(self, stepper: Stepper, skipped: bool) -> None:
+    def write_update(self, stepper: Stepper, skipped: Later[Any]) -> None:
         window, entries, registry = self.window, stepper.entries(), self.registry
         weights, buffers = (
             registry.read_later(entries),
             registry.read_later(registry.buffers) if registry.buffers else None,
         )
+        self.backlog.catch_up()
         for micro in window.micros:
             micro["kept"] = stepper.number in micro["kept"]
             if "raw" in micro:
@@ -161,9 +167,8 @@ class Recorder:
             "edited": window.edited(),
             "micro": window.micros,
             "later": window.later(),
-            **window.step,
-            "gradients": window.step["gradients"]() if "gradients" in window.step else None,
-            "skipped": skipped,
+            **{name: each() for name, each in window.step.items()},
+            "skipped": bool(skipped()),
             **self._halves(),
             "weights": describe_stage(weights(), changed_only=True),
             "buffers": buffers and describe_stage(buffers(), changed_only=True),
@@ -202,6 +207,7 @@ class Recorder:
         return self.inductor is not None and not getattr(config, "fallback_random", False)
 
     def end_training(self) -> None:
+        self.backlog.catch_up()
         self.finish.end_training()
         self.due_to_stop = self.finish.gave_up
 
@@ -232,6 +238,7 @@ class Recorder:
 
     def end(self, ending: str) -> None:
         """`ending` is "finished", "stopped", or the name of the exception that ended the script."""
+        self.backlog.catch_up()
         if self.ended or not (self.session.writer or self.passes.pending or self.blind or self.compiled):
             return
         self.ended = True

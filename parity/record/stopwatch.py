@@ -8,6 +8,7 @@ import os
 import resource
 import sys
 import time
+import weakref
 from collections import deque
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..trace.format import combine, hexed
-from . import context, hooks
+from . import context, devices, hooks
 from .config import RecordConfig, Turns
 from .digest.fields import leaves
 from .digest.tensors import digests
@@ -45,10 +46,13 @@ class Stopwatch:
         self.evaluating: list[float] = []
         self.parameters: list[torch.Tensor] = []
         self.rank = 0
+        self.devices: set[torch.device] = set()
+        """The accelerators that hold trained tensors."""
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def now(self) -> float:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        for device in self.devices:
+            devices.wait_for(device)
         return time.time()
 
     def next_index(self, iterator: Any) -> Hook:
@@ -99,6 +103,9 @@ class Stopwatch:
     def after_step(self, step: Any, optimizer: Any) -> None:
         if sum(frame.f_code is step for frame in context.frames()) > 1:  # Inside another optimizer's step.
             return
+        if optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            self.devices.update(p.device for group in optimizer.param_groups for p in group["params"] if not p.is_cpu)
         figures = [self.waited, self.evaluated(), self.recording, self.fetched, self.given]
         self.steps.append([self.now() - self.paused, *figures])
         self.updates, self.waited, self.recording, self.fetched, self.given = self.updates + 1, 0.0, 0.0, 0, 0
@@ -140,7 +147,7 @@ class Stopwatch:
             "steps": self.steps,
             "last_evaluation": self.evaluated(),
             "memory": peak,
-            "gpu_memory": torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None,
+            "gpu_memory": max(filter(None, map(devices.peak_memory, self.devices)), default=None),
             "weights": "" if self.timing.stop_after else hexed(combine(*digests(self.parameters))),
             "failed": sorted(self.blind),
         }

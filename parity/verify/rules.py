@@ -78,7 +78,7 @@ class ScriptOptions:
     shared: Annotated[tuple[Path, ...], tyro.conf.UseAppendAction] = ()
     """A file or folder that one start may leave for the next, such as a cache that you trust. Repeatable."""
     deterministic: bool = False
-    """Turn on torch's deterministic algorithms in the script, and cuBLAS's fixed workspace."""
+    """Turn on torch's deterministic algorithms in the script, and those of cuBLAS and FlashAttention."""
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,19 @@
 """The scheme for accelerators, run on CPU tensors."""
 
+import math
 from pathlib import Path
 
 import forked
 import pytest
 import torch
 from conftest import compare, outcome
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from parity.compare.sketches import relative
-from parity.record.digest import summaries
+from parity.record.digest import sketches, summaries
 from parity.record.digest import tensors as reading
-from parity.record.digest.sketches import WIDTH
+from parity.record.digest.sketches import WIDTH, row_measures
 
 TYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool, torch.complex64]
 SIZES = st.sampled_from([1, 2, 63, WIDTH - 1, WIDTH, WIDTH + 1, 3 * WIDTH, 5 * WIDTH + 7])
@@ -80,13 +81,19 @@ def test_sparse_rows_give_the_dense_digest_in_both_schemes(monkeypatch, width):
         assert summarise([sparse]) == summarise([sparse.to_dense()])
 
 
-def test_tensors_are_read_at_once_and_come_in_one_copy(monkeypatch):
-    copies, values = [], sample(50 * WIDTH)
-    expected = digests(values, -values)
-    monkeypatch.setattr(reading, "to_host", lambda tensor: copies.append(tensor.nbytes) or tensor)
-    first = summaries.folded([values])
-    second = summaries.folded([values.neg_()])
-    assert ([first()[0][0], second()[0][0]], copies) == (expected, [2 * 50 * 24])
+@given(st.lists(st.sampled_from([1, 3, 70, 130]), min_size=2, max_size=4), st.data())
+def test_a_tensor_in_any_memory_order_or_half_precision_is_read_piece_by_piece(shape, data):
+    assume(math.prod(shape) <= 1 << 17)
+    tensor = sample(math.prod(shape), torch.bfloat16).view(shape).permute(data.draw(st.permutations(range(len(shape)))))
+    whole = tensor.contiguous().float()
+    assert summaries.folded([tensor], change=reading.widened)() == summaries.folded([whole])()
+    assert row_measures(tensor)() == row_measures(whole)()
+
+
+def test_a_long_row_has_the_same_measures_in_parts():
+    row = sample(9 * WIDTH + 5)[None]
+    whole, parts = (sketches._row_block(row, 0, 1, row.numel(), at_once) for at_once in (1 << 20, 2 * WIDTH))
+    assert torch.allclose(whole, parts, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,8 +13,9 @@ import torch
 
 from ...trace.format import combine, hexed
 from .sketches import row_measures
-from .summaries import output_rows, stays
-from .tensors import T, Unreadable, layout, of_text, plain, row_digests
+from .summaries import output_rows, stays, unchanged
+from .tensors import Later, T, Unreadable, dense, layout, of_text, plain, row_digests, widened
+from .transfers import later
 
 _MAX_DEPTH = 6
 _MAX_LISTED = 12
@@ -67,31 +69,49 @@ def with_leaves(value: Any, new: Mapping[str, torch.Tensor], path: str = "", dep
 
 
 class FieldDigest:
-    """What is kept of one tensor: its layout and a digest for each row."""
-
-    __slots__ = ("digest", "elements", "floating", "layout", "measures", "name", "rows", "scalar")
+    """What is kept of one dense tensor: its layout and a digest for each row. Reading those may wait for a device."""
 
     def __init__(self, name: str, tensor: torch.Tensor, measure: bool = False, output: bool = False) -> None:
+        """An `output` in half precision counts as fp32."""
         self.name, self.layout, self.scalar = name, layout(tensor), tensor.dim() == 0
-        self.rows, self.elements = (output_rows if output else row_digests)(tensor), tensor.numel()
-        self.digest, self.floating = combine(*self.rows), tensor.is_floating_point()
-        self.measures = row_measures(tensor) if measure and self.floating else None
+        if output and tensor.dtype in (torch.float16, torch.bfloat16):
+            self.layout = "float32[" + self.layout.partition("[")[2]
+        self.elements, self.floating = tensor.numel(), tensor.is_floating_point()
+        self._rows = output_rows(tensor) if output else later(tensor, row_digests)
+        self._measures = row_measures(tensor) if measure and self.floating else None
+
+    @functools.cached_property
+    def rows(self) -> list[int]:
+        return self._rows()
+
+    @functools.cached_property
+    def digest(self) -> int:
+        return combine(*self.rows)
+
+    @property
+    def measures(self) -> list[list[float]] | None:
+        return self._measures() if self._measures else None
 
 
-def as_an_output(field: FieldDigest, tensor: torch.Tensor) -> int:
+def as_an_output(field: FieldDigest, tensor: torch.Tensor) -> Later[int]:
     """The digest that an input would have had, had a model made it."""
-    return combine(*output_rows(tensor)) if stays(tensor) else field.digest
+    if not stays(tensor):
+        return lambda: field.digest
+    rows = output_rows(tensor, unchanged)
+    return lambda: combine(*rows())
 
 
 def readable(named: Iterable[tuple[T, torch.Tensor]], widen: bool = False) -> list[tuple[T, torch.Tensor]]:
-    """With `widen`, half precision becomes fp32, which is exact: some frameworks do that to outputs and some do not."""
+    """As plain tensors."""
+    return [(name, widened(plain(each)) if widen else plain(each)) for name, each in strided(named)]
+
+
+def strided(named: Iterable[tuple[T, torch.Tensor]]) -> list[tuple[T, torch.Tensor]]:
+    """As dense tensors, which takes no copy of a model's logits."""
     result = []
     for name, tensor in named:
         with contextlib.suppress(Unreadable):
-            tensor = plain(tensor)
-            result.append(
-                (name, tensor.float() if widen and tensor.dtype in (torch.float16, torch.bfloat16) else tensor)
-            )
+            result.append((name, dense(tensor)))
     return result
 
 

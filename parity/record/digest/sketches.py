@@ -7,13 +7,15 @@ A tensor is cut into rows of WIDTH. Those are summed with signed weights, a last
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 
 from ...trace.format import BUCKETS, FEATURES, PROJECTIONS
-from ..devices import matmul_precision
+from ..devices import matmul_precision, where_it_widens
 from .shards import Piece
-from .tensors import count_rows
+from .tensors import Later, count_rows, flat_part
+from .transfers import later
 
 WIDTH = 4096
 _WIDTH = 4093
@@ -60,24 +62,33 @@ def as_floats(values: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(values) if values.is_complex() else values).to(SUMS.dtype)
 
 
-def row_measures(tensor: torch.Tensor) -> list[list[float]]:
-    """For each row of a plain tensor: its sum of squares, and its projections.
+def _row_block(tensor: torch.Tensor, first: int, rows: int, length: int, at_once: int) -> torch.Tensor:
+    """The measures of some rows of that length. One that is longer than `at_once` comes alone, and in parts."""
+    signs = fixed_weights(1 << (length // WIDTH).bit_length(), 1, tensor.device)
+    squares: Any = 0
+    summed: Any = 0
+    for start in range(0, length or 1, at_once):
+        part = flat_part(tensor, first * length + start, (first + rows - 1) * length + min(start + at_once, length))
+        part = part.view(rows, len(part) // rows).to(SUMS.dtype).clamp(-1e30, 1e30).asinh_()
+        squares = squares + torch.linalg.vector_norm(part, dim=1, keepdim=True).square_()
+        if length > WIDTH:
+            part = torch.nn.functional.pad(part, (0, -part.shape[1] % WIDTH)).view(rows, -1, WIDTH)
+            part = product(part.transpose(1, 2), signs[start // WIDTH :][: part.shape[1]])
+        summed = summed + part
+    return torch.cat([squares, product(summed, projections_for(min(WIDTH, length), tensor.device))], 1)
+
+
+def row_measures(tensor: torch.Tensor) -> Later[list[list[float]]]:
+    """For each row of a dense tensor: its sum of squares, and its projections.
 
     Values are compressed by asinh first, so that a mask of -1e9 or -inf does not drown the others.
     """
-    count = count_rows(tensor)
-    rows, found = tensor.view(count, tensor.numel() // count), []
-    width = min(WIDTH, rows.shape[1])
-    projections = projections_for(width, tensor.device)
+    count, at_once = count_rows(tensor), 1 << (22 if tensor.is_cpu else 20)
+    length = tensor.numel() // count
+    step = max(1, at_once // max(1, length))
     with torch._C._DisableAutocast():
-        for part in rows.split(max(1, (1 << 22) // max(1, rows.shape[1]))):
-            part = part.to(SUMS.dtype).clamp(-1e30, 1e30).asinh_()
-            squares = torch.linalg.vector_norm(part, dim=1, keepdim=True).square_()
-            if part.shape[1] > WIDTH:
-                part = torch.nn.functional.pad(part, (0, -part.shape[1] % WIDTH)).view(len(part), -1, WIDTH)
-                part = product(part.transpose(1, 2), fixed_weights(part.shape[1], 1, part.device))
-            found += torch.cat([squares, product(part, projections)], 1).tolist()
-    return found
+        blocks = [_row_block(tensor, row, min(step, count - row), length, at_once) for row in range(0, count, step)]
+    return later(torch.cat(blocks), torch.Tensor.tolist)
 
 
 def _signs(count: int, salt: int, device: torch.device) -> torch.Tensor:
@@ -86,7 +97,7 @@ def _signs(count: int, salt: int, device: torch.device) -> torch.Tensor:
 
 def count_sketch(own: torch.Tensor, piece: Piece | None) -> torch.Tensor:
     """Of a plain tensor, in float64: its sum of squares, then signed sums of elements by place in the whole."""
-    own = own.cpu() if own.is_mps else own  # It has no float64.
+    own = where_it_widens(own)
     start, flat = piece.flattened(own) if piece else (0, own.view(-1))
     flat = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
     end, device = start + len(flat), flat.device
@@ -113,4 +124,4 @@ def projected(tensor: torch.Tensor) -> torch.Tensor:
         parts = rows.split(max(1, (1 << 22) // width))
         wide = rows.dtype is torch.float64
         found = torch.cat([part @ weights.double() if wide else product(part.float(), weights) for part in parts])
-    return (found.cpu() if found.is_mps else found).double()
+    return where_it_widens(found).double()

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Callable
 
 import torch
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -20,10 +21,11 @@ from .tensors import (
     Later,
     Unreadable,
     count_rows,
+    dense,
     digests,
     has_sparse_rows,
     is_plain,
-    later,
+    layout_digest,
     memories,
     memory_of,
     now,
@@ -31,16 +33,24 @@ from .tensors import (
     plain,
     row_digests,
     sampled,
+    widened,
     with_layout,
 )
+from .transfers import later
 
 _PIECE = 128 * WIDTH
 """Fits the processor's cache, so that memory is read once for the digest and the sketch."""
 _NARROW, _BYTES_AT_ONCE = 256, 1 << 20
-ROWS_AT_ONCE = 2048
-"""In float32 they take 32 MB, and twice that when widened."""
+ROWS_AT_ONCE = 512
+"""In float32 they take 8 MB, and their temporaries a few times that."""
 _CPU = torch.device("cpu")
 _Part = tuple[int, torch.Tensor]
+Change = Callable[[torch.Tensor], torch.Tensor]
+"""Made to each value before it is read. It must leave 0 as it is."""
+
+
+def unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
 
 
 # The scheme `xxh3`
@@ -125,17 +135,17 @@ def _batches(tensors: Sequence[torch.Tensor]) -> Iterator[list[_Part]]:
         yield batch
 
 
-def _reduced(batch: list[_Part], digest: bool, sketch: bool) -> tuple[Later[torch.Tensor] | None, ...]:
+def _reduced(batch: list[_Part], digest: bool, sketch: bool, change: Change) -> tuple[Later[torch.Tensor] | None, ...]:
     zeros = batch[0][1].new_zeros(WIDTH)
     padded = (each for _, piece in batch for each in (piece, zeros[: _rows(len(piece)) * WIDTH - len(piece)]))
-    rows, sums, measures = torch.cat(list(padded)).view(-1, WIDTH), None, None
+    rows, sums, measures = change(torch.cat(list(padded))).view(-1, WIDTH), None, None
     if digest:
         words = rows.view(torch.int32)
-        sums = later((words * _word_weights(words.shape[1], rows.device)).sum(1))
+        sums = later((words * _word_weights(words.shape[1], rows.device)).sum(1), unchanged)
     if sketch:
         values = as_floats(rows)
         squares = torch.linalg.vector_norm(values, dim=1, keepdim=True).square_()
-        measures = later(torch.cat([squares, product(values, projections_for(WIDTH, rows.device))], 1))
+        measures = later(torch.cat([squares, product(values, projections_for(WIDTH, rows.device))], 1), unchanged)
     return sums, measures
 
 
@@ -148,11 +158,20 @@ def _sketch(measures: torch.Tensor, whole_rows: int) -> list[float]:
     return [measures[:, 0].sum().sqrt().float().item(), *projected.float().tolist()]
 
 
-def folded(tensors: Sequence[torch.Tensor], digest: bool = True, sketch: bool = True) -> Later[list[Summary]]:
-    """The tensors are read now, and may change or be freed before the result is asked for."""
-    facts = [(with_layout(each, 0), each.numel() * (1 + each.is_complex()) // WIDTH) for each in tensors]
+def folded(
+    tensors: Sequence[torch.Tensor],
+    digest: bool = True,
+    sketch: bool = True,
+    change: Change = unchanged,
+    flat: bool = False,
+) -> Later[list[Summary]]:
+    """The tensors are read now, and may change or be freed before the result is asked for. `flat` ignores shapes."""
+    kinds = {each.dtype: each.device for each in tensors}
+    dtypes = {dtype: change(torch.empty(0, dtype=dtype, device=device)).dtype for dtype, device in kinds.items()}
+    layouts = (layout_digest(dtypes[t.dtype], (t.numel(),) if flat else t.shape, 0) for t in tensors)
+    facts = [(layout, t.numel() * (1 + t.is_complex()) // WIDTH) for layout, t in zip(layouts, tensors)]
     batches = [
-        ([(place, _rows(len(piece))) for place, piece in batch], _reduced(batch, digest, sketch))
+        ([(place, _rows(len(piece))) for place, piece in batch], _reduced(batch, digest, sketch, change))
         for batch in _batches(tensors)
     ]
 
@@ -190,14 +209,21 @@ SCHEME = Scheme()
 
 
 def _readable(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [tensor if is_plain(tensor) or has_sparse_rows(tensor) else plain(tensor) for tensor in tensors]
+    read = dense if SCHEME.folds else plain
+    return [tensor if is_plain(tensor) or has_sparse_rows(tensor) else read(tensor) for tensor in tensors]
 
 
-def summarise_later(tensors: Sequence[torch.Tensor], digest: bool = True) -> Later[list[Summary]]:
+def summarise_later(
+    tensors: Sequence[torch.Tensor], digest: bool = True, change: Change = unchanged
+) -> Later[list[Summary]]:
     tensors = _readable(tensors)
     # A hook may run inside the script's autocast, which would round our products to half precision.
     with torch._C._DisableAutocast():
-        return folded(tensors, digest) if SCHEME.folds else now(hashed(tensors, digest))
+        if SCHEME.folds:
+            return folded(tensors, digest, change=change)
+        if change is unchanged:
+            return now(hashed(tensors, digest))
+        return now([hashed([change(tensor)], digest)[0] for tensor in tensors])
 
 
 def summarise(tensors: Sequence[torch.Tensor], digest: bool = True) -> list[Summary]:
@@ -217,16 +243,20 @@ def probe(tensors: Sequence[torch.Tensor]) -> Later[str | None]:
     if not SCHEME.folds:
         return now(sampled(tensors))
     try:
-        found = digests_later([plain(t).view(-1)[:PROBE_ELEMENTS] for t in tensors if t.layout is torch.strided])
+        found = digests_later([next(pieces(t, PROBE_ELEMENTS)) for t in tensors if t.layout is torch.strided])
     except Unreadable:
         return now(None)
     return lambda: hexed(sum(found()))
 
 
 def stays(tensor: torch.Tensor) -> bool:
-    """Whether a plain output is too wide to bring to the host, as a language model's logits are."""
+    """Whether a dense output is too wide to bring to the host, as a language model's logits are."""
     return SCHEME.folds and tensor.is_floating_point() and tensor.numel() >= PROBE_ELEMENTS * count_rows(tensor)
 
 
-def output_rows(tensor: torch.Tensor) -> list[int]:
-    return digests_later(tensor.view(count_rows(tensor), -1).unbind())() if stays(tensor) else row_digests(tensor)
+def output_rows(tensor: torch.Tensor, change: Change = widened) -> Later[list[int]]:
+    if not stays(tensor):
+        return later(tensor, lambda values: row_digests(change(values)))
+    rows = list(tensor.unbind()) if count_rows(tensor) > 1 else [tensor]
+    found = folded(rows, sketch=False, change=change, flat=True)
+    return lambda: [digest for digest, _ in found()]

@@ -1,7 +1,6 @@
 """Reads any kind of tensor, brings it to the host and digests it.
 
-Nothing here changes a tensor, draws a random number or needs NumPy. Small results come to the host together and as late
-as can be, since each copy makes an accelerator wait.
+Nothing here changes a tensor, draws a random number or needs NumPy.
 """
 
 from __future__ import annotations
@@ -21,34 +20,12 @@ from .shards import local
 T = TypeVar("T")
 Later = Callable[[], T]
 
-_waiting: dict[torch.device, list[list[torch.Tensor]]] = {}
 _functorch = torch._C._functorch
 is_transformed = _functorch.is_functorch_wrapped_tensor
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
-_COPY_BYTES = 1 << 26
+_COPY_BYTES = 1 << 24
 PROBE_ELEMENTS = 1024
 _MAX_ROWS = 8192
-
-
-def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.cpu()
-
-
-def later(tensor: torch.Tensor) -> Later[torch.Tensor]:
-    """`tensor` must stay as it is. Asking for one brings all that wait on its device."""
-    box, device = [tensor], tensor.device
-    queue = _waiting.setdefault(device, [])
-    queue.append(box)
-
-    def arrived() -> torch.Tensor:
-        if _waiting.get(device) is queue:
-            del _waiting[device]
-            parts = [each[0].reshape(-1).view(torch.uint8) for each in queue]
-            for each, part in zip(queue, to_host(torch.cat(parts)).split([len(part) for part in parts])):
-                each[0] = part.clone().view(each[0].dtype).view(each[0].shape)
-        return box[0]
-
-    return arrived
 
 
 def now(value: T) -> Later[T]:
@@ -85,29 +62,52 @@ def has_sparse_rows(tensor: torch.Tensor) -> bool:
     return tensor.is_sparse and type(tensor) in _ORDINARY and tensor.sparse_dim() == 1
 
 
+def flat_part(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    """`tensor.flatten()[start:stop]`, without the copy of it all that a transposed tensor would need."""
+    if tensor.is_contiguous():
+        return tensor.as_strided([tensor.numel()], [1])[start:stop]
+    stop, width = min(stop, tensor.numel()), tensor.numel() // len(tensor)
+    first, last = -(-start // width), stop // width
+    if first > last:
+        return flat_part(tensor[last], start - last * width, stop - last * width)
+    head = [flat_part(tensor[first - 1], start % width, width)] if start % width else []
+    tail = [flat_part(tensor[last], 0, stop % width)] if stop % width else []
+    return torch.cat([*head, tensor[first:last].reshape(-1), *tail])
+
+
 def pieces(tensor: torch.Tensor, size: int) -> Iterator[torch.Tensor]:
-    """A plain tensor's values, `size` at a time. One with sparse rows is never made dense as a whole."""
+    """A tensor's values, `size` at a time. One with sparse rows is never made dense as a whole."""
     count = tensor.numel()
     if not tensor.is_sparse or not count:
-        flat = plain(tensor).as_strided([count], [1])
-        yield from flat.split(size) if count > size else [flat]
+        tensor = dense(tensor)
+        yield from (flat_part(tensor, start, start + size) for start in range(0, count or 1, size))
         return
     values, width = tensor.detach()._values(), count // len(tensor)
     rows, places = tensor._indices()[0].unique(return_inverse=True)
     sums = torch.sparse_coo_tensor(places[None], values, (len(rows), *values.shape[1:]), check_invariants=False)
-    dense, listed = sums.to_dense().view(len(rows), width), rows.tolist()
+    full, listed = sums.to_dense().view(len(rows), width), rows.tolist()
     for start in range(0, count, size):
         first, last = start // width, -(-min(count, start + size) // width)
         block, among = (
-            dense.new_zeros(last - first, width),
+            full.new_zeros(last - first, width),
             slice(bisect_left(listed, first), bisect_left(listed, last)),
         )
-        block[rows[among] - first] = dense[among]
+        block[rows[among] - first] = full[among]
         yield block.view(-1)[start - first * width :][:size]
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values, dense, contiguous and outside autograd. Of a sharded tensor, this rank's."""
+    """Dense, and contiguous too."""
+    return dense(tensor).contiguous()
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Half precision as fp32, which is exact: some frameworks do that to outputs and some do not."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, strided and outside autograd. Of a sharded tensor, this rank's."""
     if is_plain(tensor):
         return tensor.detach()
     if type(tensor) not in _ORDINARY:
@@ -119,7 +119,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
         # A subclass that holds its own values, such as a torchvision image, would run its code on our operations.
         tensor = tensor.as_subclass(torch.Tensor)
     if is_transformed(tensor):
-        return plain(_unwrapped(tensor))
+        return dense(_unwrapped(tensor))
     if tensor.is_meta:
         raise Unreadable("tensor without data")
     tensor = tensor.detach()
@@ -131,7 +131,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.dequantize()
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    return tensor.contiguous()
+    return tensor
 
 
 @functools.lru_cache(maxsize=4096)
@@ -147,16 +147,18 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 
 
 def copied_together(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
-    """Each tensor's bytes, through one copy to the host for every 64 MB: each copy makes a GPU wait."""
+    """Each tensor's bytes, through one copy to the host for every 16 MB: each copy makes a GPU wait."""
     start = 0
     while start < len(tensors):
         parts: list[torch.Tensor] = []
         size = 0
-        while start < len(tensors) and size < _COPY_BYTES and (not parts or tensors[start].device == parts[0].device):
+        while start < len(tensors):
+            if parts and (size + tensors[start].nbytes > _COPY_BYTES or tensors[start].device != parts[0].device):
+                break
             # as_strided, since a single element may keep a stride that `view` refuses for another type.
             parts.append(tensors[start].detach().as_strided([tensors[start].numel()], [1]).view(torch.uint8))
             size, start = size + len(parts[-1]), start + 1
-        joined = to_host(torch.cat(parts) if len(parts) > 1 else parts[0])
+        joined = (torch.cat(parts) if len(parts) > 1 else parts[0]).cpu()
         memory = memory_of(joined)
         for part in parts:
             yield memory[: len(part)]
@@ -180,14 +182,24 @@ def _layout(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
     return f"{str(dtype)[6:]}[{','.join(map(str, shape))}]"
 
 
+def _contiguous_on_the_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A model in channels_last would otherwise be held twice on its device."""
+    tensor = dense(tensor)
+    return tensor if tensor.is_contiguous() else tensor.cpu().contiguous()
+
+
 def digests(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Sensitive to every bit, to order, and to dtype and shape."""
-    tensors = [tensor if is_plain(tensor) else plain(tensor) for tensor in tensors]
+    tensors = [tensor if is_plain(tensor) else _contiguous_on_the_host(tensor) for tensor in tensors]
     return list(map(with_layout, tensors, map(xxh3_64_intdigest, memories(tensors))))
 
 
+def layout_digest(dtype: torch.dtype, shape: tuple[int, ...], content: int) -> int:
+    return xxh3_64_intdigest(_layout(dtype, shape).encode(), content)
+
+
 def with_layout(tensor: torch.Tensor, content: int) -> int:
-    return xxh3_64_intdigest(_layout(tensor.dtype, tensor.shape).encode(), content)
+    return layout_digest(tensor.dtype, tensor.shape, content)
 
 
 def content_digest(tensor: torch.Tensor) -> int:
@@ -202,7 +214,7 @@ def count_rows(tensor: torch.Tensor) -> int:
 
 def row_digests(tensor: torch.Tensor) -> list[int]:
     """One digest for each example of a plain tensor. Integer rows lose their trailing zeros, which are padding."""
-    tensor = to_host(tensor)
+    tensor = tensor.cpu()
     memory = memory_of(tensor)
     if not tensor.dim() or not len(memory) or len(tensor) > _MAX_ROWS:
         return [xxh3_64_intdigest(memory)]
@@ -216,12 +228,12 @@ def row_digests(tensor: torch.Tensor) -> list[int]:
 def sampled(tensors: Sequence[torch.Tensor]) -> str | None:
     """A digest of the first elements of each tensor, in any order: a cheap sign that they were changed as a whole."""
     try:
-        dense = [t if is_plain(t) else plain(t) for t in tensors if t.layout is torch.strided]
+        found = [t if is_plain(t) else plain(t) for t in tensors if t.layout is torch.strided]
     except Unreadable:
         return None
     heads: Iterable[Any]
-    if all(tensor.is_cpu for tensor in dense):
-        heads = (_array(min(t.nbytes, PROBE_ELEMENTS * t.element_size())).from_address(t.data_ptr()) for t in dense)
+    if all(tensor.is_cpu for tensor in found):
+        heads = (_array(min(t.nbytes, PROBE_ELEMENTS * t.element_size())).from_address(t.data_ptr()) for t in found)
     else:
-        heads = copied_together([tensor.detach().view(-1)[:PROBE_ELEMENTS] for tensor in dense])
+        heads = copied_together([tensor.detach().view(-1)[:PROBE_ELEMENTS] for tensor in found])
     return hexed(sum(map(xxh3_64_intdigest, heads)))

@@ -15,9 +15,10 @@ from ...trace.format import Record
 from .. import context
 from ..digest.fields import leaves
 from ..digest.summaries import digests_later
-from ..digest.tensors import Later, Unreadable, later
+from ..digest.tensors import Later, Unreadable, now
+from ..digest.transfers import later, number_later
 from ..guard import Arguments, Hook
-from ..observe.calls import describe_forward, describe_loss
+from ..observe.calls import CLOCK, Call, describe_forward, describe_loss
 from ..observe.entries import Entry
 from ..observe.operations import OPERATIONS_GUARD
 from ..observe.optimizers import leaves_of_graph
@@ -32,7 +33,7 @@ _SCALER_SETTINGS = ("init_scale", "growth_factor", "backoff_factor", "growth_int
 class BackwardHooks:
     def __init__(self, guard: TorchGuard, recorder: Recorder) -> None:
         self.recorder = recorder
-        self._loss_scale: float | None = None
+        self._loss_scale: Later[float | None] = now(None)
         self._functional_mark = 0
         self._differentiating: set[int] = set()
         """Threads that are in one of these functions. Each may call another."""
@@ -58,6 +59,7 @@ class BackwardHooks:
     def _outside_modules(self) -> bool:
         """Whether tensors that are no parameters can be the weights here, and not a model's inputs."""
         recorder = self.recorder
+        recorder.backlog.catch_up()
         functional = recorder.functional_calls > self._functional_mark
         return get_ident() not in recorder.threads.calls and (
             functional or not any(call.grad for call in recorder.passes.pending)
@@ -100,8 +102,9 @@ class BackwardHooks:
 
     def scale(self, scaler: Any, /, *args: Any, **kwargs: Any) -> Hook:
         yield
-        self._loss_scale = scaler.get_scale() if scaler.is_enabled() else None
-        if self._loss_scale and not self.recorder.updates:
+        held = getattr(scaler, "_scale", None)  # get_scale would wait for the device.
+        self._loss_scale = number_later((scaler.get_scale() if held is None else held) if scaler.is_enabled() else None)
+        if scaler.is_enabled() and not self.recorder.updates:
             settings = {name: getattr(scaler, f"_{name}", None) for name in _SCALER_SETTINGS}
             self.recorder.window.detail["scaler"] = settings
 
@@ -113,7 +116,9 @@ class BackwardHooks:
             named = {f"tensor {place}": tensor for place, tensor in enumerate(found)}
         return [self.recorder.registry.slot(name, tensor) for name, tensor in named.items()]
 
-    def _begin(self, loss: Any, named: dict[str, torch.Tensor] | None = None) -> tuple[Record, Streams, list[Entry]]:
+    def _begin(
+        self, loss: Any, named: dict[str, torch.Tensor] | None = None
+    ) -> tuple[Later[Record], Streams, list[Entry]]:
         """`named` has the weights, where the script has said which it wants gradients for."""
         recorder, registry = self.recorder, self.recorder.registry
         recorder.session.open()
@@ -132,28 +137,45 @@ class BackwardHooks:
         recorder.events.note("backward")
         recorder.from_a_loss = all(tensor.numel() == 1 for _, tensor in leaves(loss))
         recorder.by_hand.begin(by_hand)
-        kept = [stepper.number for stepper in (*live, recorder.by_hand) if stepper.holds_gradients()]
-        for watched in live:
-            watched.emptied = watched.emptied or watched.number not in kept
-        scale, self._loss_scale, self._functional_mark = self._loss_scale, None, recorder.functional_calls
-        return {"loss": describe_loss(loss, scale), "kept": kept}, Streams(), by_hand
+        holding = {stepper.number: stepper.holds_gradients() for stepper in (*live, recorder.by_hand)}
+        scale, self._loss_scale, self._functional_mark = self._loss_scale, now(None), recorder.functional_calls
+        described = describe_loss(loss, scale)
 
-    def _done(self, micro: Record, streams: Streams, by_hand: list[Entry], returned: list[Any] | None = None) -> None:
+        def facts() -> Record:
+            kept = [number for number, holds in holding.items() if holds()]
+            for watched in live:
+                watched.emptied = watched.emptied or watched.number not in kept
+            return {"loss": described(), "kept": kept}
+
+        return facts, Streams(), by_hand
+
+    def _done(
+        self, facts: Later[Record], streams: Streams, by_hand: list[Entry], returned: list[Any] | None = None
+    ) -> None:
         recorder, registry = self.recorder, self.recorder.registry
         window, live = recorder.window, recorder.optimizers.live()
         recorder.loads.confirm(registry)
-        if calls := recorder.passes.behind_backward():
-            recorder.finish.sources = [batch.source for call in calls for batch in call.batches]
-            micro = describe_forward(calls, recorder.outside_models, registry.module_names, streams) | micro
-        elif recorder.compiled and not recorder.updates:
-            recorder.miss_compiled_step()
+        micro: Record = {}
+        calls: list[Call] = []
+        until, outside_models = next(CLOCK), recorder.outside_models
+
+        def describe() -> None:
+            calls.extend(recorder.passes.behind_backward(until))
+            if calls:
+                recorder.finish.sources = [batch.source for call in calls for batch in call.batches]
+                micro.update(describe_forward(calls, outside_models, registry.module_names, streams))
+            elif recorder.compiled and not recorder.updates:
+                recorder.miss_compiled_step()
+            micro.update(facts())
+
+        recorder.backlog.add(describe)
         if recorder.config.for_replay:
             if not recorder.config.measures:
                 micro["raw"] = {w.number: describe_stage(registry.read(w.entries(), gradients=True)) for w in live}
             micro.update(recorder.intervention.backward_done(calls, recorder.optimizers.entries()))
         recorder.by_hand.take_gradients(by_hand, returned)
         window.probes = {watched.number: watched.gradient_probe() for watched in live}
-        window.add(micro)
+        window.add(micro, recorder.backlog)
         recorder.between_batches()
         if window.inside_backward:
             recorder.close(recorder.optimizers.together(window.inside_backward), window.gradients_so_far)
@@ -169,7 +191,7 @@ class BackwardHooks:
         norm = yield
         norm = args[2] if norm is None and len(args) > 2 else norm  # clip_grads_with_norm_ is given it.
         if recorder.window.clip and type(norm) is torch.Tensor and "norm" not in recorder.window.clip:
-            recorder.window.clip["norm"] = later(norm.detach().clone())
+            recorder.window.clip["norm"] = later(norm.detach(), float)
 
     def _before_clipping(self) -> dict[int, Later[str]]:
         """A digest of each optimizer's gradients."""

@@ -11,9 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from ...trace.format import MAX_LAYERS
 from ..digest.summaries import probe
+from ..digest.tensors import Later
 from ..guard import Arguments, Hook
 from ..observe.calls import Call
 from ..observe.entries import Model, gathers, has_no_data, is_redirected, is_wrapper
+from ..observe.loaders import FetchedBatch
 from ..observe.operations import OPERATIONS_GUARD
 from ..recorder import Recorder
 from ..torch_guard import TorchGuard, compiling, in_backward
@@ -97,12 +99,15 @@ class ForwardHooks:
         args, kwargs = instead or (args, kwargs)
         call = Call(model, module, args, kwargs, recorder.since)
         call.instead = instead
-        call.batches = recorder.loaders.take({field.digest for field in call.inputs})
-        self._turn += bool(call.batches)
-        call.turn = self._turn
+        recorder.backlog.add(functools.partial(self._credit, call, recorder.loaders.taking(call.inputs)))
         if self._describes_layers(call):
             call.names = recorder.registry.module_names
         return call
+
+    def _credit(self, call: Call, batches: Later[list[FetchedBatch]]) -> None:
+        call.batches = batches()
+        self._turn += bool(call.batches)
+        call.turn = self._turn
 
     def _describes_layers(self, call: Call) -> bool:
         config = self.recorder.config
@@ -123,12 +128,12 @@ class ForwardHooks:
         recorder = self.recorder
         last, outputs = call.last_output, call.finish(module, output)
         if call.aside:
-            recorder.passes.aside.add(call)
+            recorder.backlog.add(lambda: recorder.passes.aside.add(call))
             return
         if recorder.operations.due:
             OPERATIONS_GUARD.run(recorder.operations.called, outputs, call.evaluates)
         recorder.intervention.called(call, outputs, last)
-        recorder.passes.add(call)
+        recorder.backlog.add(lambda: recorder.passes.add(call))
         self._layers += len(call.layers.get("forward", ())) if call.grad else 0
         recorder.session.called(recorder.updates)
         if recorder.config.inference:

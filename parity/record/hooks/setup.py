@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from .. import context
-from ..guard import Guard, Hook
+from ..guard import Arguments, Guard, Hook
+from ..observe.randomness import torch_states
 from ..recorder import Recorder
 from ..torch_guard import TorchGuard
 
@@ -18,14 +19,16 @@ _RANDOM_INITIALISERS = ("trunc_normal_", "orthogonal_", "sparse_")
 
 
 def _watch_draws(guard: Guard, recorder: Recorder) -> None:
-    """For replay, which may excuse a starting value only if the global random stream gave it."""
+    """For replay, which may excuse a starting value only if a global random stream gave it."""
     draws = recorder.registry.draws
-    mark = torch.get_rng_state()
+    mark = torch_states()
 
     def moved() -> bool:
         nonlocal mark
-        before, mark = mark, torch.get_rng_state()
-        return not torch.equal(before, mark)
+        before, mark = mark, torch_states()
+        # A GPU's stream shows only once it is started, which a draw may have done. Its state ends in a count of draws.
+        started = any(len(state) == 16 and state[8:].any() for state in mark[len(before) :])
+        return started or not all(map(torch.equal, before, mark))
 
     def filled(*args: Any, **kwargs: Any) -> Hook:
         if kwargs.get("generator") is None and not recorder.threads.calls:
@@ -131,8 +134,13 @@ def watch_setup(guard: TorchGuard, recorder: Recorder) -> None:
             recorder.compiled.append(getattr(args[0], "__name__", "?"))
         yield
 
+    def kept_on(mode: bool, **kwargs: Any) -> Hook:
+        """Lightning's Trainer(deterministic=False) turns it off. Inside training, that is for one operator's sake."""
+        yield None if mode else Arguments((True,), {"warn_only": bool(recorder.registry.entries)})
+
     if recorder.config.deterministic:
         torch.use_deterministic_algorithms(True)
+        guard.wrap(torch, "use_deterministic_algorithms", kept_on)
     guard.wrap(torch, "manual_seed", seeded, torch.random)
     guard.wrap(torch.nn.Module, "load_state_dict", state_loaded)
     guard.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", ddp_built)

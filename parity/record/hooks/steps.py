@@ -15,7 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ...trace.format import Record
 from .. import context, devices
+from ..digest.shards import local
 from ..digest.tensors import Later, now
+from ..digest.transfers import number_later
 from ..guard import Hook
 from ..observe.entries import ChunkEntry, Entry, PartitionEntry
 from ..observe.operations import OPERATIONS_GUARD
@@ -108,7 +110,13 @@ class StepHooks:
         recorder.events.note("step", watched.number)
         if recorder.operations.due:
             OPERATIONS_GUARD.run(recorder.operations.note_writers, registry.entries)
-        window.step["gradients"] = self._gradients(watched, entries, getattr(optimizer, "grad_scale", None))
+        scale = getattr(optimizer, "grad_scale", None)
+        if scale is not None and recorder.config.for_replay:
+            # What a fused step would do first. A tape's gradients have no scale, whichever step wrote them.
+            for gradient in (entry.grad for entry in entries if entry.grad is not None):
+                local(gradient).data.div_(scale.reshape(()).to(gradient.device))
+            scale = optimizer.grad_scale = None
+        window.step["gradients"] = self._gradients(watched, entries, scale)
         if "optimizer" not in window.step:  # LBFGS comes here after each call of its closure.
             window.step["optimizer"] = watched.describe(len(recorder.optimizers.live()))
             window.step["state"] = watched.state_if_due()
@@ -117,20 +125,19 @@ class StepHooks:
 
     def _gradients(self, watched: WatchedOptimizer, entries: list[Entry], scale: Any) -> Later[Record]:
         recorder, registry, window = self.recorder, self.recorder.registry, self.recorder.window
-        if scale is None or recorder.like_format_1 or recorder.config.for_replay:
-            reads = [registry.read_later(entries, gradients=True)]
+        if scale is None or recorder.like_format_1:
+            read = registry.read_later(entries, gradients=True)
         else:  # A fused optimizer takes the loss scale out inside its step.
-            scale = float(scale)
-            reads = [registry.summarise({e: grad / scale}) for e in entries if (grad := e.grad) is not None]
+            gradients = {entry: grad for entry in entries if (grad := entry.grad) is not None}
+            read = registry.summarise(gradients, lambda values: values / scale.reshape(()).to(values.device))
         earlier = window.gradients_so_far if watched.all_groups else {}
         raw, final, clip = window.probes.get(watched.number, now(None)), watched.gradient_probe(), window.clip
 
         def stage() -> Record:
-            for read in reads:
-                earlier.update(read())
+            earlier.update(read())
             record = describe_stage(earlier) | {"probe": raw(), "changed": final() != raw()}
             if clip:
-                norm, before = (float(clip["norm"]()) if "norm" in clip else None), clip["before"].get(watched.number)
+                norm, before = (clip["norm"]() if "norm" in clip else None), clip["before"].get(watched.number)
                 record["clip"] = clip | {"before": before and before(), "norm": norm}
             return record
 
@@ -140,9 +147,9 @@ class StepHooks:
     def _after(self, step: Any, optimizer: Any) -> None:
         if self._outermost(step) and (self.recorder.like_format_1 or not in_backward()):
             # A scaler always calls a fused optimizer, and leaves it to skip the step when it is told of an overflow.
-            self._stepped(optimizer, skipped=bool(getattr(optimizer, "found_inf", False)))
+            self._stepped(optimizer, skipped=number_later(getattr(optimizer, "found_inf", False)))
 
-    def _stepped(self, optimizer: Any, skipped: bool) -> None:
+    def _stepped(self, optimizer: Any, skipped: Later[Any]) -> None:
         watched = self.recorder.optimizers.watch(optimizer)
         if self.recorder.finish.begun:
             self.recorder.end_training()
@@ -154,7 +161,7 @@ class StepHooks:
         """The optimizer was not called, but the window is over all the same."""
         if self.recorder.updates == updates and self.recorder.window.micros and not self.recorder.finish.begun:
             self._stepping(optimizer)
-            self._stepped(optimizer, skipped=True)
+            self._stepped(optimizer, skipped=now(True))
 
     def scaler_step(self, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Hook:
         updates = self.recorder.updates

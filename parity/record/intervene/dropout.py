@@ -80,6 +80,20 @@ def switch_off_dropout() -> None:
 
     for name in _FUNCTIONS:
         without(name)
+
+    def without_in_the_kernel(name: str) -> None:
+        """What the functions above call, by another path. A script or a fused layer may call it itself."""
+        original = getattr(torch, name)
+
+        def dropout(input: torch.Tensor, p: float, train: bool | None) -> Any:
+            if DROPPED.off and train is not False:
+                _note("dropout", p, compiling())
+            return original(input, 0.0, False) if DROPPED.off else original(input, p, train)
+
+        _replace(torch, name, original, dropout)
+
+    for name in ("dropout", "dropout_", "native_dropout"):
+        without_in_the_kernel(name)
     attend = functional.scaled_dot_product_attention
 
     def attention(

@@ -113,7 +113,7 @@ class InlineSwapper:
             return None
         if output.dim() > own.dim() and not own.is_floating_point():
             classes = output.shape[1 if output.dim() > 1 else 0]
-            if any(bool(((target >= classes) & (target != own.max())).any()) for target in taped):
+            if any(bool(((target >= classes) & (target != own.max().cpu())).any()) for target in taped):
                 return None  # The loss would refuse them.
         label = f"loss {self._counts['targets']} "
         new = self._swapped(shares, {"target": own}, label, needed=False)

@@ -68,8 +68,8 @@ def _were_halved(gradients: Held) -> bool:
 def _uses_tf32(modules: list[torch.nn.Module], device: str) -> bool:
     if device != "cuda":
         return devices.matmul_precision() == "medium"
-    convolves = any(isinstance(inner, (_ConvNd, torch.nn.RNNBase)) for inner in modules)
-    return "matmul" in devices.tf32() or (convolves and "conv" in devices.tf32())
+    layers = {"matmul": torch.nn.Module, "conv": _ConvNd, "rnn": torch.nn.RNNBase}
+    return any(isinstance(inner, layers[kind]) for kind in devices.tf32() for inner in modules)
 
 
 def _vectors(last: list[torch.Tensor], outputs: list[torch.Tensor]) -> list[tuple[str, torch.Tensor, torch.Tensor]]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...trace.format import Record, hexed
+from ..devices import PLACEMENT
 from ..digest.fields import leaves, readable
 from ..digest.tensors import digests, of_text
 from ..observe.loaders import LoaderPass
@@ -69,7 +70,7 @@ class Preparation:
         """Fields that the loader delivered otherwise than they are made here, as when only its workers augment."""
         self._in_step: bool | None = None
         """Whether the other run's loader has drawn just as this one does, so far. None until that is asked."""
-        self._taped = False
+        self._taped = self._on_device = False
         if indices and (remade := fields_of(self.remake(indices))):
             few = indices[:_FEW_EXAMPLES]
             # A collate function may insist on whole batches.
@@ -97,14 +98,19 @@ class Preparation:
         if indices is None or not self._indexed:
             return None
         # The guard has switched torch's modes off, and a widened loader's own batches are made under one.
-        with seeded(seed, self._generators) as moved, torch._C._EnableTorchFunction():
+        with seeded(seed, self._generators, self._on_device) as moved, torch._C._EnableTorchFunction():
+            before = PLACEMENT.random_states()
             try:
                 many = getattr(self._dataset, "__getitems__", None)
                 batch = self._collate(many(indices) if many else [self._dataset[index] for index in indices])
             except Exception:  # The index is not in this data set, or the data set works only inside a worker.
                 return None
             self._draws = self._draws or moved()
+            after = PLACEMENT.random_states()
+        if self._on_device or all(torch.equal(state, after[name]) for name, state in before.items()):
             return batch
+        self._on_device = True  # It draws there, so that generator needs the seed too.
+        return self.remake(indices, seed)
 
     def reconsider(self, indices: list[int] | None, made: Fields | None, tries: int = 2) -> bool:
         """Whether more fields are random than was known. A rare augmentation may not show in a pass's first batch."""

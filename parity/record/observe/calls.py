@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 import weakref
 from collections import Counter
@@ -12,9 +13,11 @@ import torch
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
-from ...trace.format import MAX_LAYERS, Record, combine, hexed, pack_digests, rounded, total
-from ..digest.fields import FieldDigest, argument_leaves, as_an_output, leaves, listed, python_values, readable
-from ..digest.summaries import summarise
+from ...trace.format import MAX_LAYERS, Record, Summary, combine, hexed, pack_digests, rounded, total
+from ..digest.fields import FieldDigest, argument_leaves, as_an_output, leaves, listed, python_values, strided
+from ..digest.summaries import summarise_later
+from ..digest.tensors import Later, now, widened
+from ..digest.transfers import later
 from ..torch_guard import TorchGuard
 from .entries import Model
 from .loaders import FetchedBatch
@@ -25,12 +28,14 @@ _LAYERS_GUARD = TorchGuard(lambda error: None)
 _MAX_CHAIN, _MAX_ROWS = 8, 64
 _NODES_TO_SEARCH = 12
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
+CLOCK = itertools.count()
+"""Orders backward passes, for bookkeeping that is done later."""
 
 
-def _first_summary(value: Any) -> list[Any]:
+def _first_summary(value: Any) -> Later[list[Any]]:
     """The digest and sketch of the first tensor in `value`."""
-    tensors = [tensor for _, tensor in readable(leaves(value), widen=True)][:1]
-    return next(([hexed(digest), rounded(sketch)] for digest, sketch in summarise(tensors)), [None, None])
+    found = summarise_later([tensor for _, tensor in strided(leaves(value))][:1], change=widened)
+    return lambda: next(([hexed(digest), rounded(sketch)] for digest, sketch in found()), [None, None])
 
 
 @functools.cache
@@ -85,10 +90,9 @@ class Call:
         self.grad, self.training = torch.is_grad_enabled(), getattr(module, "training", False)
         given = argument_leaves(args, kwargs)
         derived = {name for name, tensor in given if tensor.grad_fn is not None}
-        data = [(name, tensor) for name, tensor in readable(given) if name not in derived]
+        data = [(name, tensor) for name, tensor in strided(given) if name not in derived]
         self.inputs = [FieldDigest(*item) for item in data]
-        self.given = [as_an_output(field, tensor) for field, (_, tensor) in zip(self.inputs, data)]
-        """The inputs' digests, to hold against other calls' outputs."""
+        self._given = [as_an_output(field, tensor) for field, (_, tensor) in zip(self.inputs, data)]
         self.batches: list[FetchedBatch] = []
         self.turn = 0
         """Calls with the same turn have no newly used batch between them."""
@@ -108,40 +112,52 @@ class Call:
         """The output of the last layer with weights, which is the same wherever a script draws its model's boundary."""
         self.parts: list[tuple[int, FieldDigest]] = []
         """The same for each model that this one calls, which a script may also call by itself, through a method."""
-        self.sketches: list[Any] = []
+        self._summaries: Later[list[Summary]] = now([])
         self.names: dict[int, str] | None = None
         """Given if each layer is to be described."""
-        self.layers: Record = {}
+        self.layers: dict[str, list[Later[list[Any]]]] = {}
         self.kept: Any = None
         """For the use of the replay tape."""
         self.instead: Any = None
         """Other arguments, which the tape has given for it."""
-        self.reached: list[bool] = []
-        """Not empty once a backward pass has come through this call."""
+        self.reached: list[int] = []
+        """When backward passes have come through this call, by `CLOCK`."""
         self.aside = aside
         """Whether it is on another thread than the one that trains."""
         self.depth = 0
         self._with_parts = self.evaluates and not isinstance(module, torch.nn.Sequential)
         self._part_has_weights = False
 
-    def enter(self, args: Any, kwargs: dict[str, Any]) -> str | None:
-        """A module inside is about to be called. Returns its input's digest, if layers are described."""
-        self.depth += 1
-        return None if self.names is None else _first_summary((args, kwargs))[0]
+    @functools.cached_property
+    def given(self) -> list[int]:
+        """The inputs' digests, to hold against other calls' outputs."""
+        return [digest() for digest in self._given]
 
-    def leave(self, module: torch.nn.Module, given: str | None, output: Any) -> None:
+    @property
+    def sketches(self) -> list[Any]:
+        return [sketch for _, sketch in self._summaries()]
+
+    def layer_rows(self, way: str) -> list[list[Any]]:
+        return [row() for row in self.layers.get(way, [])]
+
+    def enter(self, args: Any, kwargs: dict[str, Any]) -> Later[list[Any]] | None:
+        """A module inside is about to be called. Returns its input's summary, if layers are described."""
+        self.depth += 1
+        return None if self.names is None else _first_summary((args, kwargs))
+
+    def leave(self, module: torch.nn.Module, given: Later[list[Any]] | None, output: Any) -> None:
         self.modes.note(module)
         if module._parameters or id(module) in self.model.packed:
             if self.last_output is None:  # Accelerate turns autocast on inside the model's forward.
                 self.autocast = self.autocast or _autocast(self.device)
             self.last_output, self._part_has_weights = output, True
         if not self.depth and self._with_parts and self._part_has_weights:
-            found = readable(list(leaves(self.last_output))[:1], widen=True)
+            found = strided(list(leaves(self.last_output))[:1])
             self.parts += [(self.model.part_signature(module), FieldDigest(*item, output=True)) for item in found]
             self._part_has_weights = False
         self._note_layer(module, given, output)
 
-    def _note_layer(self, module: torch.nn.Module, given: str | None, output: Any) -> None:
+    def _note_layer(self, module: torch.nn.Module, given: Later[list[Any]] | None, output: Any) -> None:
         """The digests of its input, output and gradient, for the update whose cause is being traced."""
         if self.names is None:
             return
@@ -150,10 +166,12 @@ class Call:
             return
         kind = type(module).__name__
         name = self.names.get(id(module), kind)
-        forward.append([name, kind, given, *_first_summary(output)])
+        made = _first_summary(output)
+        forward.append(lambda: [name, kind, given and given()[0], *made()])
 
         def reached(gradient: torch.Tensor) -> None:
-            backward.append([name, kind, None, *_first_summary(gradient)])
+            found = _first_summary(gradient)
+            backward.append(lambda: [name, kind, None, *found()])
 
         for _, tensor in list(leaves(output))[:1]:
             if tensor.grad_fn is not None:
@@ -163,27 +181,24 @@ class Call:
         """Returns the output's tensors."""
         self._note_layer(module, None, output)
         given = list(leaves(output))
-        found = readable(given, widen=True)
+        found = strided(given)
         self.outputs = [FieldDigest(name, tensor, self.evaluates, output=True) for name, tensor in found]
         self.python_outputs = (
             [FieldDigest(*item, measure=True) for item in python_values(output)] if self.evaluates else []
         )
-        self.sketches = [
-            sketch for _, sketch in summarise([t for _, t in found if t.dim()] or [t for _, t in found], False)
-        ]
+        sketched = [t for _, t in found if t.dim()] or [t for _, t in found]
+        self._summaries = summarise_later(sketched, digest=False, change=widened)
         last = next(leaves(output if self.last_output is None else self.last_output), None)
         self.last_output = None
         if last:
             same = next((name for name, tensor in given if tensor is last[1]), None)
             known = [field for field in self.outputs if field.name == same]
-            unknown = (
-                FieldDigest("last", tensor, self.evaluates, output=True) for _, tensor in readable([last], widen=True)
-            )
+            unknown = (FieldDigest("last", tensor, self.evaluates, output=True) for _, tensor in strided([last]))
             self.last = known[0] if known else next(unknown, None)
         reached = self.reached
 
         def hook(gradient: torch.Tensor) -> None:
-            reached.append(True)
+            reached.append(next(CLOCK))
 
         # Only the graph holds the hook, so it goes when the graph does.
         self._hook = weakref.ref(hook)
@@ -220,7 +235,7 @@ def describe_modes(modes: list[TrainFlags], names: dict[int, str]) -> Record:
     return counts
 
 
-def describe_forward(calls: list[Call], outside_models: TrainFlags, names: dict[int, str], now: Streams) -> Record:
+def describe_forward(calls: list[Call], outside_models: TrainFlags, names: dict[int, str], until: Streams) -> Record:
     """The stages before a backward pass. `outside_models` is as the recorder keeps it."""
     batches = [batch.describe() for call in calls for batch in call.batches]
     made = {field.digest for call in calls for field in call.outputs}
@@ -233,7 +248,7 @@ def describe_forward(calls: list[Call], outside_models: TrainFlags, names: dict[
         "calls": hexed(combine(*(call.model.signature for call in calls))),
         "modes": describe_modes([*(call.modes for call in calls), outside_models], names),
         "autocast": next((call.autocast for call in calls if call.autocast), None),
-        "rng": streams.digests(streams.moved_until(now)),
+        "rng": streams.digests(streams.moved_until(until)),
         "outputs": listed([field for call in calls for field in call.outputs]),
         "last": [lasts[-1].layout, hexed(lasts[-1].digest)] if lasts else None,
         "sketch": total(sketch for call in calls for sketch in call.sketches),
@@ -255,12 +270,16 @@ def _detail(calls: list[Call], data: list[FieldDigest]) -> Record:
         detail = {"rows": len(data[0].rows), "examples": pack_digests(rows[: 4 * _MAX_ROWS])}
     if any(call.layers for call in calls):
         detail["layers"] = {
-            way: [row for call in calls for row in call.layers.get(way, [])] for way in ("forward", "backward")
+            way: [row for call in calls for row in call.layer_rows(way)] for way in ("forward", "backward")
         }
     return detail
 
 
-def _criterion(loss: torch.Tensor) -> Record:
+def _target_digest(target: torch.Tensor) -> str:
+    return hexed(FieldDigest("target", target.view(1, -1).double()).digest)
+
+
+def _criterion(loss: torch.Tensor) -> dict[str, Later[str]]:
     """The loss function and its target, from the top of the autograd graph: labels often never enter the model."""
     nodes: list[Any] = [loss.grad_fn]
     for node in nodes:
@@ -268,22 +287,28 @@ def _criterion(loss: torch.Tensor) -> Record:
         # A target that is packed away, as checkpointing does, can be unpacked only once.
         if saved is not None and getattr(saved, "unpack_hook", True) is None:
             name = re.sub(r"Backward\d*$", "", type(node).__name__)
-            found = {"function": f"{name} ({_REDUCTIONS.get(getattr(node, '_saved_reduction', 1))})"}
-            for _, target in readable([("target", node._saved_target)]):
-                found["target"] = hexed(FieldDigest("target", target.view(1, -1).cpu().double()).digest)
+            found = {"function": now(f"{name} ({_REDUCTIONS.get(getattr(node, '_saved_reduction', 1))})")}
+            for _, target in strided([("target", node._saved_target)]):
+                found["target"] = later(target, _target_digest)
             return found
         if node is not None and len(nodes) < _NODES_TO_SEARCH:
             nodes += [parent for parent, _ in node.next_functions if parent is not None]
     return {}
 
 
-def describe_loss(tensors: Any, scale: float | None) -> Record:
+def _value_and_digest(loss: torch.Tensor) -> tuple[float, int]:
+    loss = widened(loss)
+    return float(loss.real.sum()), FieldDigest("", loss).digest
+
+
+def describe_loss(tensors: Any, scale: Later[float | None]) -> Later[Record]:
     """`scale` is a gradient scaler's. The value is without it, and the digest is of the loss as backward gets it."""
     given = list(leaves(tensors))
-    values = readable(given, widen=True)
-    return {
-        "value": sum(float(tensor.real.sum()) for _, tensor in values) / (scale or 1),
-        **({"scale": scale} if scale else {}),
-        "digest": hexed(combine(*(FieldDigest(name, tensor).digest for name, tensor in values))),
-        **(_criterion(given[0][1]) if given else {}),
+    values = [later(tensor, _value_and_digest) for _, tensor in strided(given)]
+    criterion = _criterion(given[0][1]) if given else {}
+    return lambda: {
+        "value": sum(each()[0] for each in values) / (scale() or 1),
+        **({"scale": scale()} if scale() else {}),
+        "digest": hexed(combine(*(each()[1] for each in values))),
+        **{name: fact() for name, fact in criterion.items()},
     }

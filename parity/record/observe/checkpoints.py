@@ -23,6 +23,9 @@ _NO_INSIDE = (str, bytes, int, float, type(None), type, types.ModuleType, types.
 _EVERY_MODULES = {*vars(torch.nn.Module()), "_c"} - {"training"}
 _SIMPLE = (str, bytes, int, float)
 _RANDOM_STATE = re.compile(r"rng|random|seed|generator", re.I)
+_GPU_STATE_BYTES = 64
+_BY_DEVICE = re.compile(r"(^|\.)(cuda|xpu|mps|npu|hpu|mlu|musa)(\.\d+)?$")
+"""As transformers' Trainer saves them: under the kind of device, and in a list if there are several."""
 
 
 def _inside(value: Any) -> Iterable[tuple[str, Any]]:
@@ -51,7 +54,8 @@ def _is_random_state(name: str, tensor: torch.Tensor) -> bool:
     """It matters only through what is drawn from it, which is compared where it is drawn."""
     if tensor.dtype != torch.uint8 or tensor.dim() != 1:
         return False
-    return len(tensor) == len(torch.get_rng_state()) or bool(_RANDOM_STATE.search(name))
+    of_a_gpu = tensor.is_cpu and len(tensor) <= _GPU_STATE_BYTES and _BY_DEVICE.search(name)
+    return len(tensor) == len(torch.get_rng_state()) or bool(of_a_gpu or _RANDOM_STATE.search(name))
 
 
 def _from_numpy(value: Any) -> Any:

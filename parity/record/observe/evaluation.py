@@ -149,7 +149,7 @@ class EvaluationSums:
         self._tie(call, model)
         if self._calls is not None and len(self._calls) < _MAX_LISTED_CALLS:
             self._calls.append(combine(*(field.digest for field in call.outputs + call.python_outputs)))
-            self._layers += call.layers.get("forward", [])
+            self._layers += call.layer_rows("forward")
         self._first_rows += len(call.inputs[0].rows) if call.inputs else 0
         self.call_sum += combine(*sorted(field.digest for field in call.inputs))
         self.sketch = total([self.sketch, *call.sketches])
@@ -246,16 +246,16 @@ class Passes:
         ):
             self._evaluated(self.pending.pop(-_SPENT_LOOKBACK - 1))
 
-    def behind_backward(self) -> list[Call]:
-        """Takes out the calls that a backward pass has come through, with those that fed them."""
-        used = [call for call in self.pending if call.reached]
+    def behind_backward(self, until: int) -> list[Call]:
+        """Takes out the calls that a backward pass had come through by then, with those that fed them."""
+        used = [call for call in self.pending if call.reached and call.reached[0] < until]
         models = {call.model for call in used}
         calls: list[Call] = []
         rest: list[Call] = []
         for call in self.pending:
-            helper = not call.reached and not any(map(call.model.holds, models)) and call.shares_data_with(used)
+            helper = call not in used and not any(map(call.model.holds, models)) and call.shares_data_with(used)
             helper = helper and (self._like_format_1 or not call.has_other_batch_than(used))
-            (calls if call.reached or helper else rest).append(call)
+            (calls if call in used or helper else rest).append(call)
         # A later pass with gradients may still get its own backward pass. The others were evaluation.
         later = self.pending[self.pending.index(used[-1]) :] if used else self.pending
         self.pending = [call for call in rest if call.grad and call in later]

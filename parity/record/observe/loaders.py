@@ -5,6 +5,7 @@ Frameworks fetch ahead by different amounts, so a batch belongs to the pass that
 
 from __future__ import annotations
 
+import functools
 import operator
 import weakref
 from collections import deque
@@ -15,8 +16,9 @@ import torch
 
 from ...trace.format import MASK, Record, hexed, pack_digests
 from .. import context
-from ..digest.fields import FieldDigest, leaves, listed, readable
-from ..digest.tensors import of_text
+from ..digest.fields import FieldDigest, leaves, listed, strided
+from ..digest.tensors import Later, of_text
+from ..digest.transfers import later
 
 _WRAPPERS = {"BatchSampler": "sampler", "BatchSamplerShard": "batch_sampler"}
 _EACH_ONCE = ("SequentialSampler", "RandomSampler", "SeedableRandomSampler", "DistributedSampler")
@@ -88,25 +90,35 @@ def _numbers(indices: Any) -> list[int] | None:
         return None
 
 
-def _spreads(fields: list[tuple[str, torch.Tensor]]) -> Record:
+def _spread(field: torch.Tensor) -> list[float]:
+    return [float(f"{x:.3g}") for x in torch.std_mean(field.float())[::-1]]
+
+
+def _spreads(fields: list[tuple[str, torch.Tensor]]) -> dict[str, Later[list[float]]]:
     """The mean and deviation of each field that is large enough to give no value away, to three digits."""
     large = [(name, each) for name, each in fields[:8] if each.numel() >= _LEAST_FOR_A_SPREAD and not each.is_complex()]
-    return {name: [float(f"{x:.3g}") for x in torch.std_mean(each.float())[::-1]] for name, each in large}
+    return {name: later(each, _spread) for name, each in large}
+
+
+def _count_ignored(field: torch.Tensor) -> int:
+    return int((field == _IGNORED).sum())
 
 
 class FetchedBatch:
     def __init__(self, source: LoaderPass, value: Any, indices: list[int] | None, replay: Record, labels: bool) -> None:
         self.key, self.size, self.indices, self.replay = source.key, source.size, indices, replay
         self.source, self.opens = source, not source.position
-        found = readable(leaves(value))
+        found = strided(leaves(value))
         self.fields = [FieldDigest(name, tensor) for name, tensor in found]
-        counts = ((name, int((tensor == _IGNORED).sum())) for name, tensor in found if tensor.dtype == torch.int64)
-        self.ignored = {name: count for name, count in counts if count}
-        self.spreads = _spreads(found) if self.opens else {}
-        self.examples = example_digests(self.fields, indices)
+        self._ignored = {name: later(tensor, _count_ignored) for name, tensor in found if tensor.dtype == torch.int64}
+        self._spreads = _spreads(found) if self.opens else {}
         if labels:
             classes = [field.rows for field in self.fields if not field.floating and field.elements == len(field.rows)]
             self.replay = {**replay, "labels": list(map(pack_digests, classes[:4]))}
+
+    @functools.cached_property
+    def examples(self) -> list[int]:
+        return example_digests(self.fields, self.indices)
 
     def describe(self) -> Record:
         record: Record = {
@@ -117,10 +129,10 @@ class FetchedBatch:
         if self.indices is not None:
             record["indices"] = hexed(of_text(self.indices))
         detail: Record = {"key": self.key, "indices": self.indices, "examples": pack_digests(self.examples)}
-        if self.ignored:
-            detail["ignored"] = self.ignored
+        if ignored := {name: count() for name, count in self._ignored.items() if count()}:
+            detail["ignored"] = ignored
         if self.opens:
-            detail.update(opens=self.source.facts, spreads=self.spreads)
+            detail.update(opens=self.source.facts, spreads={name: each() for name, each in self._spreads.items()})
         return record | {"detail": detail | self.replay}
 
 
@@ -169,14 +181,19 @@ class Loaders:
             self.recent.remove(source)
         self.recent.append(source)
 
-    def take(self, inputs: set[int]) -> list[FetchedBatch]:
-        """The batches behind a call that has these inputs."""
-        batches = []
+    def taking(self, inputs: list[FieldDigest]) -> Later[list[FetchedBatch]]:
+        """The batches behind a call that is being made with these inputs. Ask once, and in the order of the calls."""
+        last = self.recent[-1] if self.recent else None
+        # An iterator that is gone was a peek at the data, unless it is the very last one used.
+        due = [each for each in self.recent if each.advanced and (each.iterator() is not None or each is last)]
         for source in self.recent:
-            # An iterator that is gone was a peek at the data, unless it is the very last one used.
-            if source.advanced and (source.iterator() is not None or source is self.recent[-1]):
-                batches.append(source.take(inputs, only_matching=False))
             source.advanced = False
-        if not any(batches) and self.recent:
-            batches.append(self.recent[-1].take(inputs, only_matching=True))
-        return [batch for batch in batches if batch]
+
+        def take() -> list[FetchedBatch]:
+            digests = {field.digest for field in inputs}
+            batches = [source.take(digests, only_matching=False) for source in due]
+            if last and not any(batches):
+                batches.append(last.take(digests, only_matching=True))
+            return [batch for batch in batches if batch]
+
+        return take

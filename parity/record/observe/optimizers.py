@@ -12,7 +12,8 @@ from ...trace.format import BY_HAND, Record, Summary, spans
 from ..digest.fields import leaves, readable
 from ..digest.shards import is_distributed, local
 from ..digest.summaries import probe, summarise
-from ..digest.tensors import Later
+from ..digest.tensors import Later, now
+from ..digest.transfers import later, number_later
 from .entries import Entry
 from .registry import TensorRegistry, describe_stage
 
@@ -21,8 +22,9 @@ _SCHEDULE_STATE = ("last_epoch", "verbose", "best", "mode_worse", "num_bad_epoch
 
 
 def _setting(value: Any) -> Any:
+    """A number in a tensor is left for `_arrived`."""
     if isinstance(value, torch.Tensor):
-        return value.item() if value.numel() == 1 else "a tensor"
+        return number_later(value) if value.numel() == 1 else "a tensor"
     if isinstance(value, (list, tuple)):
         return [_setting(item) for item in value[:8]]
     if isinstance(value, float):
@@ -30,6 +32,12 @@ def _setting(value: Any) -> Any:
     if isinstance(value, str):
         return str(value)[:40]
     return value if value is None or isinstance(value, (bool, int)) else type(value).__name__
+
+
+def _arrived(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _arrived(item) for key, item in value.items()}
+    return list(map(_arrived, value)) if isinstance(value, list) else value() if callable(value) else value
 
 
 def _schedule_settings(schedule: Any) -> Record:
@@ -91,32 +99,32 @@ class Stepper:
     def gradient_probe(self) -> Later[str | None]:
         return probe([grad for p in self.parameters() if p.requires_grad and (grad := p.grad) is not None])
 
-    def holds_gradients(self) -> bool:
+    def holds_gradients(self) -> Later[bool]:
         gradients = [local(p.grad) for p in self.parameters() if p.is_leaf and p.grad is not None]
-        if any(gradient.is_sparse for gradient in gradients):
-            return True
-        answers = (gradient.any() for gradient in gradients)
-        return any(list(answers) if gradients and not gradients[0].is_cpu else answers)  # A GPU then waits only once.
+        if any(each.is_sparse for each in gradients) or any(each.any() for each in gradients if each.is_cpu):
+            return now(True)
+        answers = [later(each.any(), bool) for each in gradients if not each.is_cpu]
+        return lambda: any(answer() for answer in answers)
 
-    def describe(self, optimizers: int) -> Record:
+    def describe(self, optimizers: int) -> Later[Record]:
         """The learning rates, and whatever else has changed since its last update."""
         (kind, defaults), skipped = self.algorithm(), ("params", "param_names", "lr", "initial_lr")
         groups = [{**defaults, **group} for group in self.groups()]
-        now: Record = {
-            "class": kind,
-            "where": self.where,
-            "of": optimizers,
-            "settings": [{str(k): _setting(v) for k, v in group.items() if k not in skipped} for group in groups],
-            "members": [spans(sorted(entry.number for entry in group)) for group in self.members()],
-        }
+        settings = [{str(k): _setting(v) for k, v in group.items() if k not in skipped} for group in groups]
+        members = [spans(sorted(entry.number for entry in group)) for group in self.members()]
         record = {"number": self.number, "lr": [_setting(group.get("lr")) for group in groups]}
         live = [(schedule(), facts) for schedule, facts in self.schedules if schedule() is not None]
         if live:
             record["schedule_steps"] = _setting(getattr(live[-1][0], "last_epoch", None))
-        now["schedule"] = live[-1][1] if live else None
-        record.update({key: value for key, value in now.items() if self._written.get(key, ()) != value})
-        self._written = now
-        return record
+        schedule = live[-1][1] if live else None
+
+        def news() -> Record:
+            facts: Record = {"class": kind, "where": self.where, "of": optimizers, "settings": _arrived(settings)}
+            facts.update(members=members, schedule=schedule)
+            written, self._written = self._written, facts
+            return {**_arrived(record), **{key: each for key, each in facts.items() if written.get(key, ()) != each}}
+
+        return news
 
 
 class WatchedOptimizer(Stepper):
@@ -166,28 +174,36 @@ class WatchedOptimizer(Stepper):
         # Held here, since the optimizer itself is gone by the time that `retire` is called.
         self._state = getattr(self._worker(), "state", {})
 
-    def _read_state(self, state: Any) -> Record:
+    def _read_state(self, state: Any) -> Later[Record]:
         slots: dict[str, dict[Entry, torch.Tensor]] = {}
+        counts: dict[str, dict[Entry, Later[Any]]] = {}
         for parameter, own in list(state.items()):
             if not torch.is_tensor(parameter) or self.registry.is_new(parameter) or not isinstance(own, dict):
                 continue
             for name, value in own.items():
                 # A count is a number in some versions of torch, and a tensor in others.
                 if isinstance(value, (int, float)) or (torch.is_tensor(value) and value.dim() == 0):
-                    value = torch.tensor(float(value), dtype=torch.float64, device="cpu")
-                if type(value) is torch.Tensor or is_distributed(value):
+                    slots.setdefault(str(name), {})
+                    counts.setdefault(str(name), {})[self.registry.parameter(parameter)] = number_later(value)
+                elif type(value) is torch.Tensor or is_distributed(value):
                     slots.setdefault(str(name), {})[self.registry.parameter(parameter)] = value
-        found = {name: describe_stage(self.registry.summarise(tensors)()) for name, tensors in slots.items()}
-        return {"number": self.number, "slots": found}
+        reads = {name: self.registry.summarise(tensors) for name, tensors in slots.items()}
 
-    def state_if_due(self) -> Record | None:
+        def slot(name: str) -> Record:
+            numbers = counts.get(name, {}).items()
+            tensors = {e: torch.tensor(float(count()), dtype=torch.float64, device="cpu") for e, count in numbers}
+            return describe_stage(reads[name]() | self.registry.summarise(tensors)())
+
+        return lambda: {"number": self.number, "slots": {name: slot(name) for name in reads}}
+
+    def state_if_due(self) -> Later[Record | None]:
         due, self.state_due = self.state_due, False
-        return self._read_state(getattr(self._worker(), "state", {})) if due else None
+        return self._read_state(getattr(self._worker(), "state", {})) if due else now(None)
 
     def retire(self) -> None:
         """Read the state for the last time."""
         if self._state is not None:
-            self.final_state = self._read_state(getattr(self._worker(), "state", self._state))
+            self.final_state = self._read_state(getattr(self._worker(), "state", self._state))()
             self._state = None
 
 
@@ -296,8 +312,8 @@ class ByHand(Stepper):
         self.gradients.update(zip((entry for entry, _ in found), summarise([value for _, value in found])))
 
     def has_stepped(self) -> bool:
-        now = self.registry.read(self._before)
-        return any(now[entry][0] != digest for entry, digest in self._before.items() if entry in now)
+        found = self.registry.read(self._before)
+        return any(found[entry][0] != digest for entry, digest in self._before.items() if entry in found)
 
     def close(self) -> dict[Entry, Summary]:
         gradients, self.gradients, self._before = self.gradients, {}, {}

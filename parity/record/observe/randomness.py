@@ -1,4 +1,4 @@
-"""Random generators: the global streams of torch, the model's GPU, Python and NumPy, and those that a loader holds."""
+"""Random generators: the global streams of torch, each GPU, Python and NumPy, and those that a loader holds."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _MOST_OBJECTS = 20_000
 
 
 def torch_states() -> list[torch.Tensor]:
-    return [each.get_state() for each in (torch.default_generator, *PLACEMENT.streams().values())]
+    return [torch.default_generator.get_state(), *PLACEMENT.random_states().values()]
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -64,8 +64,7 @@ class Streams:
 
     def __init__(self) -> None:
         states: dict[str, Any] = {"torch": torch.default_generator.get_state(), "python": random.getstate()}
-        for name, stream in PLACEMENT.streams().items():
-            states[name] = stream.get_state()
+        states.update(PLACEMENT.random_states())
         if hasattr(numpy := sys.modules.get("numpy.random"), "get_state") and (state := _NUMPY.state(numpy)):
             states["numpy"] = state
         for name, state in self._latest.items():
@@ -86,9 +85,7 @@ class Streams:
 def restore_streams(states: dict[str, Any]) -> None:
     torch.set_rng_state(states["torch"])
     random.setstate(states["python"])
-    for name, stream in PLACEMENT.streams().items():
-        if name in states:
-            stream.set_state(states[name])
+    PLACEMENT.set_random_states(states)
     if "numpy" in states and "numpy.random" in sys.modules:
         kind, keys, *rest = states["numpy"]
         keys = sys.modules["numpy"].frombuffer(bytes.fromhex(keys), "uint32")
@@ -155,12 +152,16 @@ def held_generators(*owners: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def seeded(seed: int, held: list[Any]) -> Iterator[Callable[[], bool]]:
-    """For a while, all generators depend only on `seed`. Gives a function that tells whether any has moved since."""
+def seeded(seed: int, held: list[Any], on_device: bool) -> Iterator[Callable[[], bool]]:
+    """For a while, generators depend only on `seed`. Gives a function that tells whether any has moved since.
+
+    A GPU's is left alone unless it is asked for, since seeding it would change the masks of cuDNN's RNN dropout.
+    """
     streams, states = Streams(), list(map(_state, held))
     try:
-        for stream in (torch.default_generator, *PLACEMENT.streams().values()):
-            stream.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if on_device:
+            PLACEMENT.seed(seed)
         random.seed(seed)
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed(seed)

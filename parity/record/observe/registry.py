@@ -13,7 +13,7 @@ import torch
 from ...trace.format import Record, Summary, combine, hexed, pack, pack_digests, rounded, total
 from ..digest.fields import readable
 from ..digest.shards import is_distributed
-from ..digest.summaries import SCHEME, summarise, summarise_later
+from ..digest.summaries import SCHEME, Change, summarise, summarise_later, unchanged
 from ..digest.tensors import Later, Unreadable, digests, is_transformed, layout, now, plain
 from .entries import ChunkEntry, Entry, FlatEntry, Model
 
@@ -229,9 +229,9 @@ class TensorRegistry:
                 tensors[entry] = tensor
         return self.summarise(tensors)
 
-    def summarise(self, tensors: dict[Entry, torch.Tensor]) -> Later[dict[Entry, Summary]]:
+    def summarise(self, tensors: dict[Entry, torch.Tensor], change: Change = unchanged) -> Later[dict[Entry, Summary]]:
         try:
-            entries, found = list(tensors), summarise_later(list(tensors.values()))
+            entries, found = list(tensors), summarise_later(list(tensors.values()), change=change)
         except Unreadable:
             return now(self._read_the_rest(tensors))
         return lambda: dict(zip(entries, found()))

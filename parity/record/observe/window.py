@@ -10,6 +10,7 @@ import torch
 from ...trace.format import MAX_MICRO_BATCHES, Record, Summary, combine, hexed
 from .. import context
 from ..digest.tensors import Later, now, of_text
+from ..digest.transfers import Backlog
 from .calls import Call
 from .entries import Entry
 from .optimizers import WatchedOptimizer
@@ -83,19 +84,23 @@ class Window:
         self.clip: Record | None = None
         self.probes: dict[int, Later[str | None]] = {}
         """By optimizer: a sample of its gradients, as the last backward pass left them."""
-        self.step: Record = {}
+        self.step: dict[str, Later[Any]] = {}
         self.detail: Record = {}
         self.inside_backward: list[WatchedOptimizer] = []
         self.gradients_so_far: dict[Entry, Summary] = {}
         self._later = self._later_data = self._later_losses = 0
 
-    def add(self, micro: Record) -> None:
+    def add(self, micro: Record, backlog: Backlog) -> None:
+        """`micro` is filled in by what is in the backlog."""
         if self.clip:
             self.detail["clipped_early"] = self.clip["where"] or ""
         self.clip = None
         if len(self.micros) < MAX_MICRO_BATCHES:
             self.micros.append(micro)
-            return
+        else:
+            backlog.add(lambda: self._fold(micro))
+
+    def _fold(self, micro: Record) -> None:
         data, loss = _digests(micro)
         self._later += 1
         self._later_data, self._later_losses = combine(self._later_data, data), combine(self._later_losses, loss)

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...trace.format import Record
 from ..config import ValuesConfig
+from ..devices import PLACEMENT
 from ..digest.fields import argument_leaves, leaves
 from ..torch_guard import compiling
 from .at_use import Retyped, writes
@@ -84,8 +85,8 @@ def _as_it_was(model: Any, watcher: Watcher) -> Iterator[None]:
                         writing.keep(buffer)
                 watcher.meet(module)
 
-        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-        stack.enter_context(torch.random.fork_rng(devices))
+        stack.enter_context(torch.random.fork_rng([]))
+        stack.callback(PLACEMENT.set_random_states, PLACEMENT.random_states())
         stack.callback(writing.undo)
         if watcher.widening:
             stack.callback(watcher.widening.retyped.undo)

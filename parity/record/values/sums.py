@@ -7,6 +7,7 @@ import functools
 
 import torch
 
+from ..devices import where_it_widens
 from ..digest.shards import local
 
 _PROJECTIONS = 4
@@ -30,7 +31,7 @@ def epsilon(dtype: torch.dtype) -> float:
 
 
 def real(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = local(tensor).detach()
+    tensor = where_it_widens(local(tensor).detach())
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 

@@ -54,7 +54,7 @@ class Watcher:
         for weight in (each for each in module.parameters() if each.is_floating_point() and storage(each)):
             self._stored.add(stored_epsilon(weight))
             self.epsilon = max(self.epsilon, epsilon(weight.dtype))
-            self._total += float(sampled(weight).double().abs().sum())
+            self._total += float(sampled(weight).cpu().double().abs().sum())
         if self.widening and (dtype := getattr(torch, self.config.weights_as or "", None)):
             saved = (each for each in module.state_dict().values() if isinstance(each, torch.Tensor))
             self.widening.weights_as.update(dict.fromkeys(map(storage, saved), dtype))
