@@ -10,12 +10,12 @@ from parity.compare.warnings import Inspection, inspect
 from parity.console import plural, printable, say, short
 from parity.errors import UsageError
 from parity.launch.sides import Side, command_side, split_command
+from parity.launch.tasks import Task
 from parity.report import markdown
 from parity.report.conclusion import describe, warning
 from parity.report.single import write_run_report
 from parity.report.terminal import warning_lines
-from parity.storage import new_run_folder
-from parity.verify.recording import record, record_transparently
+from parity.verify.recording import claim, record, record_transparently
 from parity.verify.rules import Rules, ScriptOptions, StartOptions
 
 
@@ -51,8 +51,8 @@ def _text(seen: Inspection, log: Path | None, report: Path | None = None) -> str
     return printable("\n".join([_headline(seen), "", *lines]))
 
 
-def _transparently(side: Side, out: Path, rules: Rules) -> int:
-    trace, status = record_transparently(side, out, rules)
+def _transparently(side: Side, out: Path, rules: Rules, task: Task | None) -> int:
+    trace, status = record_transparently(side, out, rules, task)
     with suppress(Exception):  # Nothing of ours may change the status.
         if trace:
             say(f"\nparity: {_text(inspect(trace), None)}")
@@ -76,10 +76,12 @@ def main(words: list[str]) -> int:
     rules = Rules(args.output.timeout, max_steps=args.max_steps, starts=StartOptions(**asdict(args.script)))
     rules.check()
     side = command_side(split_command(command))
-    out = new_run_folder(args.output.out, "record").resolve()
+    out, task = claim(side, args.output.out)
     if args.transparent:
-        return _transparently(side, out, rules)
-    trace, log = record(side, out, rules)
+        return _transparently(side, out, rules, task)
+    trace, log, failed = record(side, out, rules, task)
+    if trace is None:  # The last task to end reports for all.
+        return 3 if failed else 0
     seen = inspect(trace)
     report = write_run_report(seen, _headline(seen), out)
     run, problem, text, fails = seen.run, seen.problem, _text(seen, log, report), args.strict and bool(seen.warnings)

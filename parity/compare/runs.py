@@ -372,7 +372,9 @@ class Run:
         if not self.ranks and not self.trace.idle:
             return (
                 "shows no use of a model. Either it had nothing to do, or the recorder did not get in: "
-                "a wrapper that sets PYTHONPATH must keep what is in it, and Python must run without -I, -E or -S"
+                "a wrapper that sets PYTHONPATH must keep what is in it, and Python must run without -I, -E or -S. "
+                "A scheduler must pass PYTHONPATH and the PARITY_ variables on to its ranks, which must share the "
+                "run folder and Parity's cache: see docs/clusters.md"
             )
         if not self.ranks and not all(any(isinstance(each, End) for each in part) for part in self.trace.idle):
             return "has a trace that is cut short before the first update"

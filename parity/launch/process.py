@@ -24,7 +24,8 @@ from parity.errors import UsageError
 from parity.launch import reaper
 from parity.trace.secrets import masked, secrets_in
 
-_SECONDS_TO_EXIT = 2
+SRUN = "srun"
+_SECONDS_TO_EXIT, _SECONDS_TO_CANCEL = 2, 30
 _SECONDS_FOR_STRAGGLERS = 20
 _SECONDS_FOR_A_SAVE = 300
 _ERROR = re.compile(
@@ -59,6 +60,13 @@ class Command:
     def wrapped(self) -> bool:
         """Whether it starts with a program that is not Python's, such as a shell, whose writes we cannot follow."""
         return not Path(self.words[0]).name.startswith(("python", "torchrun", "accelerate", "deepspeed", "fabric"))
+
+
+def lives(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def _ending(status: int) -> str:
@@ -194,8 +202,27 @@ class Job:
         """End it with no chance to run anything more, not even a shell's trap."""
         self._count_family()
         self.stopped = not self._has_exited()
-        self._signal(signal.SIGKILL)
+        self._kill()
         self.end()
+
+    def _kill(self) -> None:
+        """A killed srun leaves its tasks running. Given SIGTERM it kills them, while all else is held still."""
+        sruns = []
+        for member in self._family:
+            with contextlib.suppress(psutil.Error):
+                sruns += [member] if member.name() == SRUN else []
+        try:
+            if sruns:
+                self._signal(signal.SIGSTOP)
+            for member in sruns:
+                with contextlib.suppress(psutil.Error):
+                    member.terminate()
+                    member.resume()
+            deadline = time.monotonic() + _SECONDS_TO_CANCEL
+            while any(lives(member.pid) for member in sruns) and time.monotonic() < deadline:
+                time.sleep(0.02)
+        finally:
+            self._signal(signal.SIGKILL)
 
     def end(self) -> None:
         if self.seconds:

@@ -42,8 +42,10 @@ class Recording(Watched):
         config: RecordConfig,
         policy: FilePolicy | None = None,
         leads: bool = True,
+        own: Path | None = None,
     ) -> None:
-        self.trace, self._leads = trace, leads
+        """Where other launchers record into `trace` too, this one's manifest and metrics go to its `own` folder."""
+        self.trace, self._leads, self._own = trace, leads, own or trace
         self.manifest = manifest = Manifest(side.label, side.words, "running", ranks=[], metrics=0)
         manifest.max_steps = config.max_steps
         manifest.finish, manifest.inference = config.finish, config.inference
@@ -54,7 +56,7 @@ class Recording(Watched):
             manifest.commit, manifest.dirty = state_of(side.command(places.work).cwd or Path.cwd())
         trace.mkdir(parents=True, exist_ok=True)
         if leads:
-            write_manifest(trace, manifest)
+            write_manifest(self._own, manifest)
         folders = (config.measures, *(part.folder for part in (config.tape, config.operations, config.values) if part))
         ours = (trace, *map(Path, filter(None, (places.log, *folders))))
         try:
@@ -66,7 +68,7 @@ class Recording(Watched):
 
     def _salvage(self) -> None:
         if self._leads:
-            self.manifest.metrics, self._bad_metrics = take_metrics(self.scratch / "metrics.jsonl", self.trace)
+            self.manifest.metrics, self._bad_metrics = take_metrics(self.scratch / "metrics.jsonl", self._own)
 
     def close(self) -> None:
         super().close()
@@ -75,6 +77,8 @@ class Recording(Watched):
                 saved.rmdir()
             if saved.exists():
                 say(f"What {self.side.label} wrote is in {short(saved)}")
+        if self._own != self.trace:  # Another launcher's script may yet write to its {out}.
+            return
         with contextlib.suppress(OSError):
             self.places.work.rmdir()
             if self.places.work.parent == self.trace.parent / "work":
@@ -105,7 +109,7 @@ class Recording(Watched):
             found = self.footprint
             wrong, unseen = self.side.checkout.judge(found.modules, found.reached, found.bypassed)
             manifest.blind, manifest.unseen = manifest.blind + wrong, manifest.unseen + unseen
-        write_manifest(self.trace, manifest)
+        write_manifest(self._own, manifest)
         trace = Trace.open(self.trace)
         return replace(trace.amended(failure=failure), log=job.log) if failure else trace
 

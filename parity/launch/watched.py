@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 from uv import find_uv_bin
 
 from parity.console import say
 from parity.errors import RunFailed
 from parity.launch.files.footprint import FilePolicy, FileWatch, Footprint
-from parity.launch.process import Command, Job
+from parity.launch.process import Command, Job, lives
 from parity.launch.sides import Side
 from parity.launch.staging import search_path, stage_libraries, stage_recorder
 from parity.record.config import RecordConfig
@@ -23,13 +22,6 @@ from parity.storage import atomically, remove
 _SECONDS_FOR_A_PARENT, _SECONDS_TO_UNWIND = 10, 120
 _DETERMINISTIC = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "FLASH_ATTENTION_DETERMINISTIC": "1"}
 _ABORT_AT_EXIT = "terminate called without an active exception"
-
-
-def _lives(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 @dataclass(frozen=True)
@@ -145,7 +137,7 @@ class Watched:
         return [pulse for pulse in self.pulses.values() if pulse["world"]]
 
     def _training(self) -> bool:
-        return any(not pulse["ending"] and _lives(pulse["pid"]) for pulse in self._ranks())
+        return any(not pulse["ending"] and lives(pulse["pid"]) for pulse in self._ranks())
 
     def all_ended(self, *endings: str) -> bool:
         ranks = self._ranks()
@@ -183,7 +175,7 @@ class Watched:
             return
         now = time.monotonic()
         self._stopped_at = self._stopped_at or now
-        if not any(_lives(pulse["pid"]) for pulse in self._ranks()):
+        if not any(lives(pulse["pid"]) for pulse in self._ranks()):
             self._ranks_gone_at = self._ranks_gone_at or now
         if now - self._stopped_at > _SECONDS_TO_UNWIND or now - (self._ranks_gone_at or now) > _SECONDS_FOR_A_PARENT:
             self.job.stop()

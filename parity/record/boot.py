@@ -66,7 +66,9 @@ def _begin() -> None:
         return
     if config.files:
         importlib.import_module("_parity.record.files").install(config.files)
-    importlib.import_module("_parity.record.imports").when_imported("torch", lambda torch: _install(config))
+    when_imported = importlib.import_module("_parity.record.imports").when_imported
+    when_imported("torch", lambda torch: _install(config))
+    when_imported("ray", lambda ray: importlib.import_module("_parity.record.ray").ask_before_killing(ray, config.ray))
 
 
 def _run_the_shadowed_sitecustomize() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -37,6 +38,8 @@ class FilesConfig:
     """Its writes go to a view that is thrown away."""
     shadow: ShadowConfig | None = None
     """Set if that view is a copy."""
+    inside: str | None = None
+    """If it is an overlay: a folder that exists only there."""
     repository: str | None = None
     """Its root, under --rev and bisection."""
 
@@ -175,6 +178,11 @@ class RecordConfig:
     """The folder of xxhash's builds, for an environment that has none."""
     installer: list[str] = field(default_factory=list)
     """The command that adds a build to it."""
+
+    @property
+    def ray(self) -> Path:
+        """The folder in which Ray's workers are asked to end their traces."""
+        return Path(self.pulse).with_name("ray")
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -11,13 +11,14 @@ import sys
 import time
 import traceback
 import weakref
-from typing import Any, Protocol
+from typing import Any, Callable, Protocol
 
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..trace.format import Record
 from ..trace.writer import RankWriter
-from . import context
+from . import context, ray
 from .config import RecordConfig
 from .digest.summaries import SCHEME
 from .guard import Hook
@@ -34,6 +35,7 @@ class Session:
         self.start: Record = {}
         self.setup: Record = {}
         """What hooks have seen of the set-up, for the trace's first line."""
+        self.at_first_pulse: Callable[[], None] = lambda: None
         self.forked()
 
     def forked(self) -> None:
@@ -71,6 +73,8 @@ class Session:
         self._tell(failure=reason[:200])
 
     def _tell(self, **news: object) -> None:
+        if not self._state["time"]:
+            self.at_first_pulse()
         self._state.update(news, world=self.start.get("world"), time=time.monotonic())
         # Rewritten in place at one length: truncating or renaming a file makes some file systems flush it.
         with contextlib.suppress(OSError):
@@ -116,6 +120,7 @@ class Lifetime:
             self.guard.wrap(DistributedDataParallel, builds, _free_its_group_last)
         os.register_at_fork(after_in_child=self.forked)
         atexit.register(self.exiting)
+        recorder.session.at_first_pulse = lambda: ray.end_when_asked(recorder.config.ray, self.about_to_be_killed)
         # multiprocessing's forked children skip atexit, and run its own finalizers instead.
         multiprocessing.util.register_after_fork(
             self, lambda own: multiprocessing.util.Finalize(None, own.exiting, exitpriority=0)
@@ -144,6 +149,12 @@ class Lifetime:
             self.hold = False
         else:
             self.recorder.session.forked()
+
+    def about_to_be_killed(self) -> None:
+        """A detached actor lives on all the same, and may be given more to do."""
+        self.hold = False
+        self.exiting()
+        register_optimizer_step_post_hook(lambda *_: self.recorder.session.fail("the updates after its Ray job ended"))
 
     def exiting(self) -> None:
         # Python leaves the exception that ended the script here.

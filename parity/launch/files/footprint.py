@@ -21,7 +21,7 @@ import psutil
 from parity.errors import RunFailed
 from parity.launch.checkout import Checkout
 from parity.launch.files.views import FOLDER, Changes, Scope, Stamp, View, library_caches, new_view, stamp
-from parity.launch.process import Command
+from parity.launch.process import SRUN, Command
 from parity.record.config import FilesConfig
 from parity.record.files.journal import DOWNLOAD, FETCHED, LOG, OWN, TENSORS
 from parity.record.files.shadow import within
@@ -130,7 +130,10 @@ def _recall(commands: Iterable[list[str]]) -> dict[str, tuple[str, Stamp]]:
 
 
 def _remember(words: list[str], left: dict[str, tuple[str, Stamp]]) -> None:
-    if entries := list((_recall([words]) | left).items())[-_MAX_REMEMBERED:]:
+    # Under srun, a file that is a stray to one task may be another's checkpoint, which is then known better.
+    known = _recall([words])
+    left = {path: (kind, then) for path, (kind, then) in left.items() if kind != STRAY or path not in known}
+    if entries := list((known | left).items())[-_MAX_REMEMBERED:]:
         with atomically(_memory_of(words)) as scratch:
             scratch.write_text(json.dumps({path: [kind, *then] for path, (kind, then) in entries}))
 
@@ -187,6 +190,7 @@ class FileWatch:
         for footprint in (*policy.follows, *policy.forgets):
             self.earlier |= footprint.left
         self._named, self._wrapped = _words_of(command, self.cwd), command.wrapped
+        self._scheduled = SRUN in map(os.path.basename, [command.words[0], *self._named])
         self._held_open: set[str] = set()
         self._journal = scratch / "journal"
         self._journal.mkdir()
@@ -210,6 +214,7 @@ class FileWatch:
             covered=[self.own] if any(Path(self.own).iterdir()) else [],
             likely=[self.cwd, *named, *self.earlier],
             given=_inherited(policy, self.shared) | (checkout.given if checkout else {}),
+            scheduled=self._scheduled,
         )
 
     def _survey(self) -> dict[str, Stamp | None]:
@@ -226,6 +231,7 @@ class FileWatch:
             earlier={path: then[0] for path, (_, then) in self.earlier.items() if not within(path, *self.shared)},
             isolated=self.view is not None,
             shadow=self.view.shadow if self.view else None,
+            inside=self.view.inside if self.view else None,
             repository=str(self.checkout.root) if self.checkout else None,
         )
 

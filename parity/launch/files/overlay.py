@@ -18,6 +18,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TypedDict
 
+INSIDE = "inside"
+"""A folder in the layer that only a process in the view can see."""
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _RDONLY, _REMOUNT, _BIND, _MOVE, _REC, _UNBINDABLE, _SLAVE = 1, 32, 1 << 12, 1 << 13, 1 << 14, 1 << 17, 1 << 19
 _SYSTEM = ("/proc", "/sys", "/dev", "/run")
@@ -217,6 +219,7 @@ class _Root:
             self.cover(path)
         # A script that walks its folder would come upon the layer, and copy its own copies for ever.
         _mount("tmpfs", self.path + plan["layer"], kind="tmpfs")
+        os.mkdir(f"{self.path}{plan['layer']}/{INSIDE}")
         os.chdir(self.path)
         _mount(".", "/", _MOVE)  # After a plain chroot, the command could make no namespace of its own.
         os.chroot(".")

@@ -84,11 +84,15 @@ class Scope:
     """Where the start may well write."""
     given: Changes
     """How it differs from the disk to begin with."""
+    scheduled: bool = False
+    """Whether Slurm starts its ranks, which are then outside our mounts, and perhaps on other machines."""
 
 
 class View(ABC):
     shadow: ShadowConfig | None = None
     """For the recorder, if it has to redirect Python's writes."""
+    inside: str | None = None
+    """For the recorder, if a process can be started outside the view."""
     shortfall: str | None = None
     """What the view cannot do."""
 
@@ -129,6 +133,10 @@ class View(ABC):
 
 class Overlay(View):
     """The kernel's own, which holds for any program."""
+
+    def __init__(self, folder: str, scope: Scope) -> None:
+        super().__init__(folder, scope)
+        self.inside = f"{folder}/{overlay.INSIDE}"
 
     def around(self, command: Command) -> Command:
         plan = Path(self.folder, "plan.json")
@@ -278,7 +286,7 @@ class Copy(View):
             self._watch = watcher, watched
 
     def bypassed(self) -> list[str] | None:
-        if self._watch is None or -1 in self._watch[1]:
+        if self.scope.scheduled or self._watch is None or -1 in self._watch[1]:
             return None
         (watcher, watched), events = self._watch, b""
         with suppress(BlockingIOError):
@@ -318,9 +326,11 @@ def new_view(scratch: Path, scope: Scope) -> View:
     if asked not in ("", "overlay", "copy"):
         raise UsageError(f"PARITY_ISOLATION must be overlay or copy, not {asked!r}.")
     reason = "PARITY_ISOLATION asks for that" if asked == "copy" else "this system has no overlay mounts"
+    if scope.scheduled:
+        reason = "Slurm starts its ranks outside any mounts of ours"
     # A network file system cannot hold a layer, so the temporary folder is tried too.
     for home in (os.path.realpath(scratch), os.path.realpath(tempfile.gettempdir())):
-        if asked == "copy" or sys.platform != "linux":
+        if asked == "copy" or scope.scheduled or sys.platform != "linux":
             break
         if (key := (os.stat(home).st_dev, scope.cwd)) not in _homes:
             _homes[key] = _why_no_overlay(home, scope.cwd)

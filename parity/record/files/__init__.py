@@ -5,6 +5,7 @@ It is installed in every Python process of the command, with or without torch.
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 
@@ -13,6 +14,8 @@ from ..guard import Guard
 from . import libraries
 from .journal import Journal
 from .shadow import Redirection, Shadow, mend_renames
+
+_ESCAPED = "a scheduler or server started it outside Parity's isolation. Set PARITY_ISOLATION=copy"
 
 
 def install(config: FilesConfig) -> None:
@@ -25,6 +28,11 @@ def install(config: FilesConfig) -> None:
     if redirection:
         redirection.install()
     guard, journal = Guard(failed), Journal(config, redirection)
+    if config.inside and not os.path.isdir(config.inside):
+        # It would write a short run over the user's files, and find the working tree in place of another commit.
+        journal.log(failed=_ESCAPED)
+        print(f"error: {_ESCAPED}.", file=sys.stderr, flush=True)
+        os._exit(1)
     journal.attach(guard)
     libraries.use_own_cache(guard, config)
     if config.isolated:
