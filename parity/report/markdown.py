@@ -44,9 +44,10 @@ def _wrapped(texts: list[str]) -> list[str]:
 
 
 def _essentials(result: Result) -> list[list[str]]:
-    first = terminal.finding_lines(result.findings[0], result.labels) if result.findings else []
-    said = [*words.bisection(result), result.reason or ""]
-    covered = words.coverage_lines(result) + words.replay_lines(result)
+    shown = words.leading(result)
+    first = terminal.finding_lines(shown.findings[0], shown.labels) if shown.findings else []
+    said = [*words.bisection(shown), shown.reason or ""]
+    covered = words.first_difference(result) + words.coverage_lines(shown) + words.replay_lines(shown)
     warned = [f"Warning ({each.cause}) for {each.side}." for each in result.warnings]
     return [_wrapped(said), first, _wrapped(covered), _wrapped(warned)]
 

@@ -83,6 +83,14 @@ def test_users_text_stays_text_and_fits_a_comment(text):
     assert not re.search("[\r\x1b]", page)
 
 
+def test_what_lies_behind_the_first_difference_leads(other):
+    result, behind = (parity.compare_traces(TRACE, other) for _ in range(2))
+    result.behind, behind.findings = behind, [Finding("clipping", "The real fault.", update=3)]
+    title, shown, *_ = markdown.render(result, "parity").partition("To repeat")[0].split("```")
+    assert "clipping" in title
+    assert shown.index("The real fault.") < shown.index("Bit for bit")
+
+
 @pytest.mark.parametrize(
     ("given", "shown"),
     [
