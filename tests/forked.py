@@ -129,6 +129,9 @@ class Runner:
 
     under = runner.Runner.under
 
+    def treat_alike(self, side, original):
+        """No start has a view of its own here."""
+
     def let_read(self, side, earlier):
         """Every start may read any file here."""
 

@@ -148,8 +148,8 @@ class ScoredEvaluation:
     outputs: list[Unmatched]
     drew: bool
     """Whether both sides drew random numbers for it."""
-    dropout: list[bool]
-    """For each side: whether it would have used dropout."""
+    dropout: list[bool | str]
+    """For each side: whether it would have used dropout, or the line that would have."""
 
 
 class Comparator:

@@ -38,6 +38,9 @@ class Focus(Enum):
     BACKWARD = auto()
     DRAWS = auto()
     WEIGHTS = auto()
+    STEP = auto()
+    STATE = auto()
+    SAVED = auto()
     GRADIENTS = auto()
     BUFFERS = auto()
     EVALUATION = auto()
@@ -113,8 +116,14 @@ class Evidence:
     def shown_rows(self) -> list[Row]:
         more = self.explanations
         first = [more[kind] for kind in ("layer", "setup") if kind in more]
-        last = [more[kind] for kind in ("operation", "events", "loaders", "scalers") if kind in more]
-        return [row for each in (*first, self, *last) for row in each.rows]
+        last = [more[kind] for kind in ("writer", "operation", "events", "settings") if kind in more]
+        return list({str(row): row for each in (*first, self, *last) for row in each.rows}.values())
+
+    @property
+    def shown_lines(self) -> list[SourceLine]:
+        """The operation at which the runs part comes before whoever last wrote what differs."""
+        more = [self.explanations[kind] for kind in ("operation", "writer") if kind in self.explanations]
+        return list(dict.fromkeys(line for each in more for line in each.lines))
 
     @property
     def shown_where(self) -> list[str]:

@@ -117,6 +117,6 @@ def score_evaluations(folders: tuple[Path, Path], comparator: Comparator) -> dic
             rtol = comparator.at(update, "evaluation").rtol or 0
             outputs = [_unmatched([mine, theirs], name, rtol) for name in sorted(x & y)]
             drew = all(any(rank.drew for rank in side) for side in (mine, theirs))
-            dropout = [any(rank.dropout for rank in side) for side in (mine, theirs)]
+            dropout = [next((rank.dropout for rank in side if rank.dropout), False) for side in (mine, theirs)]
             scored[update] = ScoredEvaluation([each for each in outputs if all(each.of)], drew, dropout)
     return scored

@@ -27,6 +27,7 @@ from parity.compare.stages import (
     schedule,
     shape,
     step_size,
+    waiting,
     weights,
 )
 from parity.trace.schema import Micro
@@ -258,7 +259,12 @@ _TABLE = (
         grid=("learning rate", lambda pair: set(pair.a.optimizer.lr) != set(pair.b.optimizer.lr)),
         by_epoch=True,
     ),
-    Stage("settings", "optimizer", check(optimizer.settings), resumed=check(optimizer.restored_settings)),
+    Stage(
+        "settings",
+        "optimizer",
+        check(optimizer.settings, waiting.in_waiting),
+        resumed=check(optimizer.restored_settings),
+    ),
     Stage(
         "optimizer state",
         "state",

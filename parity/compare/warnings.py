@@ -31,7 +31,8 @@ class _Drift(Watch):
     def at_update(self, run: Run) -> Evidence | None:
         if not (odd := run.odd_rank([rank.update.weights for rank in run.active])):
             return None
-        return found("ranks-drift", "weights", first=odd[1].number, side=odd[1].who, rank=odd[0].number)
+        seen = found("ranks-drift", "weights", first=odd[1].number, side=odd[1].who, rank=odd[0].number)
+        return seen.but(unaveraged=run.synced is False, ddp="DDP" in run.setup)
 
 
 class _DropoutOff(Watch):

@@ -135,6 +135,10 @@ class RecordConfig:
     """The script only predicts, and `max_steps` counts calls of a model."""
     deterministic: bool = False
     """Turn on torch's deterministic algorithms."""
+    seed: int | None = None
+    """For a trial: seeds Python's, NumPy's and torch's global streams before the script can."""
+    optimizer_settings: dict[str, Any] = field(default_factory=dict)
+    """For a trial: put into every parameter group before each step."""
     transparent: bool = False
     """The script must run even if it cannot be recorded."""
     rerun: bool = False

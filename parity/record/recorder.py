@@ -12,6 +12,7 @@ from ..trace.format import Summary
 from . import context
 from .config import RecordConfig
 from .devices import PLACEMENT
+from .digest.fields import leaves
 from .digest.shards import splits_layers
 from .digest.sketches import SUMS
 from .digest.summaries import SCHEME, probe
@@ -146,6 +147,8 @@ class Recorder:
 
     def write_update(self, stepper: Stepper, skipped: Later[Any]) -> None:
         window, entries, registry = self.window, stepper.entries(), self.registry
+        if self.operations.due:
+            OPERATIONS_GUARD.run(self.operations.note_entries, "stepped", entries)
         weights, buffers = (
             registry.read_later(entries),
             registry.read_later(registry.buffers) if registry.buffers else None,
@@ -186,6 +189,12 @@ class Recorder:
         else:
             self.due_to_stop = last or self.intervention.stops()
 
+    def note_what_is_held(self) -> None:
+        """Before a step, and at exit."""
+        for kind in ("weights", "gradients"):
+            self.operations.note_entries(kind, self.registry.entries)
+        self.operations.note_held("state", (slot for each in self.optimizers.live() for slot in each.slots()))
+
     def begin_afresh(self) -> None:
         """Forget the updates so far: the weights as they are now become the starting ones."""
         self.session.begin_afresh()
@@ -223,6 +232,7 @@ class Recorder:
         found = describe_saved(value)
         if found["tensors"] or found["unread"]:
             self.saves.add(path, {"where": context.where(), "passes": len(self.window.micros), **found})
+            OPERATIONS_GUARD.run(self.operations.note_held, "saved", leaves(value))
             self.copies.due = True
             self.optimizers.state_is_due()
 
@@ -250,7 +260,8 @@ class Recorder:
             self.miss_compiled_step()
         self.loads.confirm(self.registry)
         self.intervention.ended(ending == "finished")
-        OPERATIONS_GUARD.run(self.operations.note_writers, self.registry.entries)
+        if self.operations.due:
+            OPERATIONS_GUARD.run(self.note_what_is_held)
         record = {
             "updates": self.updates,
             "detail": {

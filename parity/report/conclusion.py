@@ -22,7 +22,6 @@ def _worded(words: Callable[[Evidence], str], seen: Evidence) -> str:
 
 
 def worded_finding(seen: Evidence, side: str | None = None) -> Finding:
-    operation = seen.explanations.get("operation")
     return Finding(
         seen.cause,
         _worded(causes.text, seen),
@@ -37,7 +36,7 @@ def worded_finding(seen: Evidence, side: str | None = None) -> Finding:
         where=seen.shown_where,
         distance=seen.distance,
         side=side,
-        lines=list(operation.lines) if operation else [],
+        lines=seen.shown_lines,
     )
 
 

@@ -26,7 +26,8 @@ def finding_lines(finding: Finding, labels: list[str]) -> list[str]:
     return [
         *([*table([["", *labels], *rows]), ""] if rows else []),
         *_paragraphs(words.explanation(finding)),
-        *(["", *source, ""] if source else []),
+        *(["", *source] if source else []),
+        *([""] if source and fix else []),
         *_paragraphs(fix),
     ]
 
@@ -37,7 +38,7 @@ def warning_lines(warnings: list[Finding]) -> list[str]:
         sides.setdefault((warning.cause, warning.evidence, warning.fix), []).append(str(warning.side))
     return _paragraphs(
         [
-            f"Warning ({cause}) for {' and '.join(who)}: {evidence} Fix: {fix}"
+            f"Warning ({cause}) for {' and '.join(who)}: {evidence}{f' Fix: {fix}' if fix else ''}"
             for (cause, evidence, fix), who in sides.items()
         ]
     )

@@ -84,8 +84,8 @@ class Evaluated(Opening, tag="evaluated"):
     update: int
     drew: bool
     """Whether it drew random numbers."""
-    dropout: bool
-    """Whether it would have used dropout, had that not been switched off."""
+    dropout: bool | str
+    """Whether it would have used dropout, had that not been switched off, or the line that would have."""
     outputs: dict[str, list[tuple[float, float, float, bool]]]
     """By name: for a sample of its vectors, the key that chose it, two projections, and whether it may be padding."""
 

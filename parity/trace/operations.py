@@ -3,11 +3,8 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
-
-T = TypeVar("T")
 
 
 class Operation(msgspec.Struct):
@@ -20,12 +17,16 @@ class Operation(msgspec.Struct):
     """The arguments that are no tensors, by name or place."""
     seed: int | None
     """The last that torch was given before it."""
+    update: int = 0
+    copy: bool = False
+    """Whether it only moves or casts its first operand."""
     given: list[tuple[str, str]] = []
     """Each tensor argument's name or place, and its digest."""
     shapes: list[list[int]] = []
     parents: list[int | None] = []
     """The operation that made each of those."""
     made: list[str] = []
+    """Empty, as `given` is, where its values were not read."""
     cut: bool = False
     """Whether no gradient can pass back through it, though its inputs want one."""
     no_grad: bool = False
@@ -38,23 +39,21 @@ class Operation(msgspec.Struct):
     """Its place in the backward pass."""
 
 
-class Backward(msgspec.Struct):
-    """The operations that lead to one micro-batch's outputs and loss, in order."""
+class Graph(msgspec.Struct):
+    """The operations that lead to a pass's outputs and loss, or to tensors that the script holds, in order."""
 
     operations: list[Operation]
-    losses: list[int]
     outputs: list[int]
     hooks: list[Operation]
     """Those that put a hook on a parameter."""
     draws: list[Operation]
     """Those that drew from torch's global stream, since the last backward pass or seed."""
+    losses: list[int] = []
+    sketches: dict[str, list[float]] = {}
+    """By digest, for real numbers: of their asinh."""
 
-
-class Writers(msgspec.Struct):
-    """By tensor number: the operation that last wrote it, outside the optimizer."""
-
-    weights: dict[int, Operation] = {}
-    gradients: dict[int, Operation] = {}
+    def values(self) -> set[str]:
+        return {digest for each in self.operations for digest in (*each.made, *dict(each.given).values())}
 
 
 @dataclass(frozen=True)
@@ -64,18 +63,10 @@ class Noted:
     folder: Path
     rank: int
     update: int
+    after: int = 0
+    """Of a resumed run: the updates before its first, which it does not count."""
 
-    def _read(self, name: str, kind: type[T]) -> list[T]:
-        path = self.folder / f"{name}-{self.rank}-{self.update}.jsonl"
+    def graphs(self, kind: str) -> list[Graph]:
+        path = self.folder / f"{kind}-{self.rank}-{self.update - self.after}.jsonl"
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        return [msgspec.convert(json.loads(line), kind, str_keys=True) for line in lines if line.endswith(b"\n")]
-
-    def backward(self) -> list[Backward]:
-        return self._read("backward", Backward)
-
-    def evaluation(self) -> list[Backward]:
-        """Of the first calls that no gradient can pass through."""
-        return self._read("evaluation", Backward)
-
-    def writers(self) -> Writers:
-        return next(iter(self._read("writers", Writers)), Writers())
+        return [msgspec.convert(json.loads(line), Graph) for line in lines if line.endswith(b"\n")]

@@ -43,6 +43,7 @@ def suggest(result: Result) -> Result:
         )
     causes = (each.subject if each.cause == "nondeterminism" else each.cause for each in result.findings)
     by_seed = any(CAUSES[cause].seed_dependent for cause in causes if cause in CAUSES)
+    by_seed = by_seed and all(each.alternatives != ["forward"] for each in result.findings)
     if by_seed and not result.about.comparator and not (result.about.replayed and result.about.replayed.replay):
         result.notes.append(
             "If only the seeds differ, run again with --replay: it takes them out, and lists every other difference."

@@ -28,6 +28,7 @@ from parity.trace.values import Observed
 from parity.verify.answer import Answer
 from parity.verify.by_outputs import ByOutputs
 from parity.verify.following import locate_findings, observe, vouched
+from parity.verify.reruns import locator
 from parity.verify.runner import Recorded
 from parity.verify.taped import Taped
 
@@ -153,17 +154,30 @@ class Measured(Taped):
         return judged
 
     def located(self, name: str, judged: Judged) -> Answer:
-        """With the line of each finding that lies in a forward or a backward pass."""
+        """With the line of each finding: by following values in a pass, and elsewhere by who wrote what differs."""
+        outcome = judged.outcome
 
-        def start(number: int, update: int, values: ValuesConfig) -> Observed:
+        def again(number: int, update: int) -> tuple[str, Side, RecordConfig]:
             run, plan = (judged.second, judged.plan) if number else (self.first, self._own_plan())
             assert run.side and plan
-            again = f"{name}-values-{self.runner.runs}"
-            config = replace(self.playback(again, run.side, plan), max_steps=update, finish=False, values=values)
-            return observe(self.runner, again, run.side, config, f" again, up to update {update}")[1]
+            own = f"{name}-again-{self.runner.runs}"
+            return own, run.side, replace(self.playback(own, run.side, plan), max_steps=update, finish=False)
 
-        if judged.plan and not self.after:
-            locate_findings(judged.outcome, start, self.widens)
+        def start(number: int, update: int, values: ValuesConfig) -> Observed:
+            own, side, config = again(number, update)
+            return observe(self.runner, own, side, replace(config, values=values), f" again, up to update {update}")[1]
+
+        if not judged.plan or self.after or outcome.verdict != "diverged":
+            return judged.answer
+        locate_findings(outcome, start, self.widens)
+        # A shard has other values than the whole, and in the real types rounding hides which values are the same.
+        comparable = self.widens and not any(run.layout.sharded or run.layout.model_parallel for run in outcome.runs)
+        findings = [each for each in outcome.findings if comparable and not each.shown_lines]
+        with outcome.explaining(), locator(findings, self.runner.out) as where:
+            for number in (0, 1) if where.findings else ():
+                own, side, config = again(number, min(self.steps, where.last_update))
+                self.runner.record(own, side, replace(config, operations=where.config(number)), purpose=" again")
+            where.read(outcome, exact=False)
         return judged.answer
 
     def against(self, name: str, alone: Recorded) -> Answer:

@@ -6,7 +6,6 @@ from parity.compare import modes
 from parity.compare.causes import text
 from parity.compare.engine import compare
 from parity.compare.evidence import Who
-from parity.compare.explainers.operations import update_in_question
 from parity.compare.outcome import Obstructed, Outcome
 from parity.compare.planning.replay import ReplayPlanner
 from parity.record.config import RecordConfig
@@ -79,7 +78,7 @@ class Replay(Taped):
                 return
             itself = ReplayPlanner(swaps=True)
             compare(first.trace, first.trace, watchers=[itself])
-            steps = min(self.steps, max(map(update_in_question, where.findings)))
+            steps = min(self.steps, where.last_update)
             traces = []
             for side, (run, own) in enumerate(
                 ((first, self.playback(f"{replayed.name}-first", self._side, itself.plan)), (replayed, config))
@@ -88,4 +87,4 @@ class Replay(Taped):
                 own = replace(own, max_steps=steps, operations=where.config(side))
                 traces.append(run_again(runner, outcome, name, run, own, " for its operations").trace)
             if not compare(first.trace, traces[0], modes.plain(limit=steps)).findings:
-                where.read(outcome, compare(traces[0], traces[1]))
+                where.read(outcome)

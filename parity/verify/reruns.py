@@ -20,6 +20,7 @@ from parity.storage import remove
 from parity.trace.operations import Noted
 from parity.trace.reader import Trace
 from parity.verify.runner import Recorded, Runner
+from parity.verify.trials import steadied, with_the_other_setting
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,9 @@ def unproven(first: Evidence, pattern: str, side: Who) -> Evidence:
     return seen.but(format_1=first.format_1, **place)
 
 
-def tell_noise(outcome: Outcome, unsteady: Evidence, side: Who) -> None:
+def tell_noise(outcome: Outcome, unsteady: Evidence, side: Who, remedy: Evidence | None = None) -> None:
     rows = [[f"{name} ({side}, twice)", *values] for name, *values in unsteady.shown_rows]
-    noise = unproven(unsteady, "twice", side).but(subject=unsteady.cause, rows=rows)
+    noise = unproven(unsteady, "twice", side).but(subject=unsteady.cause, rows=rows).explained(remedy)
     outcome.doubt(f"{side} does not repeat itself, so a difference from the other run proves nothing.", instead=[noise])
 
 
@@ -87,31 +88,34 @@ def name_the_layer(outcome: Outcome, cause: str, a: Trace, b: Trace) -> None:
 class Locator:
     """Asks reruns for the single operations of the updates in question."""
 
-    def __init__(self, findings: list[Evidence], folder: Path) -> None:
-        self.findings, self._folder = list(filter(can_be_located, findings)), folder
+    def __init__(self, findings: list[Evidence], folder: Path, after: int) -> None:
+        self.findings, self._folder, self._after = list(filter(can_be_located, findings)), folder, after
+
+    @property
+    def last_update(self) -> int:
+        return max(map(update_in_question, self.findings))
 
     def config(self, side: int) -> OperationsConfig | None:
         """For a rerun of the first side or the second."""
         if not self.findings:
             return None
         (folder := self._folder / str(side)).mkdir(exist_ok=True)
-        return OperationsConfig(str(folder), list(map(update_in_question, self.findings)))
+        return OperationsConfig(str(folder), [update_in_question(each) - side * self._after for each in self.findings])
 
-    def _locate(self, again: Outcome, seen: Evidence) -> Evidence | None:
-        a, b = (run.ranks.get(seen.rank) for run in again.runs)
-        mine, theirs = (Noted(self._folder / side, seen.rank, update_in_question(seen)) for side in "01")
-        return locate(seen, a, b, mine, theirs) if a and b else None
+    def _locate(self, exact: bool, seen: Evidence) -> Evidence | None:
+        place = seen.rank, update_in_question(seen)
+        return locate(seen, Noted(self._folder / "0", *place), Noted(self._folder / "1", *place, self._after), exact)
 
-    def read(self, outcome: Outcome, again: Outcome) -> None:
-        """`again` compares the two reruns."""
+    def read(self, outcome: Outcome, exact: bool = True) -> None:
         for seen in self.findings:
-            outcome.explain(seen.cause, partial(self._locate, again))
+            outcome.explain(seen.cause, partial(self._locate, exact))
 
 
 @contextmanager
-def locator(findings: list[Evidence], out: Path) -> Iterator[Locator]:
+def locator(findings: list[Evidence], out: Path, after: int = 0) -> Iterator[Locator]:
+    """The second side resumes the first `after` an update, if that is given."""
     with TemporaryDirectory(prefix=".operations-", dir=out.absolute()) as folder:
-        yield Locator(findings, Path(folder))
+        yield Locator(findings, Path(folder), after)
 
 
 @dataclass
@@ -150,7 +154,10 @@ class _FollowUp:
         if second.moot:
             outcome.note(f"A rerun of {label} cannot show whether it repeats itself: {second.moot}.")
         elif second.unsteady:
-            tell_noise(outcome, second.unsteady, Who(first.trace.manifest.label, second.unsteady.sides[0].framework))
+            remedy, who = None, Who(first.trace.manifest.label, second.unsteady.sides[0].framework)
+            with outcome.explaining():
+                remedy = steadied(self.runner, first, second.unsteady, second.again.trace.manifest.max_steps)
+            tell_noise(outcome, second.unsteady, who, remedy)
         return None if second.moot or second.unsteady else second.again.trace
 
     def tell_noise_apart(self, firsts: dict[int, Recorded]) -> None:
@@ -168,8 +175,7 @@ class _FollowUp:
         if layers_at:
             name_the_layer(outcome, seen.cause, *reruns)
         outcome.explain(seen.cause, lambda known: known.explained(found("reruns", "repeat", count=len(reruns))))
-        if self.where.findings:
-            self.where.read(outcome, compare(reruns[0], reruns[1]))
+        self.where.read(outcome)
 
     def only_locate(self, a: Recorded, b: Recorded) -> None:
         """The scripts need not repeat themselves for this, as long as the same finding shows."""
@@ -182,7 +188,7 @@ class _FollowUp:
             (each.cause, each.pattern, each.update) == (seen.cause, seen.pattern, seen.update)
             for each in again.findings
         ):
-            self.where.read(self.outcome, again)
+            self.where.read(self.outcome)
 
 
 def follow_up(outcome: Outcome, a: Recorded, b: Recorded, runner: Runner, same_script: bool) -> None:
@@ -196,3 +202,5 @@ def follow_up(outcome: Outcome, a: Recorded, b: Recorded, runner: Runner, same_s
             _FollowUp(outcome, runner, where).tell_noise_apart(firsts)
         else:
             _FollowUp(outcome, runner, where).only_locate(a, b)
+    if outcome.verdict == "diverged" and not runner.rules.starts.no_reruns:
+        outcome.explain(seen.cause, partial(with_the_other_setting, runner, a, b, outcome.runs[0].updates))

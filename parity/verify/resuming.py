@@ -14,7 +14,7 @@ from parity.report.result import Result
 from parity.trace.reader import Trace
 from parity.verify.answer import Answer
 from parity.verify.reference import reference
-from parity.verify.reruns import repeat, run_again, tell_noise
+from parity.verify.reruns import locator, repeat, run_again, tell_noise
 from parity.verify.rules import Rules
 from parity.verify.runner import Recorded, Runner
 
@@ -58,12 +58,23 @@ def _tell_noise_apart(outcome: Outcome, resumed: Recorded, runner: Runner) -> No
         tell_noise(outcome, unsteady, outcome.sides[1])
 
 
+def _locate(outcome: Outcome, runs: tuple[Recorded, Recorded], runner: Runner) -> None:
+    """Only the first finding, as any other may follow from it."""
+    asked, after = outcome.verdict == "diverged" and not runner.rules.starts.no_reruns, outcome.resumed_after or 0
+    with locator(outcome.findings[:1] if asked and after else [], runner.out, after) as where:
+        for side, run in enumerate(runs) if where.findings else ():
+            config = replace(runner.config, max_steps=where.last_update - side * after, operations=where.config(side))
+            run_again(runner, outcome, f"{run.name}-operations", run, config, " for its operations")
+        where.read(outcome)
+
+
 def diff_resumed(whole: Side, resumed: Side, runner: Runner) -> Result:
     rules, first = runner.rules, runner.record("a", whole)
     runner.let_read(resumed, first)
     second = runner.record("b", resumed)
     outcome = compare_resumed(first.trace, second.trace, rules.tolerance, rules.max_steps, rules.replay.allowances)
     _tell_noise_apart(outcome, second, runner)
+    _locate(outcome, (first, second), runner)
     if any(each.cause == "topology" for each in outcome.findings):
         outcome.note("To resume on another number of ranks, add --equivalent.")
     return Answer(outcome, seconds=(first.seconds, second.seconds)).result()

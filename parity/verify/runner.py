@@ -41,6 +41,7 @@ class Runner:
         """Those whose files must not feed a start."""
         self._firsts: list[tuple[Side, Footprint]] = []
         """The starts that stand for the user's own runs. Each finds the files of those before it."""
+        self._originals: list[tuple[Side, Side]] = []
         self._remarked = False
         self._fed: dict[int, tuple[Path, tuple[Path, ...]]] = {}
 
@@ -50,6 +51,10 @@ class Runner:
         other.out, other.rules, other.runs = self.out / folder, rules, 0
         other.out.mkdir(exist_ok=True)
         return other
+
+    def treat_alike(self, side: Side, original: Side) -> None:
+        """Starts of `side` find the files as the first start of `original` did."""
+        self._originals.append((side, original))
 
     def let_read(self, side: Side, earlier: Recorded) -> None:
         """Every start of `side` may read what that first start wrote, and has its {out}."""
@@ -112,6 +117,7 @@ class Runner:
         footprints = tuple(footprint for _, footprint in self._firsts)
         before = len(footprints)
         if throwaway or config.rerun:  # It finds the files as its side's first start did.
+            side = next((original for each, original in self._originals if each is side), side)
             before = next((place for place, (first, _) in enumerate(self._firsts) if first is side), 0)
         other_commit = bool(side.checkout and side.checkout.commit)
         isolated = throwaway or config.rerun or other_commit or config.max_steps is not None

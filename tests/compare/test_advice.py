@@ -19,7 +19,7 @@ from parity.report.terminal import render
             2,
             r"\(A\) ends an epoch on a short batch of 2.*Fix: give both loaders the same drop_last",
         ),
-        ("", "masks-ends", "data-content", 1, r"\(B\) has 4 more of -100"),
+        ("", "masks-ends", "data-content", 1, r"values of -100 in labels \d+ \d+"),
         ("", "prefixed", "initial-weights", 1, r"field.py:\d+ matched 0 .* begin with 'module.'. Fix: add or remove"),
         ("", "unfilled", "initial-weights", 1, r"buffer gains looks never to have been filled in field.py \(B\)"),
         (

@@ -1,10 +1,12 @@
 """Stored traces of every cause and mode give the JSON that they gave when their format was released.
 
 The archives have traces and baselines of the scripts in tests/scripts: format 1 as commit 8a8c038 wrote and judged
-them, and format 2 as commit 7d1de92 did.
+them, and format 2 as commit 7d1de92 did. Only the words may change: PARITY_REWORD=1 notes today's, for you to read in
+the diff of reworded.jsonl.
 """
 
 import json
+import os
 import shutil
 import tarfile
 from dataclasses import asdict
@@ -29,26 +31,13 @@ from parity.verify.resuming import diff_resharded, diff_resumed
 from parity.verify.rules import ReplayOptions, Rules, StartOptions
 from parity.verify.runner import Recorded
 
-WORDING = {
-    "deal batches to ranks": "share batches among ranks",
-    "it deals whole batches": "it gives whole batches",
-    "sampler deal by rank": "sampler shard by rank",
-    "prepare deals the batches": "prepare shards the batches",
-    "another deal to ranks": "another split among ranks",
-    "If this is only luck": "If only the seeds differ",
-    "it takes luck out": "it takes them out",
-    "cannot be dealt to other ranks": "cannot be resharded",
-    "cannot be dealt": "cannot be resharded",
-    "scored backward": "backward",
-    "scored buffers": "buffers",
-}
+REWORDED = Path(__file__).with_name("reworded.jsonl")
+"""By test and place in its JSON: what is said today, where that is not what was released."""
+WORDING = {"evidence", "fix", "notes", "reason", "unchecked", "not_covered", "values", "where", "lines"}
 
 
 def cases(name):
-    text = (FIXTURES / name).read_text()
-    for then, now in WORDING.items():
-        text = text.replace(then, now)
-    return list(map(json.loads, text.splitlines()))
+    return list(map(json.loads, (FIXTURES / name).read_text().splitlines()))
 
 
 COMPARED, DIFFED, FORMAT_2 = map(cases, ("pinned-1/compare.jsonl", "pinned-1/diff.jsonl", "pinned-2/cases.jsonl"))
@@ -63,11 +52,45 @@ def archives(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def reworded():
+    known = dict(map(json.loads, REWORDED.read_text().splitlines()))
+    yield known
+    if os.environ.get("PARITY_REWORD"):
+        REWORDED.write_text("".join(json.dumps(each) + "\n" for each in sorted(known.items()) if each[1]))
+
+
+def words_that_differ(got, pinned, place=""):
+    """Makes `pinned` say what `got` says, and yields those places."""
+    keys = pinned if isinstance(pinned, dict) else range(len(pinned)) if isinstance(pinned, list) else ()
+    for key in keys if type(got) is type(pinned) and len(got or ()) >= len(keys) > 0 else ():
+        if key in WORDING and got[key] != pinned[key]:
+            pinned[key] = got[key]
+            yield f"{place}{key}", got[key]
+        elif isinstance(pinned[key], dict | list):
+            yield from words_that_differ(got[key], pinned[key], f"{place}{key}.")
+
+
+@pytest.fixture
+def assert_as_released(request, reworded):
+    def check(got, pinned):
+        got, pinned = known_part(got, pinned), json.loads(json.dumps(pinned))
+        words = dict(words_that_differ(got, pinned))
+        assert got == pinned
+        if os.environ.get("PARITY_REWORD"):
+            reworded[request.node.name] = words
+        assert words == reworded.get(request.node.name, {})
+
+    return check
+
+
 @pytest.fixture(autouse=True)
 def stored(archives, monkeypatch):
     monkeypatch.chdir(archives)
     monkeypatch.setattr("parity.verify.reference.Equivalence", ByNoiseFloor)  # Those releases widened nothing.
-    monkeypatch.setattr("parity.verify.measured.locate_findings", lambda *_: None)  # Nor did they follow values.
+    monkeypatch.setattr("parity.verify.measured.locate_findings", lambda *_: None)  # Nor did they follow values...
+    for trial in ("steadied", "with_the_other_setting"):  # ...or try their explanations.
+        monkeypatch.setattr(f"parity.verify.reruns.{trial}", lambda *_: None)
 
 
 def known_part(got, pinned):
@@ -88,14 +111,14 @@ CORRECTED = {
 """For these findings, those releases also said that stages agree which they had not compared."""
 
 
-def assert_pinned(result, pinned):
+def assert_pinned(check, result, pinned):
     got = json.loads(to_json(result.to_json()))
     for finding, then in zip(got["findings"], pinned["findings"], strict=False):
         if (finding["cause"], finding["agreed"]) in CORRECTED and len(finding["agreed"]) < len(then["agreed"]):
             then["agreed"] = finding["agreed"]
     if got.get("unchecked"):  # Those releases replaced each rank's random state without a word.
         got["unchecked"] = [what for what in got["unchecked"] if not what.endswith("draw the same random numbers")]
-    assert known_part(got, pinned) == pinned
+    check(got, pinned)
 
 
 def final_digest(name):
@@ -134,10 +157,16 @@ class StoredRuns:
         return Recorded(name, Trace.open(folder), side)
 
 
+def locate_only_what_is_stored(monkeypatch, case):
+    """Those releases looked for the lines of fewer findings."""
+    if not any(Path("traces", name, "operations").exists() for name in case["traces"].values()):
+        monkeypatch.setattr("parity.verify.reruns.can_be_located", lambda _: False)
+
+
 @pytest.mark.parametrize("case", COMPARED, ids=lambda case: f"{case['a']} {case['b']} {case['options'] or ''}")
-def test_compare(case):
+def test_compare(assert_as_released, case):
     result = parity.compare_traces(f"traces/{case['a']}", f"traces/{case['b']}", **case["options"])
-    assert_pinned(result, case["result"])
+    assert_pinned(assert_as_released, result, case["result"])
 
 
 # Replay can swap batches that come from no DataLoader, which takes a start that is not in the archive.
@@ -146,14 +175,15 @@ def test_compare(case):
     [case for case in DIFFED if "no DataLoader" not in str(case["result"]["reason"])],
     ids=lambda case: f"{case['b']} {case['replay']}",
 )
-def test_diff_with_its_reruns(tmp_path, case):
+def test_diff_with_its_reruns(assert_as_released, monkeypatch, tmp_path, case):
+    locate_only_what_is_stored(monkeypatch, case)
     runner = StoredRuns(tmp_path, Rules(max_steps=case["max_steps"], replay=ReplayOptions(**case["replay"])), case)
     first, second = (Side(case[key].split()[0], case[key].split(), None) for key in "ab")
     with reference(runner, "a", first) as recorded:
         answer = recorded.against("b", second, same_script=case["a"] == case["b"])
     result = suggest(answer.result())
     result.notes = [note for note in result.notes if "--equivalent" not in note]
-    assert_pinned(result, with_real_digests(case))
+    assert_pinned(assert_as_released, result, with_real_digests(case))
     assert runner.runs == len(case["traces"])
 
 
@@ -163,18 +193,19 @@ def of_format_2(kind):
 
 
 @of_format_2("compare")
-def test_compare_in_format_2(case):
-    test_compare(case)
+def test_compare_in_format_2(assert_as_released, case):
+    test_compare(assert_as_released, case)
 
 
 @of_format_2("record")
-def test_warnings_in_format_2(case):
+def test_warnings_in_format_2(assert_as_released, case):
     warnings = inspect(Trace.open(Path("traces", case["trace"]))).warnings
-    assert [asdict(warning(each)) for each in warnings] == case["result"]["warnings"]
+    assert_as_released([asdict(warning(each)) for each in warnings], case["result"]["warnings"])
 
 
 @of_format_2("diff")
-def test_diff_in_format_2(tmp_path, case):
+def test_diff_in_format_2(assert_as_released, monkeypatch, tmp_path, case):
+    locate_only_what_is_stored(monkeypatch, case)
     replay = ReplayOptions(**case["replay"] | {"allow": tuple(case["replay"].get("allow", ()))})
     options = {"max_steps": case["max_steps"], "replay": replay, "starts": StartOptions(**case["starts"])}
     runner = StoredRuns(tmp_path, Rules(tolerance=Tolerance(**case["tolerance"]), **options), case)
@@ -184,7 +215,7 @@ def test_diff_in_format_2(tmp_path, case):
     else:
         with reference(runner, "a", first) as recorded:
             result = suggest(recorded.against("b", second, same_script=case["same_script"]).result())
-    assert_pinned(result, with_real_digests(case))
+    assert_pinned(assert_as_released, result, with_real_digests(case))
 
 
 def causes_in(pinned):

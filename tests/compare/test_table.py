@@ -57,11 +57,11 @@ def test_the_specs_name_only_what_exists():
             assert jinja2.Environment().parse(source)
         for fix in spec.fixes.values():
             cause, _, name = (fix.like or "").partition(".")
-            assert set(fix.patterns) <= spec.patterns.keys()
+            assert set(fix.patterns) <= spec.patterns.keys() | specs["any"].patterns.keys()
             assert name in ("", *specs[cause].fixes) if fix.like else fix.torch
     source = "".join(file.read_text() for file in (ROOT / "parity").rglob("*.py"))
     for cause, pattern in re.findall(r'found\(\s*"([\w-]+)",\s*"([\w-]+)"', source):
-        assert pattern in specs[cause].patterns
+        assert pattern in specs[cause].patterns | specs["any"].patterns
 
 
 def test_the_manual_has_this_table():

@@ -24,8 +24,6 @@ class Fix(msgspec.Struct, forbid_unknown_fields=True):
     """A Jinja expression over the evidence's fields and facts."""
     resumed: bool = False
     """Whether it is for a run that did not restore something."""
-    before_the_operation: bool = False
-    """Whether it is surer than the fix for an operation that a rerun has found."""
     like: str | None = None
     """CAUSE or CAUSE.FIX, whose words it takes."""
     torch: str = ""
@@ -74,7 +72,7 @@ _SPECS = CAUSES | EXPLANATIONS
 
 def _pattern(name: str) -> str:
     cause, pattern = name.split("/")
-    return _SPECS[cause].patterns[pattern]
+    return (_SPECS["any"].patterns | _SPECS[cause].patterns)[pattern]
 
 
 def _values(evidence: Evidence, sides: tuple[Who, ...] = ()) -> dict[str, Any]:
@@ -106,15 +104,16 @@ def _first_that_holds(cause: str, values: dict[str, Any], resumed: bool = False)
 
 
 def _choose(evidence: Evidence) -> Fix | None:
-    values = _values(evidence)
-    if evidence.resumed:
-        own = None if evidence.after_training else _first_that_holds(evidence.cause, values, resumed=True)
-        if own or CAUSES[evidence.cause].restorable:
-            return own or EXPLANATIONS["resume"].fixes["usual"]
-    own, operation = _first_that_holds(evidence.cause, values), evidence.explanations.get("operation")
-    if operation is None or (own and own.before_the_operation):
-        return own
-    return _first_that_holds("operation", _values(operation) | {"cause": evidence.cause}) or own
+    """A fix for its cause, or else for something that explains it."""
+    for each in (evidence, *evidence.explanations.values()):
+        values = _values(each, evidence.sides) | {"cause": evidence.cause}
+        if evidence.resumed and not evidence.after_training and (own := _first_that_holds(each.cause, values, True)):
+            return own
+        if not (evidence.resumed and CAUSES[evidence.cause].restorable) and (
+            own := _first_that_holds(each.cause, values)
+        ):
+            return own
+    return None
 
 
 def fix(evidence: Evidence) -> str:

@@ -76,14 +76,14 @@ def loaders(pair: Pair, seen: Evidence) -> Evidence | None:
     names = [name for name in a | b if (name in _PREPARATION) == (cause == "data-content")]
     rows = _differing(a, b, [name for name in names if same or (name in a and name in b)])
     where = [*pair.a.at("starts its loader", mine.where), *pair.b.at("starts its loader", theirs.where)]
-    settings = found("loaders", "settings", same_sampler=same, seeded="seed" in a and "seed" in b, rows=rows)
+    settings = found("settings", "differ", same_sampler=same, rows=rows)
     return settings.but(where=where if rows or cause == "data-order" else [])
 
 
 def scalers(pair: Pair, seen: Evidence) -> Evidence | None:
     mine, theirs = pair.a.scaler, pair.b.scaler
     both = seen.cause == "precision" and mine and theirs
-    return found("scalers", "settings", rows=_differing(mine, theirs, list(mine))) if both else None
+    return found("settings", "differ", rows=_differing(mine, theirs, list(mine))) if both else None
 
 
 def with_the_setup(seen: Evidence, context: Context) -> Evidence:

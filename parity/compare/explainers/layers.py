@@ -49,7 +49,7 @@ def first_layer(seen: Evidence, a: Trace, b: Trace) -> Evidence | None:
     made, produced = ({digest for row in rows for digest in (row.given, row.made)} for rows in (mine, theirs))
     place = next((place for place, row in enumerate(mine) if row.made not in produced), None)
     if place is None:
-        return found("layer", "none") if seen.cause == "gradient" else None
+        return None
     row, before = mine[place], mine[place - 1].name if place else None
     if seen.cause == "gradient":
         return found("layer", "backward", kind=row.kind, agrees_at=before, subject=row.name)

@@ -1,11 +1,22 @@
-"""The operation behind a difference, from what reruns have noted: in a graph, or whatever last wrote a tensor."""
+"""The operation behind a finding, and whoever last wrote the tensor that differs, from what reruns have noted."""
 
 from parity.compare.evidence import Evidence, Focus
 from parity.compare.explainers import graphs
-from parity.compare.matching import match_tensors
-from parity.compare.runs import Rank
-from parity.compare.sketches import relative
-from parity.trace.operations import Noted
+from parity.compare.explainers.searches import first_backward, first_count, first_draw, first_value
+from parity.compare.sketches import LAST_BITS, relative
+from parity.trace.operations import Graph, Noted, Operation
+
+_KINDS = {
+    Focus.EVALUATION: "evaluation",
+    Focus.WEIGHTS: "weights",
+    Focus.STEP: "stepped",
+    Focus.GRADIENTS: "gradients",
+    Focus.STATE: "state",
+    Focus.SAVED: "saved",
+}
+_SEARCHES = {Focus.DRAWS: first_draw, Focus.BACKWARD: first_backward, Focus.BUFFERS: first_count}
+_MARGIN = 30
+"""Values that are this many times closer than the finding's differ by something else, such as rounding."""
 
 
 def can_be_located(seen: Evidence) -> bool:
@@ -14,57 +25,99 @@ def can_be_located(seen: Evidence) -> bool:
 
 def update_in_question(seen: Evidence) -> int:
     """What a script does after a step belongs to the next update."""
-    return seen.update + (seen.after_training or seen.cause in ("weight-average", "evaluation"))
+    return seen.update + (seen.after_training or seen.cause in ("weight-average", "evaluation", "saved-weights"))
 
 
-def _last_writer(seen: Evidence, a: Rank, b: Rank, mine: Noted, theirs: Noted) -> Evidence | None:
-    """Of a weight or a gradient, outside backward and the optimizer."""
-    sides, gradients, tensors = seen.sides, seen.focus is Focus.GRADIENTS, match_tensors(a.tensors, b.tensors)
-    writers = [each.gradients if gradients else each.weights for each in (mine.writers(), theirs.writers())]
-    numbers = [n for n in tensors if not (seen.cause == "weight-average" and n in a.trained)]
-    alike = None
-    for number in [n for n in numbers if seen.subject in (a.name(n), a.tensors[n].name)] or numbers:
-        x, y = writers[0].get(number), writers[1].get(tensors[number])
-        name = f"the gradient of {a.name(number)}" if gradients else a.name(number)
-        if x and y:
-            rows = graphs.other_arguments(x, y) if x.name == y.name else []
-            if rows or x.name != y.name:
-                return graphs.two_sided("other-writers", x, y, sides).but(subject=name, rows=rows)
-            alike = alike or graphs.two_sided("writers", x, y, sides).but(subject=name)
-        elif (x or y) and seen.cause != "initial-weights":
-            return graphs.one_sided("writes-alone", (x, y), not x, sides).but(subject=name)
-    if alike is None or seen.cause != "initial-weights" or alike.facts["x"].name == "copy_":
-        return alike
-    seeds = [alike.facts[each].seed for each in "xy"]
-    if seeds[0] != seeds[1] or None in seeds:
-        return alike.but(pattern="other-seeds", rows=[["seed when it was written", *seeds]])
-    firsts = zip(mine.backward()[:1], theirs.backward()[:1], strict=False)
-    return next(filter(None, (graphs.first_draw(*both, sides) for both in firsts)), alike)
+def _origin(graph: Graph, place: int | None, other: Graph) -> Operation | None:
+    """A move to another device or dtype leaves the writer as it was, unless the values part only there."""
+    operation, shared = None if place is None else graph.operations[place], other.values()
+    while operation and operation.copy and (source := next(iter(operation.parents), None)) is not None:
+        if operation.made and operation.given[0][1] in shared and operation.made[0] not in shared:
+            break
+        operation = graph.operations[source]
+    return operation
 
 
-def _in_the_graphs(seen: Evidence, mine: Noted, theirs: Noted) -> Evidence | None:
-    searches = {
-        Focus.DRAWS: graphs.first_draw,
-        Focus.BACKWARD: graphs.first_backward,
-        Focus.BUFFERS: graphs.first_count,
-    }
-    both = (each.evaluation() if seen.focus is Focus.EVALUATION else each.backward() for each in (mine, theirs))
-    for a, b in zip(*both, strict=False):
-        if seen.focus in searches:
-            operation = searches[seen.focus](a, b, seen.sides)
-        else:
-            operation = graphs.first_value(a, b, seen.sides, from_outputs=seen.focus is not Focus.LOSS)
-        if operation:
-            return operation
+def _odd_tensor(a: Graph, b: Graph, subject: str | None) -> tuple[int, int] | None:
+    """The places of a held tensor that differs, and of its counterpart: by its name, or else by its shape."""
+    mine, theirs = a.operations[-1], b.operations[-1]
+    known = [{digest for _, digest in each.given} for each in (mine, theirs)]
+    odd = [n for n, (_, digest) in enumerate(mine.given) if digest not in known[1]]
+    others = [n for n, (_, digest) in enumerate(theirs.given) if digest not in known[0]]
+    for n in sorted(odd, key=lambda n: not (subject or "").endswith(mine.given[n][0])):
+        name, alike = mine.given[n][0], [m for m in others if theirs.shapes[m] == mine.shapes[n]]
+        rank = [each for each in odd if mine.shapes[each] == mine.shapes[n]].index(n)
+        if counterparts := [m for m in alike if theirs.given[m][0] == name] or alike[rank:]:
+            return n, counterparts[0]
     return None
 
 
-def locate(seen: Evidence, a: Rank, b: Rank, mine: Noted, theirs: Noted) -> Evidence:
-    """`a` and `b` are the finding's rank in the two reruns."""
-    if seen.focus in (Focus.WEIGHTS, Focus.GRADIENTS):
-        return seen.explained(_last_writer(seen, a, b, mine, theirs))
-    operation = _in_the_graphs(seen, mine, theirs)
-    if operation and (seen.pattern, operation.pattern) == ("targets", "shapes"):  # The same targets, broadcast.
+def _by_the_seeds(seen: Evidence, writer: Evidence, mine: Noted, theirs: Noted) -> Evidence:
+    """For a starting value that the same call has drawn on both sides."""
+    seeds = [writer.facts[each].seed for each in "xy"]
+    if seeds[0] != seeds[1] or None in seeds:
+        return seen.explained(writer.but(other_seeds=True, rows=[["seed when it was written", *seeds]]))
+    firsts = zip(mine.graphs("backward")[:1], theirs.graphs("backward")[:1], strict=False)
+    return seen.explained(writer).explained(next((first_draw(*both, seen.sides) for both in firsts), None))
+
+
+def _of_a_held_tensor(seen: Evidence, a: Graph, b: Graph, mine: Noted, theirs: Noted) -> Evidence | None:
+    if not (places := _odd_tensor(a, b, seen.subject)):
+        return None
+    ends = [graph.operations[-1].parents[place] for graph, place in zip((a, b), places, strict=True)]
+    name, (x, y) = a.operations[-1].given[places[0]][0], map(_origin, (a, b), ends, (b, a))
+    if not (x or y):
+        return None
+    writer = graphs.last_writers(f"the gradient of {name}" if seen.focus is Focus.GRADIENTS else name, x, y, seen.sides)
+    if seen.focus is Focus.GRADIENTS and any(each and each.name.startswith("dist.") for each in (x, y)):
+        seen = seen.but(cause="gradient-sync", pattern="by-hand", subject=name, rows=seen.rows[-1:], alternatives=[])
+    if seen.cause == "initial-weights":
+        same_draw = seen.pattern == "values" and x and y and x.name == y.name != "copy_" and not writer.rows
+        return _by_the_seeds(seen, writer, mine, theirs) if same_draw else seen.explained(writer)
+    if ends[0] is None or ends[1] is None:
+        return seen.explained(writer)
+    return seen.explained(writer).explained(first_value(a, b, [ends[0]], [ends[1]], seen.sides, theirs.after))
+
+
+def _in_a_pass(seen: Evidence, a: Graph, b: Graph, after: int) -> Evidence | None:
+    if seen.focus in _SEARCHES:
+        return _SEARCHES[seen.focus](a, b, seen.sides)
+    ends = ((a.outputs, b.outputs), (a.losses, b.losses))[seen.focus is Focus.LOSS :]
+    return next(filter(None, (first_value(a, b, *each, seen.sides, after) for each in ends if all(each))), None)
+
+
+def _feeds_the_loss(evaluated: Graph, noted: Noted) -> bool:
+    """As a target network's or a teacher's outputs do. A trace cannot tell those from an evaluation's."""
+    outputs = {digest for place in evaluated.outputs for digest in evaluated.operations[place].made}
+    return any(outputs & graph.values() for graph in noted.graphs("backward"))
+
+
+def _renamed(seen: Evidence, operation: Evidence, a: Graph, mine: Noted) -> Evidence:
+    if seen.focus is Focus.EVALUATION and _feeds_the_loss(a, mine):
+        return seen.but(
+            cause="forward", pattern="second-model", update=seen.update + 1, rows=seen.rows[-1:], subject=None
+        )
+    if (seen.pattern, operation.pattern) == ("targets", "shapes"):  # The same targets, broadcast.
         distance = relative(*([value] for value in seen.rows[0][1:]))
-        seen = seen.but(cause="loss", pattern="value", distance=distance, alternatives=[], explanations={})
-    return seen.explained(operation)
+        return seen.but(cause="loss", pattern="value", distance=distance, alternatives=[], explanations={})
+    return seen
+
+
+def _locate(seen: Evidence, mine: Noted, theirs: Noted, tolerance: float) -> Evidence | None:
+    kind = _KINDS.get(seen.focus or Focus.FORWARD, "backward")
+    for a, exact in zip(mine.graphs(kind), theirs.graphs(kind), strict=False):
+        b = graphs.rounded_to(a, exact, tolerance)
+        if kind not in ("backward", "evaluation"):
+            if located := _of_a_held_tensor(seen, a, b, mine, theirs):
+                return located
+        elif operation := _in_a_pass(seen, a, b, theirs.after):
+            return _renamed(seen, operation, a, mine).explained(operation)
+    return None
+
+
+def locate(seen: Evidence, mine: Noted, theirs: Noted, exact: bool = True) -> Evidence | None:
+    """Past any rounding that cannot account for the finding. Runs that were `exact` may differ in nothing else."""
+    tolerance = min(LAST_BITS, seen.distance / _MARGIN) if seen.distance else 1e-6
+    searches_values = seen.focus not in _SEARCHES and seen.cause != "initial-weights"
+    past_rounding = _locate(seen, mine, theirs, tolerance) if searches_values else None
+    return past_rounding or (_locate(seen, mine, theirs, 0.0) if exact else None)

@@ -136,24 +136,26 @@ def order_fault(a: list[Epoch], b: list[Epoch], sides: Sides) -> Evidence | None
     """The first way in which the epochs differ by more than a shuffle."""
 
     def fault(pattern: str, number: int, *rows: Row, side: Who = sides[1]) -> Evidence:
-        return found("data-order", pattern, epoch=number + 1, side=side, update=b[number].update, rows=list(rows))
+        return found(
+            "data-order", pattern, micro=None, epoch=number + 1, side=side, update=b[number].update, rows=list(rows)
+        )
 
     by_content = stored_in_another_order(a, b)
     for number, both in enumerate(zip(a, b, strict=False)):
         mine, theirs = both
         if mine.largest_batch != theirs.largest_batch:
-            return fault("largest-batch", number, ["examples in a batch", mine.largest_batch, theirs.largest_batch])
-        symptoms = {
-            "shared-examples": [_overlapping(epoch) for epoch in both],
-            "no-shuffle": [_unshuffled(epoch) and not by_content for epoch in both],
-            "same-order": [number > 0 and _repeats(side, number) for side in (a, b)],
-        }
-        for symptom, (in_a, in_b) in symptoms.items():
+            return fault("batch-size", number, ["examples in a batch", mine.largest_batch, theirs.largest_batch])
+        symptoms = [
+            ("shared-examples", [_overlapping(epoch) for epoch in both]),
+            ("same-order", [_unshuffled(epoch) and not by_content for epoch in both]),
+            ("same-order", [number > 0 and _repeats(side, number) for side in (a, b)]),
+        ]
+        for symptom, (in_a, in_b) in symptoms:
             if in_a != in_b:
                 return fault(symptom, number, side=sides[0] if in_a else sides[1])
         same, whole = mine.covered(True) == theirs.covered(True), mine.whole and theirs.whole
         if mine.size != theirs.size and mine.size and theirs.size and not (same and whole):
-            return fault("set-size", number, ["examples in the data set", mine.size, theirs.size])
+            return fault("coverage", number, ["examples in the data set", mine.size, theirs.size])
         if not whole or (mine.batches == theirs.batches and are_random_streams(a, b)):
             continue
         covers = (

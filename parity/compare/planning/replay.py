@@ -226,7 +226,7 @@ class ReplayPlanner:
         (indices_a, examples_a), (indices_b, examples_b) = _evaluated(mine), _evaluated(theirs)
         if examples_a != examples_b and (not indices_a or indices_a != indices_b):
             row = ["distinct examples", len(indices_a or examples_a), len(indices_b or examples_b)]
-            self._report(found("evaluation", "data-set", update=update, rows=[row]))
+            self._report(found("evaluation", "examples", update=update, rows=[row]))
             return
         listed = {pair: [listed_batches([side.evaluation]) for side in pair.sides] for pair in pairs.values()}
         if all(len(x) == len(y) for x, y in listed.values()):
@@ -258,12 +258,12 @@ class ReplayPlanner:
             elif mine.loaded != theirs.loaded:
                 loads, draws = pair.ordered(mine.loaded)
                 self._report(
-                    found("initial-weights", "loads-alone", loads=loads.who, side=draws.who, subject=a.name(number))
+                    found("initial-weights", "not-drawn", loads=[loads.who], side=draws.who, subject=a.name(number))
                 )
             elif mine.loaded and not (_is_a_copy(mine, a) or _is_a_copy(theirs, b)):
-                self._report(found("initial-weights", "loads-others", subject=a.name(number)))
+                self._report(found("initial-weights", "not-drawn", loads=[a.who, b.who], subject=a.name(number)))
             elif not drawn and mine.kind == "parameter" and number not in a.trained and other not in b.trained:
-                self._report(found("initial-weights", "frozen", subject=a.name(number)))
+                self._report(found("initial-weights", "not-drawn", loads=[], subject=a.name(number)))
             else:
                 plan.neutralise("initial-weights", 1, "another draw of the starting weights")
                 plan.redrawn.append(a.name(number))

@@ -168,11 +168,10 @@ def _other_content(micro: MicroPair, seen: Evidence) -> Evidence | None:
     if not (_indexed(micro) or (partly_same and not seen.facts["other_draws"])):
         return None
     x, y = (_ignored(record, name) for record in micro.records)
-    if x is not None and y is not None and x != y and not micro.context.format_1:
-        rows = [[f"values of -100 in {name}", x, y], *seen.rows]
-        return found("data-content", "masking", more=x - y, subject=name, rows=rows)
+    masked = x is not None and y is not None and x != y and not micro.context.format_1
+    rows = [[f"values of -100 in {name}", x, y], *seen.rows] if masked else [*seen.rows, *_spreads(micro)]
     seen = seen.but(cause="data-content", pattern="field", side=None, subject=name, same_indices=_indexed(micro))
-    return seen.but(rows=[*seen.rows, *_spreads(micro)], alternatives=[] if partly_same else ["data-order"])
+    return seen.but(rows=rows, alternatives=[] if partly_same or masked else ["data-order"])
 
 
 @explained_by(_other_size, _other_indices, _found_elsewhere, _other_content)
@@ -194,6 +193,7 @@ def batch(micro: MicroPair) -> Evidence | None:
         rows=_odd_rows(*_fields(micro))[1],
         alternatives=["data-content", "rng"] if drawn else ["data-content"],
         distance=micro.context.by_the_setup(_drift(micro)),
+        focus=Focus.FORWARD,
     )
 
 
@@ -208,7 +208,7 @@ def model_inputs(micro: MicroPair) -> Evidence | None:
         return seen.but(subject=name, rows=rows, distance=micro.context.by_the_setup(_drift(micro)))
     if micro.outputs == "differ" and len(mine) != len(theirs) and not micro.a.lasts:
         names = [", ".join(field.name for field in fields) for fields in (mine, theirs)]
-        return seen.but(pattern="extra-input", rows=[["inputs", *names]], alternatives=["forward"])
+        return seen.but(rows=[["inputs", *names]], alternatives=["forward"])
     return None
 
 

@@ -2,6 +2,7 @@
 
 from parity.compare.evidence import Evidence, found
 from parity.compare.pairs import MicroPair, Pair
+from parity.compare.stages.weights import other_layout
 from parity.trace.schema import Micro
 
 
@@ -15,8 +16,7 @@ def of_tensors(pair: Pair) -> Evidence | None:
     for number, other in pair.tensors.items() if news else ():
         mine, theirs = pair.a.tensors[number], pair.b.tensors[other]
         if mine.layout != theirs.layout and "cache" not in (mine.kind, theirs.kind):
-            row = ["dtype and shape", mine.layout, theirs.layout]
-            return found("initial-weights", "layout", subject=pair.a.name(number), rows=[row])
+            return other_layout(pair.a.name(number), mine.layout, theirs.layout)
     return None
 
 
@@ -24,7 +24,14 @@ def of_a_pass(micro: MicroPair) -> Evidence | None:
     mine, theirs = map(_floats, micro.records)
     if not (mine and theirs) or mine == theirs:
         return None
-    return found("precision", "dtype", side=micro.pair.b.who, subject="dtype", rows=[["dtype", mine, theirs]])
+    return found(
+        "precision",
+        "setting",
+        what="What the model takes and gives",
+        side=micro.pair.b.who,
+        subject="dtype",
+        rows=[["dtype", mine, theirs]],
+    )
 
 
 def asked_for(pair: Pair) -> Evidence | None:
@@ -41,7 +48,7 @@ def of_an_evaluation(pair: Pair) -> Evidence | None:
     if not (mine and theirs) or mine.autocast == theirs.autocast:
         return None
     row = ["autocast", mine.autocast or "off", theirs.autocast or "off"]
-    return found("evaluation", "autocast", subject="autocast", rows=[row])
+    return found("evaluation", "setting", what="In evaluation, autocast", subject="autocast", rows=[row])
 
 
 def of_saved_files(pair: Pair) -> Evidence | None:

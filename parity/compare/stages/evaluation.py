@@ -55,7 +55,13 @@ def _other_outputs(a: Totals, b: Totals, context: Context) -> Evidence | None:
     if a.in_train_mode != b.in_train_mode:
         return found("evaluation", "train-mode", side=context.sides[b.in_train_mode], subject="mode", rows=rows)
     if a.autocast != b.autocast:
-        return found("evaluation", "autocast", subject="autocast", rows=[["autocast", a.autocast, b.autocast]])
+        return found(
+            "evaluation",
+            "setting",
+            what="In evaluation, autocast",
+            subject="autocast",
+            rows=[["autocast", a.autocast, b.autocast]],
+        )
     seen, compared = (None, 0) if context.format_1 else predictions(a, b, context)
     same_batches = a.call_sum == b.call_sum
     # These projections depend on how examples fall to batches, and the norm does not.
@@ -157,13 +163,13 @@ def replayed_evaluation(context: Context) -> Evidence | None:
     records = context.runs[1].evaluations
     unlike = first_unlike(listed_batches(records))
     if unlike and records[0].update not in context.plan.same_examples and "data-content" not in context.causes:
-        return found("evaluation", "prepared", field=unlike.subject, rows=unlike.rows)
+        return found("evaluation", "examples", rows=unlike.rows)
     if not (seen := _difference(context)):
         return None
-    if seen.pattern == "outputs" and not seen.facts["same_batches"] and (seen.distance or 0) < LAST_BITS:
+    if seen.subject == "batches" and (seen.distance or 0) < LAST_BITS:
         context.leave_replaced("the last bits of the evaluation's outputs, since the runs batch it differently")
         return None
-    if seen.pattern == "outputs":  # One fault, where a copy is what is evaluated, and a rerun finds this one's line.
+    if seen.subject in ("outputs", "batches"):  # One fault, if a copy is evaluated. A rerun finds this one's line.
         seen = seen.but(displaces=lambda known: (known.cause, known.pattern) == ("weight-average", "copies"))
     explained = (context.edited_apart and context.causes) or context.causes.intersection(FORWARD_CAUSES)
     if explained and context.spreading:
@@ -219,8 +225,9 @@ def whole_evaluation(context: Context) -> Evidence | None:
     a, b, scored = Totals(first), Totals(second), context.comparator.evaluations.get(first[0].update)
     if a.in_train_mode != b.in_train_mode:
         return _other_outputs(a, b, context)
-    if scored and scored.dropout[0] != scored.dropout[1]:
-        return found("evaluation", "dropout", side=context.sides[scored.dropout[1]], subject="dropout")
+    if scored and bool(scored.dropout[0]) != bool(scored.dropout[1]):
+        side, line = context.sides[bool(scored.dropout[1])], scored.dropout[0] or scored.dropout[1]
+        return found("evaluation", "dropout", side=side, subject="dropout", line=isinstance(line, str) and line)
     if not (scored and scored.outputs):
         context.leave("the evaluation, whose outputs have other shapes")
         return None
@@ -247,7 +254,7 @@ def whole_evaluation(context: Context) -> Evidence | None:
 
 
 def _by_the_weights(pair: Pair, seen: Evidence) -> Evidence | None:
-    if seen.pattern != "outputs":
+    if seen.subject not in ("outputs", "batches"):
         return None
     outputs = found("forward", "outputs", same_shapes=True, micro=None, rows=seen.rows, distance=seen.distance)
     return other_start(pair, seen=0) or (outputs if seen.facts["same_batches"] else None)

@@ -49,22 +49,31 @@ def precision(micro: MicroPair) -> Evidence | None:
         name = "TF32" if all("TF32" in setup for setup in setups) else "matmul precision"
         rows.append([name, *(setup.get(name) for setup in setups)])
     rows = [row for row in rows if row[1] != row[2]]
-    return found("precision", "setting", side=micro.pair.b.who, subject=rows[0][0], rows=rows) if rows else None
+    if not rows:
+        return None
+    seen = found("precision", "setting", what=f"In the forward pass, {rows[0][0]}", subject=rows[0][0])
+    return seen.but(side=micro.pair.b.who, rows=rows)
 
 
 def other_modes(a: Micro, b: Micro) -> bool:
     return bool(a.modes.eval) != bool(b.modes.eval) or a.autocast != b.autocast
 
 
-def _never_filled(micro: MicroPair, seen: Evidence) -> Evidence | None:
-    """Memory that was only set aside holds zeros, or numbers of no sensible size."""
+def _unsaved_buffer(micro: MicroPair, seen: Evidence) -> Evidence | None:
+    """One that has another dtype, or was only set aside, and so holds zeros or numbers of no sensible size."""
     pair = micro.pair
     for number, other in pair.tensors.items() if pair.a.updates == 1 else ():
         mine, theirs, name = pair.a.tensors[number], pair.b.tensors[other], pair.a.name(number)
+        if not mine.kind == theirs.kind == "cache":
+            continue
+        odd = found("initial-weights", "unsaved-buffer", subject=name, alternatives=["forward"], focus=Focus.WEIGHTS)
         empty = [not 1e-20 < tensor.sketch[0] < 1e20 for tensor in (mine, theirs)]
-        if mine.kind == theirs.kind == "cache" and mine.layout == theirs.layout and empty[0] != empty[1]:
-            unfilled = found("initial-weights", "never-filled", side=pair.sides[empty[1]].who, subject=name)
-            return unfilled.but(rows=[[f"norm of {name}", mine.sketch[0], theirs.sketch[0]]], alternatives=["forward"])
+        if mine.layout == theirs.layout and empty[0] != empty[1]:
+            row = [f"norm of {name}", mine.sketch[0], theirs.sketch[0]]
+            return odd.but(unfilled=True, side=pair.sides[empty[1]].who, rows=[row])
+        dtypes = [tensor.layout.partition("[")[0] for tensor in (mine, theirs)]
+        if dtypes[0] != dtypes[1] and all("float" in each for each in dtypes) and mine.sketch != theirs.sketch:
+            return odd.but(unfilled=False, rows=[[f"dtype of {name}", *dtypes]])
     return None
 
 
@@ -77,7 +86,7 @@ def _compiled_noise(micro: MicroPair, seen: Evidence) -> Evidence | None:
     return found("rng", "compiled", side=compiled[0].who, rows=seen.rows, where=where, alternatives=["forward"])
 
 
-@explained_by(_never_filled, _compiled_noise)
+@explained_by(_unsaved_buffer, _compiled_noise)
 def outputs(micro: MicroPair) -> Evidence | None:
     a, b = micro.records
     after_layers = micro.outputs == "unknown" and micro.same_calls
@@ -134,7 +143,7 @@ def unsaved_buffers(context: Context) -> Evidence | None:
     row = context.failed_check("buffers")
     if row and context.spreading:
         context.unjudged["buffers"] = None
-    return found("forward", "unsaved-buffers", subject=row[0], rows=[row]) if row and not context.spreading else None
+    return found("forward", "buffers", subject=row[0], rows=[row]) if row and not context.spreading else None
 
 
 def whole_unsaved_buffers(context: Context) -> None:

@@ -31,7 +31,8 @@ def averaging(pair: Pair) -> Evidence | None:
         ["ranks agree", *("yes" if flag else "no" for flag in synced)],
         ["gradient norm", *(side.update.gradients.sketch[0] for side in pair.sides)],
     ]
-    return found("gradient-sync", "not-averaged", side=pair.b.who if synced[0] else pair.a.who, rows=rows)
+    side = pair.b if synced[0] else pair.a
+    return found("gradient-sync", "not-averaged", ddp="DDP" in side.start.setup, side=side.who, rows=rows)
 
 
 def whole_averaging(whole: GlobalUpdate) -> Evidence | None:
@@ -46,11 +47,11 @@ def whole_averaging(whole: GlobalUpdate) -> Evidence | None:
     names = list(map(run.name, apart[0] or apart[1]))
     row = ["tensors whose gradient differs between ranks", *map(len, apart)]
     pattern = "not-averaged" if len(names) == len(run.active[0].optimizer.group_of) else "some-tensors"
-    seen = found("gradient-sync", pattern, names=names, sharded=run.layout.sharded)
+    seen = found("gradient-sync", pattern, names=names, sharded=run.layout.sharded, ddp="DDP" in run.setup)
     return seen.but(side=run.who, subject=names[0], rows=[row])
 
 
-def _treatment(gradients: Gradients) -> str:
+def treatment(gradients: Gradients) -> str:
     if gradients.clip:
         return f"to {gradients.clip.kind} {gradients.clip.limit!r}"
     return "changed by hand" if gradients.changed else "none"
@@ -69,14 +70,19 @@ def _norm_before(gradients: Gradients) -> float | None:
 
 def _other_clipping(pair: Pair) -> Evidence:
     both = mine, theirs = pair.a.update.gradients, pair.b.update.gradients
-    rows: list[Row] = [["clipping", *map(_treatment, both)]]
+    rows: list[Row] = [["clipping", *map(treatment, both)]]
+    norms = [each.sketch[0] if (norm := _norm_before(each)) is None else norm for each in both]
     if any(map(_norm_before, both)):
-        rows.append(["norm before", *(_norm_before(each) or each.sketch[0] for each in both)])
+        rows.append(["norm before", *norms])
+    idle = (each.clip for each in both if _norm_before(each) == 0 < each.sketch[0])
     clips = [(side, side.update.gradients.clip) for side in pair.sides]
     return found(
         "clipping",
         "values",
-        same_limit=bool(mine.clip) and _treatment(mine) == _treatment(theirs),
+        same_limit=bool(mine.clip) and treatment(mine) == treatment(theirs),
+        other_norms=not math.isclose(*norms, rel_tol=LAST_BITS),
+        by_hand=any(each.changed and not each.clip for each in both),
+        given_nothing=next(idle, None),
         side=pair.a.who if theirs.clip and not mine.clip else pair.b.who,
         rows=[*rows, ["norm at the step", mine.sketch[0], theirs.sketch[0]]],
         where=[line for side, clip in clips if clip for line in side.at("clips", clip.where)],
@@ -136,11 +142,8 @@ def _other_gradients(gaps: list[Gap], pair: Pair) -> Evidence:
 def _at_the_step(pair: Pair) -> Evidence | None:
     """With only the final gradients at hand, tells backward's differences from clipping's."""
     mine, theirs = pair.a.update.gradients, pair.b.update.gradients
-    treated_otherwise = _treatment(mine) != _treatment(theirs)
+    treated_otherwise = treatment(mine) != treatment(theirs)
     if not (gaps := gradient_gaps(pair)):
-        if treated_otherwise and (mine.clip or theirs.clip):
-            how = f"{_treatment(mine)} against {_treatment(theirs)}"
-            pair.context.note("clipping", f"Clipping differs ({how}), which changed no gradient.")
         return None
     before = _before_clipping(mine), _before_clipping(theirs)
     if before[0] and before[0] == before[1]:
@@ -196,10 +199,10 @@ def whole_clipping(whole: GlobalUpdate) -> Evidence | None:
     both, moments = [side.update.gradients for side in whole.sides], whole.scored.moments
     if whole.gradient_gap():  # Then only the settings can tell.
         known = all(each.clip or not each.changed for each in both) and any(each.changed for each in both)
-        if not known or _treatment(both[0]) == _treatment(both[1]):
+        if not known or treatment(both[0]) == treatment(both[1]):
             return None
     elif not moments["applied"].faulty:
         return None
     names: dict[Moment, str] = {"raw": "norm before", "applied": "norm at the step"}
     norms = [[name, each.norm(0), each.norm(1)] for moment, name in names.items() if (each := moments.get(moment))]
-    return _other_clipping(whole).but(rows=[["clipping", *map(_treatment, both)], *norms])
+    return _other_clipping(whole).but(rows=[["clipping", *map(treatment, both)], *norms])

@@ -16,7 +16,9 @@ _FAINT = 1e-5
 
 
 def _other_scale(scales: list[float]) -> Evidence:
-    return found("precision", "loss-scale", rows=[["loss scale", *scales]], subject="loss scale")
+    return found(
+        "precision", "setting", what="A gradient scaler's scale", rows=[["loss scale", *scales]], subject="loss scale"
+    )
 
 
 def restored_scale(pair: Pair) -> Evidence | None:

@@ -38,7 +38,7 @@ def _line(a: Metrics, b: Metrics, context: Context) -> Evidence | None:
     for name, (count, digest) in a.others.items():
         other_count, other_digest = b.others.get(name, (count, digest))
         if count != other_count:
-            return found("evaluation", "metric-count", subject=name, rows=[[name, count, other_count]])
+            return found("evaluation", "metric", subject=name, rows=[[f"items in {name}", count, other_count]])
         if digest != other_digest and isinstance(context.comparator, Scoring):
             context.leave(f"the reported {name}, which is known only by its bits", "metric bits")
         elif digest != other_digest:
@@ -46,14 +46,19 @@ def _line(a: Metrics, b: Metrics, context: Context) -> Evidence | None:
             starts = range(0, min(len(mine), len(theirs)), _ITEM)
             places = [at // _ITEM for at in starts if mine[at : at + _ITEM] != theirs[at : at + _ITEM]]
             row = [f"digest of {name}", digest, other_digest]
-            return found("evaluation", "metric-items", count=count, places=places, subject=name, rows=[row])
+            where = (
+                [f"{len(places)} of its {count} items differ, first at position {places[0]}"]
+                if places and count > 1
+                else []
+            )
+            return found("evaluation", "metric", subject=name, rows=[row], where=where)
     for name, value in a.numbers.items():
         if name in b.numbers and not _same_number(value, b.numbers[name], context):
             return found("evaluation", "metric", subject=name, rows=[[name, value, b.numbers[name]]])
     for name in sorted({*a.numbers, *a.others, *b.numbers, *b.others}):
         kinds = _kind(a, name), _kind(b, name)
         if all(kinds) and kinds[0] != kinds[1]:
-            return found("evaluation", "metric-type", subject=name, rows=[[name, *kinds]])
+            return found("evaluation", "metric", subject=name, rows=[[name, *kinds]])
     context.outcome.covered.metrics.update(list({*a.numbers, *a.others} & {*b.numbers, *b.others} - {"update"})[:256])
     if timings := sorted({*a.detail, *b.detail} - {*a.others, *b.others}):
         context.leave(f"the reported {some(timings)}, taken for timing by name")
@@ -95,7 +100,7 @@ def metrics(context: Context) -> Evidence | None:
             if a.stopped or b.stopped:
                 context.leave("the last lines of metrics, which only one side reports", one_sided=True)
                 return None
-            return found("evaluation", "metric-count", rows=[["lines of metrics", *counts]])
+            return found("evaluation", "metric", rows=[["lines of metrics", *counts]])
         if seen := _line(mine, theirs, context):
             update = mine.numbers.get("update")
             if isinstance(update, int) and 0 < update <= a.updates:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import UNSET
 
+from parity.compare.comparators import Scoring
 from parity.compare.context import Context
 from parity.compare.evidence import Evidence, Focus, Row, found
 from parity.compare.pairs import GlobalUpdate, Pair, worst
@@ -29,31 +30,45 @@ def _other_settings(pair: Pair) -> Iterator[tuple[Row, int]]:
     a, b = pair.a.optimizer, pair.b.optimizer
     for (group_a, group_b), number in pair.groups.items():
         mine, theirs = algorithm(a.kind, a.settings[group_a]), algorithm(b.kind, b.settings[group_b])
-        numeric = [{n for n, v in side.items() if isinstance(v, float | list)} for side in (mine, theirs)]
-        if a.kind != b.kind and not (numeric[0] <= theirs.keys() and numeric[1] <= mine.keys()):
-            yield ["class", a.kind, b.kind], number
-            continue
         for name in mine:
             if name in theirs and not same_setting(mine[name], theirs[name]):
                 yield [name, mine[name], theirs[name]], number
+
+
+def _other_class(pair: Pair) -> bool:
+    """Another class with other settings counts once its steps differ. Scores judge those at the stage of the step."""
+    a, b = pair.a.optimizer, pair.b.optimizer
+    if a.kind == b.kind or not pair.groups:
+        return False
+    mine, theirs = (algorithm(each.kind, each.settings[0]) for each in (a, b))
+    numeric = [{name for name, value in side.items() if isinstance(value, float | list)} for side in (mine, theirs)]
+    if numeric[0] <= theirs.keys() and numeric[1] <= mine.keys():
+        return False
+    return not isinstance(pair.context.comparator, Scoring) and bool(pair.changes("step"))
 
 
 def _built_at(pair: Pair) -> list[str]:
     return [line for side in pair.sides for line in side.at("builds its optimizer", side.optimizer.where)]
 
 
+def _setting(pair: Pair, row: Row, tensor: str | None = None) -> Evidence:
+    what = f"The optimizer's {row[0]}{f' for {tensor}' if tensor else ''}"
+    return found("optimizer", "setting", what=what, tensor=tensor, side=pair.b.who, subject=row[0], rows=[row])
+
+
 def settings(pair: Pair) -> Evidence | None:
-    steps = pair.a.update.optimizer, pair.b.update.optimizer
-    if all(news is UNSET for step in steps for news in (step.kind, step.settings, step.members)):
+    steps, kinds = (pair.a.update.optimizer, pair.b.update.optimizer), [side.optimizer.kind for side in pair.sides]
+    if BY_HAND in kinds:
         return None
-    if BY_HAND in (pair.a.optimizer.kind, pair.b.optimizer.kind):
+    if _other_class(pair) and not pair.context.excuses(seen := _setting(pair, ["class", *kinds])):
+        return seen.but(where=_built_at(pair), focus=Focus.STEP)
+    if all(news is UNSET for step in steps for news in (step.kind, step.settings, step.members)):
         return None
     differing: dict[str, Evidence] = {}
     for row, number in _other_settings(pair):
-        tensor, name = pair.a.name(number) if len(pair.groups) > 1 else None, row[0]
-        seen = found("optimizer", "setting", tensor=tensor, side=pair.b.who, subject=name, rows=[row])
-        if name not in differing and not pair.context.excuses(seen.but(given=name != "class")):
-            differing[name] = seen
+        seen = _setting(pair, row, pair.a.name(number) if len(pair.groups) > 1 else None)
+        if row[0] not in differing and not pair.context.excuses(seen.but(given=True)):
+            differing[row[0]] = seen
     first = next(iter(differing.values()), None)
     return first and first.but(rows=[each.rows[0] for each in differing.values()], where=_built_at(pair))
 
@@ -68,7 +83,9 @@ def _other_slot(pair: Pair, mine: State, theirs: State) -> Evidence | None:
         pair.context.leave("the optimizer state that only one side keeps")
     for name, values in mine.slots.items():
         if name in theirs.slots and (gaps := pair.gaps(values, theirs.slots[name])):
-            return found("optimizer-state", "slot", tensor=gaps[0].name, **worst(gaps, name)).but(subject=name)
+            return found("optimizer-state", "slot", tensor=gaps[0].name, **worst(gaps, name)).but(
+                subject=name, focus=Focus.STATE
+            )
     return None
 
 
@@ -107,8 +124,8 @@ def restored_state(pair: Pair) -> Evidence | None:
     unrecorded = point.slots if not (mine or theirs.slots) and pair.a.optimizer.of == 1 else []
     if not (slots := sorted(rows or unrecorded)):
         return None
-    pattern = "restored-otherwise" if theirs.slots else "not-restored"
-    return found("optimizer-state", pattern, slots=slots, side=pair.b.who, subject=slots[0], rows=list(rows.values()))
+    seen = found("optimizer-state", "slot" if theirs.slots else "no-state", slots=slots, tensor=None)
+    return seen.but(side=pair.b.who, subject=slots[0], rows=list(rows.values()))
 
 
 def _follows_from_lost_state(known: Evidence) -> bool:
@@ -124,7 +141,7 @@ def restored_state_on_another_layout(context: Context) -> Evidence | None:
     states = [rank.update.state for rank in resumed.active]
     if not all(each and not any(slot.sketch[0] for slot in each.slots.values()) for each in states):
         return None
-    seen = found("optimizer-state", "not-restored", slots=sorted(point.slots), subject=min(point.slots))
+    seen = found("optimizer-state", "no-state", slots=sorted(point.slots), subject=min(point.slots))
     return seen.but(side=context.sides[1], update=point.update + 1, displaces=_follows_from_lost_state)
 
 
@@ -144,11 +161,16 @@ def step(pair: Pair) -> Evidence | None:
     rows += [[name, *(side.optimizer.settings[0].get(name) for side in pair.sides)] for name in _KERNELS]
     rows = [row for row in rows if (row[1] or False) != (row[2] or False)]
     seen = _other_step(pair, gaps, "norm", rows[0][0] if rows else None)
-    explained = rows or seen.facts["rebuilt"] or a.updates == 1
-    return seen.but(rows=[*rows, *seen.rows], focus=None if explained else Focus.WEIGHTS)
+    explained = seen.facts["rebuilt"] or (rows and a.optimizer.kind == b.optimizer.kind)
+    return seen.but(rows=[*rows, *seen.rows], focus=None if explained else Focus.STEP)
 
 
 def whole_step(whole: GlobalUpdate) -> Evidence | None:
     """A choice of kernel only rounds, and the scores have allowed for that."""
     gaps, other_class = whole.changes("step"), whole.a.optimizer.kind != whole.b.optimizer.kind
-    return _other_step(whole, gaps, "step", "class" if other_class else None) if gaps else None
+    if not gaps or (
+        other_class
+        and whole.context.excuses(_setting(whole, ["class", whole.a.optimizer.kind, whole.b.optimizer.kind]))
+    ):
+        return None
+    return _other_step(whole, gaps, "step", "class" if other_class else None).but(focus=Focus.STEP)

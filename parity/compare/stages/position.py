@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from parity.compare.context import Context
-from parity.compare.evidence import Evidence, found
+from parity.compare.evidence import Evidence, Focus, found
 from parity.compare.pairs import MicroPair, Pair, other_states
 from parity.compare.runs import Run
 from parity.trace.schema import Micro
@@ -52,13 +52,12 @@ def _other_place(micro: MicroPair) -> Evidence | None:
     seen = found("data-order", "new-order", expected=expected, side=micro.pair.b.who, rows=rows)
     if not micro.pair.resumes and expected.batch > 1 and b.batches and not b.batches[0].place:
         return seen.but(pattern="ends-early")
+    if not places and not (a.batches and b.batches):  # Nothing shows that the inputs are examples of any loader.
+        return found("data-order", "inputs", micro=micro.number, other_draws=False, focus=Focus.FORWARD)
     if not places:
         return seen
     place = min(places, key=lambda each: (each.epoch != expected.epoch, abs(each.count - expected.count)))
-    seen = seen.but(found=place, shift=place.count - expected.count)
-    if place.epoch != expected.epoch and place.batch == expected.batch:
-        return seen.but(pattern="other-epoch")
-    return seen.but(pattern="began-again" if place.batch == 1 and place.count < expected.count else "shifted")
+    return seen.but(pattern="shifted", found=place, shift=place.count - expected.count)
 
 
 def _inside_a_window(pair: Pair) -> None:
@@ -101,6 +100,6 @@ def position_on_another_layout(context: Context) -> Evidence | None:
         size = size if shift else len(examples)
     if not first or size != len(first) or 0 in shifts:  # Another global batch size is a finding of its own.
         return None
-    seen = found("data-order", "new-global-batch", side=context.sides[1], update=point.update + 1)
+    seen = found("data-order", "new-order", expected=None, side=context.sides[1], update=point.update + 1)
     seen = seen.but(displaces=lambda known: known.cause == "data-order")
-    return seen.but(pattern="shifted-global-batch", shift=min(shifts, key=abs)) if shifts else seen
+    return seen.but(pattern="shifted", found=None, shift=min(shifts, key=abs)) if shifts else seen

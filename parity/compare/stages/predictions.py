@@ -139,7 +139,7 @@ def _pairs(a: Totals, b: Totals, context: Context) -> Iterator[tuple[Tied, Tied]
 
 
 def _difference(mine: Tied, theirs: Tied, context: Context) -> Evidence | None:
-    seen = found("evaluation", "one-output", subject=_called(theirs))
+    seen = found("evaluation", "outputs", same_batches=True, subject=_called(theirs))
     if mine.sum == theirs.sum:
         return seen.but(pattern="misplaced") if _misplaced(mine, theirs) else None
     if mine.first.scalar and mine.calls != theirs.calls:

@@ -109,4 +109,4 @@ def dropout(whole: GlobalUpdate) -> Evidence | None:
     if a.dropout == b.dropout or (a.dropout.keys() == b.dropout.keys() and not counted):
         return None
     row = ["dropout", _rates(a.dropout, counted), _rates(b.dropout, counted)]
-    return found("dropout", "rates", side=whole.b.who, rows=[row])
+    return found("dropout", "setting", what="The dropout", side=whole.b.who, rows=[row])

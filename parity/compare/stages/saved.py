@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from parity.compare.comparators import Scoring
 from parity.compare.context import Context
-from parity.compare.evidence import Evidence, Row, found
+from parity.compare.evidence import Evidence, Focus, Row, found
 from parity.compare.matching import Matches, match_saved, shape
 from parity.compare.sketches import relative
 from parity.console import some
@@ -156,6 +156,7 @@ def _compare(mine: _File, theirs: _File, context: Context) -> Evidence | None:
         layouts=(x.layout, y.layout),
         subject=f"{b.file}: {y.name}",
         rows=rows,
+        focus=Focus.SAVED,
         distance=relative(x.sketch, y.sketch) if x.layout == y.layout else None,
         where=[f"{side} saves it at {line}" for side, line in places if line],
         rank=theirs.rank,

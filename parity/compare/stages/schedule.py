@@ -22,7 +22,7 @@ def _built_at(side: Rank) -> list[str]:
     return side.at("builds its optimizer", side.optimizer.where)
 
 
-def _other_settings(pair: Pair) -> list[Row]:
+def other_settings(pair: Pair) -> list[Row]:
     mine, theirs = (side.optimizer.schedule for side in pair.sides)
     if not (mine and theirs and mine.kind == theirs.kind):
         return []
@@ -58,12 +58,7 @@ def _by_ranks(pair: Pair, seen: Evidence) -> Evidence | None:
     return seen.but(pattern="by-ranks") if follows else None
 
 
-def _by_settings(pair: Pair, seen: Evidence) -> Evidence | None:
-    names = [row[0] for row in _other_settings(pair)]
-    return seen.but(pattern="settings", settings=names) if names else None
-
-
-@explained_by(_by_cadence, _by_ranks, _by_settings)
+@explained_by(_by_cadence, _by_ranks)
 def learning_rate(pair: Pair) -> Evidence | None:
     a, b = pair.a.optimizer, pair.b.optimizer
     if BY_HAND in (a.kind, b.kind):
@@ -79,9 +74,11 @@ def learning_rate(pair: Pair) -> Evidence | None:
             "rate",
             tensor=pair.a.name(number) if len(a.lr) + len(b.lr) > 2 else None,
             schedule=a.schedule and a.schedule.kind,
+            schedules=sum(each.schedule_steps != NO_SCHEDULER for each in (a, b)),
+            settings=[row[0] for row in other_settings(pair)],
             side=pair.b.who,
             subject="lr",
-            rows=rows + _other_settings(pair),
+            rows=rows + other_settings(pair),
             where=_built_at(pair.a) + _built_at(pair.b),
             given=True,
         )
@@ -106,7 +103,7 @@ def _lost_place(pair: Pair) -> Evidence | None:
         return None
     later = (each.optimizer for each in pair.context.runs[0].updates_of(pair.a.number) if each.update > pair.a.updates)
     moves = any(each.lr != a.lr for each in later if each.number == a.number)
-    if moves or not b.schedule or b.schedule.kind != a.schedule.kind or _other_settings(pair):
+    if moves or not b.schedule or b.schedule.kind != a.schedule.kind or other_settings(pair):
         pair.context.leave(
             f"the rates past the end of these runs: {pair.b.who} resumes at another step of its schedule"
         )
@@ -130,4 +127,4 @@ def restored(pair: Pair) -> Evidence | None:
     by_the_epoch = "data-order" in context.causes and a.schedule_steps != a.steps - 1
     if context.outcome.found and not pair.takes_up and steps[0] == steps[1] and (by_the_loss or by_the_epoch):
         return None
-    return seen.but(pattern="not-restored", tensor=None, steps=steps, side=pair.b.who, where=seen.where[-1:])
+    return seen.but(pattern="rate", tensor=None, steps=steps, side=pair.b.who, where=seen.where[-1:])

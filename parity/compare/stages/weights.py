@@ -66,6 +66,10 @@ def not_another_draw(pair: Pair) -> Evidence | None:
     return seen.but(count=len(rows), subject=rows[0][0], rows=rows[:3]) if rows else None
 
 
+def other_layout(name: str, *layouts: str) -> Evidence:
+    return found("initial-weights", "setting", what=name, subject=name, rows=[["dtype and shape", *layouts]])
+
+
 def starting_values(pair: Pair) -> Evidence | None:
     return other_start(pair, pair.a.updates - 1) if pair.a.update.tensors or pair.b.update.tensors else None
 
@@ -79,8 +83,7 @@ def other_start(pair: Pair, seen: int) -> Evidence | None:
         if mine.start == theirs.start or "cache" in (mine.kind, theirs.kind) or not mine.seen == theirs.seen == seen:
             continue
         if mine.layout != theirs.layout:
-            row = ["dtype and shape", mine.layout, theirs.layout]
-            return found("initial-weights", "layout", subject=a.name(number), rows=[row])
+            return other_layout(a.name(number), mine.layout, theirs.layout)
         if not pair.context.close(mine.sketch, theirs.sketch, elements(mine.layout)):
             differing.append((mine, theirs))
     if not differing:
@@ -215,7 +218,8 @@ def edits(micro: MicroPair) -> Evidence | None:
     both = bool(a.update.edited and b.update.edited)
     if not micro.forward_suspect or (both and context.inexact):
         return None
-    return found("optimizer", "edited", side=None if both else a.who if a.update.edited else b.who, focus=Focus.WEIGHTS)
+    side = None if both else a.who if a.update.edited else b.who
+    return found("optimizer", "edited", when="Between updates", side=side, focus=Focus.WEIGHTS)
 
 
 def edits_of_given_weights(whole: GlobalUpdate) -> Evidence | None:
@@ -226,7 +230,7 @@ def edits_of_given_weights(whole: GlobalUpdate) -> Evidence | None:
             f"{gaps[0].name} cannot be given: it is made or changed only once training has begun"
         )
         return None
-    return found("optimizer", "given-weights", **worst(gaps, "norm"))
+    return found("optimizer", "edited", when="Before this step", **worst(gaps, "norm"), focus=Focus.WEIGHTS)
 
 
 def _seen_late(pair: Pair) -> list[Gap]:
@@ -254,4 +258,6 @@ def at_exit(pair: Pair) -> Evidence | None:
         return None
     if not (gaps := pair.gaps(pair.a.end.weights, pair.b.end.weights, weights=True) or _seen_late(pair)):
         return None
-    return found("optimizer", "at-exit", **worst(gaps, "norm"), after_training=True, focus=Focus.WEIGHTS)
+    return found(
+        "optimizer", "edited", when="By the exit", **worst(gaps, "norm"), after_training=True, focus=Focus.WEIGHTS
+    )

@@ -151,11 +151,12 @@ class EveryOperation(TorchFunctionMode):
         if compiling():
             return function(*args, **(kwargs or {}))
         recorder, name = self.recorder, getattr(function, "__name__", "")
-        if name == "__get__":  # Reading a property, such as `x.data`, comes as a call of its descriptor.
+        if name in ("__get__", "__set__"):  # Using a property, such as `x.data`, comes as a call of its descriptor.
             attribute = getattr(function.__self__, "__name__", "")
-            name = attribute if attribute in _TENSOR_ATTRIBUTES else ""
-        idle = recorder.ended or get_ident() in recorder.threads.loading or in_backward()
-        if idle or not name or not recorder.operations.wants(name):
+            name = "" if attribute not in _TENSOR_ATTRIBUTES else attribute if name == "__get__" else name
+        elif getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
+            name = f"dist.{name}"
+        if recorder.ended or in_backward() or not name or not recorder.operations.wants(name):
             return function(*args, **(kwargs or {}))
         return OPERATIONS_GUARD.call(
             functools.partial(recorder.operations.operation, name), function, args, kwargs or {}

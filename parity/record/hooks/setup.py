@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import random
 from threading import get_ident
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from .. import context
 from ..guard import Arguments, Guard, Hook
+from ..imports import when_imported
 from ..observe.randomness import torch_states
 from ..recorder import Recorder
 from ..torch_guard import TorchGuard
@@ -141,6 +143,10 @@ def watch_setup(guard: TorchGuard, recorder: Recorder) -> None:
     if recorder.config.deterministic:
         torch.use_deterministic_algorithms(True)
         guard.wrap(torch, "use_deterministic_algorithms", kept_on)
+    if (seed := recorder.config.seed) is not None:
+        random.seed(seed)
+        torch.manual_seed(seed)
+        when_imported("numpy.random", lambda module: module.seed(seed))
     guard.wrap(torch, "manual_seed", seeded, torch.random)
     guard.wrap(torch.nn.Module, "load_state_dict", state_loaded)
     guard.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", ddp_built)

@@ -108,8 +108,10 @@ class StepHooks:
         entries = watched.in_this_step()
         registry.note_initial([entry for entry in registry.entries[known:] + entries if entry.initial is None])
         recorder.events.note("step", watched.number)
+        for group in optimizer.param_groups if recorder.config.optimizer_settings else ():
+            group.update(recorder.config.optimizer_settings)
         if recorder.operations.due:
-            OPERATIONS_GUARD.run(recorder.operations.note_writers, registry.entries)
+            OPERATIONS_GUARD.run(recorder.note_what_is_held)
         scale = getattr(optimizer, "grad_scale", None)
         if scale is not None and recorder.config.for_replay:
             # What a fused step would do first. A tape's gradients have no scale, whichever step wrote them.

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import context
 from ..torch_guard import compiling, in_backward, stand_in_for
 
 _FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
@@ -19,7 +20,8 @@ class Dropped:
         self.compiled: set[str] = set()
         """Seen only once, while being compiled."""
         self.training, self.off = False, True
-        self.in_this_call = False
+        self.in_this_call: bool | str = False
+        """The first line that would have dropped, where that is known."""
 
     def calling(self, model: torch.nn.Module) -> None:
         self.training, self.in_this_call = torch.is_grad_enabled(), False
@@ -42,7 +44,7 @@ DROPPED = Dropped()
 
 def _note(kind: str, rate: float, compiling: bool, times: int = 1) -> bool:
     name = f"{rate:.6g}" if kind == "dropout" else f"{rate:.6g} ({kind})"
-    DROPPED.in_this_call = DROPPED.in_this_call or bool(rate)
+    DROPPED.in_this_call = DROPPED.in_this_call or (bool(rate) and (compiling or context.where() or True))
     if rate and compiling:
         DROPPED.compiled.add(name)
     elif rate and (DROPPED.training or torch.is_grad_enabled()) and not in_backward():

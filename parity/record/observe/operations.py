@@ -1,6 +1,6 @@
-"""Each torch operation of an update that is in question, with its line. Only a rerun asks for this.
+"""The torch operations of a rerun, each with its line and with those that last wrote its operands.
 
-It holds source lines and arguments, so it goes to a scratch folder and never into a trace.
+They hold source lines and arguments, so they go to a scratch folder and never into a trace.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import itertools
 import json
 import linecache
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from .. import context
 from ..config import OperationsConfig
 from ..digest.fields import leaves, readable
 from ..digest.shards import local
+from ..digest.summaries import summarise
 from ..digest.tensors import content_digest
 from ..guard import Hook
 from ..torch_guard import TorchGuard
@@ -28,9 +30,15 @@ from .randomness import torch_states
 
 OPERATIONS_GUARD = TorchGuard(lambda error: None)
 """Operations only locate a difference, so a failure here costs no verdict."""
-_MOST_OPERATIONS, _MOST_DRAWS, _MOST_EVALUATED = 50_000, 4096, 4
+_MOST_OPERATIONS, _MOST_DRAWS, _MOST_GRAPHS = 50_000, 4096, {"evaluation": 4, "backward": 64}
+_HISTORY, _ELEMENTS = 20_000, 50_000
+"""Before the update in question, values are read for so many operations. So many elements count as one more."""
 _COPIES = {"to", "cuda", "cpu", "clone", "contiguous", "deepcopy", "float", "half", "bfloat16", "double"}
+_OVERWRITES = ("copy_", "__set__", "fill_", "zero_", "zeros_", "ones_", "constant_", "normal_", "uniform_", "random_")
 _HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
+_READS_NO_VALUES = {"size", "dim", "numel", "stride", "data_ptr", "is_floating_point", "is_complex", "__len__"}
+
+Named = Iterable[tuple[str, torch.Tensor]]
 
 
 def _shown(value: Any) -> str | None:
@@ -41,28 +49,29 @@ def _shown(value: Any) -> str | None:
     return None
 
 
-def _digest(tensor: torch.Tensor) -> str:
-    return next((hexed(content_digest(values)) for _, values in readable([("", tensor)], widen=True)), "")
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    with contextlib.suppress(RuntimeError, ValueError):  # A sparse, batched or lazy tensor has none.
+        return local(tensor).untyped_storage()
+    return None
 
 
-def _storage(tensor: torch.Tensor) -> int:
-    with contextlib.suppress(RuntimeError):
-        return int(local(tensor).untyped_storage().data_ptr())
-    return 0
+def _writes(name: str) -> bool:
+    """Whether the operation of this name changes its first argument, as a collective does too."""
+    return name in ("__setitem__", "__set__") or name.startswith("dist.") or (name[-1] == "_" and name[-2:] != "__")
 
 
 class _Operation:
-    def __init__(self, order: int, name: str, arguments: dict[str, Any], seed: int | None) -> None:
+    def __init__(self, order: int, name: str, arguments: dict[str, Any], **facts: Any) -> None:
         frame, self.order = context.caller(), order
         self.parents: list[_Operation | None] = []
         settings = {key: _shown(value) for key, value in arguments.items() if not key.startswith("_")}
         self.facts: Record = {
-            "name": name,
+            "name": name.strip("_") if name.endswith("__") else name,
             "where": context.line_of(frame),
             "source": linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()[:200] if frame else "",
             "via": None if not frame or context.is_the_users(frame) else context.where(),
             "settings": {key: text for key, text in settings.items() if text},
-            "seed": seed,
+            **facts,
         }
 
 
@@ -70,7 +79,10 @@ class Operations:
     def __init__(self, asked: OperationsConfig | None) -> None:
         self._folder: str = asked.folder if asked else ""
         self._updates: list[int] = asked.updates if asked else []
-        self._order, self._written = itertools.count(), 0
+        self._order, self._history = itertools.count(), float(_HISTORY)
+        self._makers, self._writers = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        """By tensor, and by storage."""
+        self._sketches: dict[str, Any] = {}
         self._hooks: list[Record] = []
         self.seed: int | None = None
         self.begin(1)
@@ -80,40 +92,65 @@ class Operations:
         self.digesting = update > 1
         """Not during set-up, which may go through a whole data set."""
         if self._updates:
-            self._makers = WeakIdKeyDictionary()
-            self._writers: dict[int, _Operation] = {}
             self._draws: list[Record] = []
             self._outputs: list[_Operation | None] = []
-            self._backward, self._evaluated = -1, 0
+            self._large = WeakIdKeyDictionary()
+            self._backward, self._graphs = -1, dict(_MOST_GRAPHS)
 
     def seeded(self, seed: int) -> None:
         self.seed, self._draws = seed, []
 
     def wants(self, name: str) -> bool:
-        return self.due or name in _HOOKS
+        return self.update <= max(self._updates) and name not in _READS_NO_VALUES
+
+    def _digest(self, tensor: torch.Tensor) -> str:
+        """A data set is indexed once for each example, and is read only once for each write."""
+        storage, writer = _storage(tensor), self._maker(tensor)
+        if storage is not None and not storage.nbytes():  # Reading what FSDP has freed crashes.
+            return ""
+        if (known := self._large.get(tensor)) and known[0] is writer:
+            return str(known[1])
+        for _, values in readable([("", tensor)], widen=True):
+            digest = hexed(content_digest(values))
+            self._history -= values.numel() / _ELEMENTS
+            if values.is_floating_point() and digest not in self._sketches:
+                # Or a mask's -1e9 would drown all else. A tensor that torch.load is still building has no kernels.
+                with contextlib.suppress(RuntimeError):
+                    self._sketches[digest] = list(summarise([values.nan_to_num().asinh_()], digest=False)[0][1])
+            if values.numel() > _ELEMENTS and values.dim() > 1:
+                self._large[tensor] = writer, digest
+            return digest
+        return ""
 
     def operation(self, name: str, /, *args: Any, **kwargs: Any) -> Hook:
         arguments = {**{str(place + 1): value for place, value in enumerate(args)}, **kwargs}
-        given = [leaf for key, value in arguments.items() for leaf in leaves(value, key, 1)]
-        in_place = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
-        digests = [_digest(tensor) for _, tensor in given] if self.digesting and self.due else []
-        before = torch_states()
-        result = yield
-        drew = not all(map(torch.equal, before, torch_states()))
+        given = [leaf for key, value in arguments.items() if key != "out" for leaf in leaves(value, key, 1)]
         target = args[0] if args else given[0][1] if given else None
+        in_place, now = _writes(name), self.due and self.digesting
+        if name.endswith(_OVERWRITES) and not name.startswith("_foreach"):
+            given = given[1:]
+        read = now or self._history > 0
+        digests, before = [self._digest(tensor) for _, tensor in given] if read else [], self.due and torch_states()
+        parents = [self._maker(tensor) for _, tensor in given]
+        result = yield
         made = [tensor for _, tensor in leaves(target if in_place or name in _HOOKS else result, "", 1)]
         if not made:
             return
-        shown = name.strip("_") if name.endswith("__") else name
-        operation = _Operation(next(self._order), shown, arguments, self.seed)
-        if name in _HOOKS:
-            self._hooks = [*self._hooks[-15:], operation.facts] if made[0].is_leaf else self._hooks
-        elif drew and len(self._draws) < _MOST_DRAWS:
+        operation = _Operation(next(self._order), name, arguments, seed=self.seed, update=self.update)
+        if name in _HOOKS and made[0].is_leaf:
+            self._hooks = [*self._hooks[-15:], operation.facts]
+            return
+        if before and not all(map(torch.equal, before, torch_states())) and len(self._draws) < _MOST_DRAWS:
             self._draws.append(self._draw(operation, made[0]))
-        if self.digesting and self.due:
-            self._link(operation, given, digests, made)
-        if self.due and name not in _HOOKS:
-            self._wrote(operation, [tensor for _, tensor in given], made, in_place)
+        if read or name in _COPIES:  # Without this bound, each operation would keep all before it alive.
+            operation.parents = parents
+        operation.facts["copy"] = name in _COPIES
+        self._wrote(operation, [tensor for _, tensor in given], made, in_place or "out" in kwargs)
+        if read:
+            self._history -= 1
+            self._describe(operation, given, digests, made)
+        if now:
+            self._watch_backward(operation, [tensor for _, tensor in given], made)
 
     def _draw(self, operation: _Operation, made: torch.Tensor) -> Record:
         name = operation.facts["name"]
@@ -121,84 +158,101 @@ class Operations:
             name = "iter(DataLoader)"
         return operation.facts | {"name": name, "settings": {"shape": str(list(made.shape))}}
 
+    def _writer(self, tensor: torch.Tensor) -> _Operation | None:
+        storage = _storage(tensor)
+        writer: _Operation | None = None if storage is None else self._writers.get(storage)
+        return writer
+
     def _maker(self, tensor: torch.Tensor) -> _Operation | None:
         """A write through a view changes the tensor too."""
-        maker, writer = self._makers.get(tensor), self._writers.get(_storage(tensor))
+        maker = self._makers.get(tensor)
         if maker and isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
             maker.facts["custom"] = type(tensor.grad_fn).__name__.removesuffix("Backward")
-        return writer if maker and writer and writer.order > maker.order else maker
+        return max(filter(None, (maker, self._writer(tensor))), key=lambda each: each.order, default=None)
 
-    def _link(self, operation: _Operation, given: list[Any], digests: list[str], made: list[torch.Tensor]) -> None:
+    def _wrote(self, operation: _Operation, given: list[Any], made: list[torch.Tensor], in_place: bool) -> None:
+        sources = list(map(_storage, given))
+        for tensor in made:
+            self._makers[tensor], storage = operation, _storage(tensor)
+            # In `p.data = value`, whoever made the value wrote it.
+            fills = in_place and operation.facts["name"] != "set"
+            if storage is not None and (fills or all(storage is not source for source in sources)):
+                self._writers[storage] = operation
+
+    def _describe(self, operation: _Operation, given: list[Any], digests: list[str], made: list[Any]) -> None:
         facts = operation.facts
-        operation.parents = [self._maker(tensor) for _, tensor in given]
-        facts.update(given=[[name, digest] for (name, _), digest in zip(given, digests)], made=list(map(_digest, made)))
+        facts["given"] = [[name, digest] for (name, _), digest in zip(given, digests)]
+        facts["made"] = ["" if "empty" in facts["name"] else self._digest(tensor) for tensor in made]
         facts["shapes"] = [list(tensor.shape) for _, tensor in given if not tensor.is_nested]
-        vectors = ((tensor, then) for (_, tensor), then in zip(given[1:], digests[1:]) if tensor.dim() == 1)
-        facts["keeps_count"] = any(_digest(tensor) != then for tensor, then in vectors)
-        tracked = any(tensor.requires_grad for _, tensor in given)
+
+    def _watch_backward(self, operation: _Operation, given: list[Any], made: list[torch.Tensor]) -> None:
+        facts = operation.facts
+        vectors = ((tensor, then) for tensor, (_, then) in zip(given[1:], facts["given"][1:]) if tensor.dim() == 1)
+        facts["keeps_count"] = any(self._digest(tensor) != then for tensor, then in vectors)
+        tracked = any(tensor.requires_grad for tensor in given)
         facts["cut"] = tracked and all(t.is_floating_point() and not t.requires_grad for t in made)
         facts["no_grad"] = not torch.is_grad_enabled()
-        for tensor in made:
-            self._makers[tensor] = operation
 
         def reached(gradient: Any) -> None:
-            facts.update(gradient=None if gradient is None else _digest(gradient), reached=next(self._order))
+            facts.update(gradient=None if gradient is None else self._digest(gradient), reached=next(self._order))
 
         if made[0].grad_fn is not None:
             made[0].register_hook(lambda gradient: OPERATIONS_GUARD.run(reached, gradient))
 
-    def _wrote(self, operation: _Operation, given: list[Any], made: list[torch.Tensor], in_place: bool) -> None:
-        sources, name = list(map(_storage, given)), operation.facts["name"]
-        if name == "set":  # As in `p.data = value`: whoever made the value wrote it.
-            return
-        inherited = self._writers.get(sources[0]) if sources and name in _COPIES else None
-        for storage in filter(None, map(_storage, made)):
-            if in_place or storage not in sources:
-                self._writers[storage] = inherited or operation
-
     def called(self, outputs: list[torch.Tensor], evaluates: bool) -> None:
         self._outputs += [self._maker(tensor) for tensor in outputs if tensor.requires_grad]
-        if evaluates and self._evaluated < _MOST_EVALUATED:
-            self._evaluated += 1
-            self._write_graph("evaluation", [], list(map(self._maker, outputs)))
+        if evaluates:
+            self._write("evaluation", outputs=list(map(self._maker, outputs)))
 
     def backward_done(self, loss: Any) -> None:
-        self._write_graph("backward", [self._maker(tensor) for _, tensor in leaves(loss)], self._outputs)
-        self._outputs, self._draws, self._backward = [], [], next(self._order)
+        self._write("backward", losses=[self._maker(tensor) for _, tensor in leaves(loss)], outputs=self._outputs)
+        self._outputs, self._draws, self._backward, self._large = [], [], next(self._order), WeakIdKeyDictionary()
 
-    def _write_graph(self, kind: str, losses: list[_Operation | None], outputs: list[_Operation | None]) -> None:
-        found = list(dict.fromkeys(filter(None, (*losses, *outputs))))
+    def note_held(self, kind: str, tensors: Named) -> None:
+        """Tensors that the script holds, each with whoever wrote it last. They are the operands of one last step."""
+        if not self.due:
+            return
+        named, end = list(tensors), _Operation(next(self._order), kind, {}, seed=None, update=self.update)
+        self._large = WeakIdKeyDictionary()
+        writers = (self._writer(tensor) for _, tensor in named)
+        # Backward writes gradients out of sight, so an earlier writer of one is stale.
+        end.parents = [
+            each if each and (kind != "gradients" or each.order > self._backward) else None for each in writers
+        ]
+        self._describe(end, named, [self._digest(tensor) for _, tensor in named], [])
+        self._write(kind, outputs=[end])
+
+    def note_entries(self, kind: str, entries: list[Entry]) -> None:
+        """Their `gradients`, or their values."""
+        named = [((entry.names or ["a parameter"])[0], entry) for entry in entries] if self.due else []
+        if kind == "gradients":
+            trained = [(name, each) for name, each in named if each.kind == "parameter" and each.tensor.is_leaf]
+            self.note_held(kind, ((name, each.grad) for name, each in trained if each.grad is not None))
+        else:
+            self.note_held(kind, ((name, each.tensor) for name, each in named))
+
+    def _write(self, kind: str, **ends: list[_Operation | None]) -> None:
+        """The graph that leads to those ends, or as much of it as is nearest to them."""
+        self._graphs[kind] = self._graphs.get(kind, 4) - 1
+        if self._graphs[kind] < 0:
+            return
+        found = list(dict.fromkeys(each for listed in ends.values() for each in listed if each))
         seen = set(found)
         for operation in found:
             for parent in operation.parents:
-                if parent and parent not in seen:
+                if parent and parent not in seen and len(found) < _MOST_OPERATIONS:
                     seen.add(parent)
                     found.append(parent)
         found.sort(key=lambda operation: operation.order)
         places: dict[_Operation | None, int] = {operation: place for place, operation in enumerate(found)}
-        self._written += len(found)
-        if self._written <= _MOST_OPERATIONS:
-            record = {
-                "operations": [each.facts | {"parents": list(map(places.get, each.parents))} for each in found],
-                "losses": [places[each] for each in losses if each],
-                "outputs": [places[each] for each in outputs if each],
-            }
-            self._write(kind, record | {"hooks": self._hooks, "draws": self._draws})
-
-    def note_writers(self, entries: list[Entry]) -> None:
-        """Who last wrote each weight since the last step, and each gradient since backward."""
-        if not self.due:
-            return
-        weights = {entry.number: self._writers.get(_storage(entry.tensor)) for entry in entries}
-        held = {entry.number: entry.grad for entry in entries if entry.kind == "parameter" and entry.tensor.is_leaf}
-        gradients = {number: self._writers.get(_storage(each)) for number, each in held.items() if each is not None}
+        digests = {digest for each in found for digest in each.facts.get("made", ())}
+        digests |= {digest for each in found for _, digest in each.facts.get("given", ())}
         record = {
-            "weights": {number: each.facts for number, each in weights.items() if each},
-            "gradients": {n: each.facts for n, each in gradients.items() if each and each.order > self._backward},
+            "operations": [each.facts | {"parents": list(map(places.get, each.parents))} for each in found],
+            "sketches": {digest: self._sketches[digest] for digest in digests & self._sketches.keys()},
+            "hooks": self._hooks,
+            "draws": self._draws,
+            **{name: [places[each] for each in listed if each] for name, listed in ends.items()},
         }
-        self._write("writers", record)
-
-    def _write(self, kind: str, record: Record) -> None:
-        path = os.path.join(self._folder, f"{kind}-{context.rank()}-{self.update}.jsonl")
-        with open(path, "a") as file:
+        with open(os.path.join(self._folder, f"{kind}-{context.rank()}-{self.update}.jsonl"), "a") as file:
             file.write(json.dumps(record) + "\n")

@@ -196,6 +196,10 @@ class WatchedOptimizer(Stepper):
 
         return lambda: {"number": self.number, "slots": {name: slot(name) for name in reads}}
 
+    def slots(self) -> list[tuple[str, torch.Tensor]]:
+        states = getattr(self._worker(), "state", {}).values()
+        return [(str(name), value) for own in states for name, value in leaves(own)]
+
     def state_if_due(self) -> Later[Record | None]:
         due, self.state_due = self.state_due, False
         return self._read_state(getattr(self._worker(), "state", {})) if due else now(None)
