@@ -64,11 +64,12 @@ def diff(
     resumed: bool = False,
     allow: str | Sequence[str] = (),
     deterministic: bool = False,
+    every: int | None = None,
 ) -> Result:
     """Run two training commands, or one at a commit and in the working tree, and compare them."""
     starts = StartOptions(finish, inference, tuple(map(Path, shared)), deterministic, no_reruns=not reruns)
     options = ReplayOptions(replay, equivalent=equivalent, allow=_allowed(allow).allow)
-    rules = Rules(timeout, Tolerance(rtol, atol), max_steps, replay=options, starts=starts)
+    rules = Rules(timeout, Tolerance(rtol, atol), max_steps, replay=options, starts=starts, every=every)
     result, folder = diff_commands((a, b), (_path(cwd_a or cwd), _path(cwd_b or cwd)), rev, _path(out), rules, resumed)
     write_reports(result, folder)
     return _published(result)
@@ -92,6 +93,7 @@ def check(
     allow: str | Sequence[str] = (),
     deterministic: bool = False,
     portable: bool = False,
+    every: int | None = None,
 ) -> Result:
     """Compare a command, or a workload with its options, with its baseline. With `update`, write the baseline."""
     words = split_words(target)
@@ -109,6 +111,7 @@ def check(
         max_steps if chosen.command else None,
         replay=_allowed(allow).untaped(),
         starts=starts,
+        every=every,
     )
     result, folder = check_target(chosen, Path(baseline), update, _path(out), rules, portable)
     write_reports(result, folder)

@@ -106,6 +106,7 @@ def record(words, folder, ranks=None, label=None, env=None, config=None, **chang
     label = label or Path(words[0]).name
     manifest = Manifest(label, list(map(str, words)), "finished", list(range(ranks or 1)), reported)
     manifest.max_steps, manifest.finish, manifest.inference = config.max_steps, config.finish, config.inference
+    manifest.every = config.every
     if not finished:
         manifest.status, manifest.failure = "failed", f"crashed: {log}"
     write_manifest(trace, manifest)
@@ -141,7 +142,9 @@ class Runner:
         self.runs += 1
         ranks = self.ranks[side.label] if isinstance(self.ranks, dict) else self.ranks
         return Recorded(
-            name, record(side.words, self.out / name, ranks, side.label, config=config or self.config), side
+            name,
+            record(side.words, self.out / name, ranks, side.label, config=config or self.rules.sparse(self.config)),
+            side,
         )
 
 

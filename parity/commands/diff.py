@@ -4,7 +4,7 @@ from pathlib import Path
 from parity.cli import Flat, Positional, parse
 from parity.commands.common import ReportOptions, deliver
 from parity.compare.sketches import Tolerance
-from parity.verify.rules import ReplayOptions, Rules, StartOptions
+from parity.verify.rules import EveryOptions, ReplayOptions, Rules, StartOptions
 from parity.verify.scripts import diff_commands
 
 
@@ -28,6 +28,7 @@ class DiffOptions:
     """End each script cleanly after this many updates."""
     keep_going: bool = False
     """Let the second run finish even after it has diverged."""
+    sparse: Flat[EveryOptions]
     starts: Flat[StartOptions]
     replay: Flat[ReplayOptions]
     tolerance: Flat[Tolerance]
@@ -36,7 +37,15 @@ class DiffOptions:
 
 def main(words: list[str]) -> int:
     args = parse(DiffOptions, words, "parity diff")
-    rules = Rules(args.output.timeout, args.tolerance, args.max_steps, args.keep_going, args.replay, args.starts)
+    rules = Rules(
+        args.output.timeout,
+        args.tolerance,
+        args.max_steps,
+        args.keep_going,
+        args.replay,
+        args.starts,
+        args.sparse.every,
+    )
     commands, folders = (args.command_a, args.command_b), (args.cwd_a, args.cwd_b)
     result, out = diff_commands(commands, folders, args.rev, args.output.out, rules, args.resumed)
     return deliver(result, out, args.output, ["diff", *words])

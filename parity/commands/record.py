@@ -16,7 +16,7 @@ from parity.report.conclusion import describe, warning
 from parity.report.single import write_run_report
 from parity.report.terminal import warning_lines
 from parity.verify.recording import claim, record, record_transparently
-from parity.verify.rules import Rules, ScriptOptions, StartOptions
+from parity.verify.rules import EveryOptions, Rules, ScriptOptions, StartOptions
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class RecordOptions:
     """Run the command after --, and keep its trace in --out. Its output goes beside that, to TRACE.log."""
 
     script: Flat[ScriptOptions]
+    sparse: Flat[EveryOptions]
     output: Flat[ReportOptions]
     max_steps: int | None = None
     """End the script cleanly after this many updates."""
@@ -40,6 +41,7 @@ def _headline(seen: Inspection) -> str:
     if not run.updates:
         return f"RECORDED {plural(sum(each.calls for each in run.early_evaluations), 'call')} of a model"
     text = f"RECORDED {plural(run.updates, 'update')} on {plural(len(run.ranks), 'rank')}"
+    text += f" (weights and gradients read at {run.updates_read:,})" if run.updates_read else ""
     trainings = len(run.first.trainings) if run.first else 1
     return f"{text}, in {trainings} trainings" if trainings > 1 else text
 
@@ -73,7 +75,8 @@ def main(words: list[str]) -> int:
             "--transparent leaves the output and the status to the script, and waits: "
             "it takes no --json, --junit, --markdown, --strict or --timeout."
         )
-    rules = Rules(args.output.timeout, max_steps=args.max_steps, starts=StartOptions(**asdict(args.script)))
+    starts = StartOptions(**asdict(args.script))
+    rules = Rules(args.output.timeout, max_steps=args.max_steps, starts=starts, every=args.sparse.every)
     rules.check()
     side = command_side(split_command(command))
     out, task = claim(side, args.output.out)
@@ -96,6 +99,7 @@ def main(words: list[str]) -> int:
             | {
                 "metrics": run.last_metrics(),
                 "warnings": warnings,
+                **({"updates_read": run.updates_read} if run.updates_read else {}),
                 "out": str(out),
                 "log": str(log),
                 "report": report and str(report),

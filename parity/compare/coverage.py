@@ -64,6 +64,11 @@ def _leave_updates(context: Context) -> None:
         unseen.append(f"training after update {context.update}")
     if context.parted:
         unseen.append(f"everything after the step of update {context.parted[0] - 1}, where one run ends")
+    if (read := runs[0].updates_read) is not None:
+        unseen.append(f"the gradients and weights of {plural(runs[0].updates - read, 'update')}, which --every skips")
+        at_exit = not (context.parted or any(run.cut for run in runs) or "final state" in context.unjudged)
+        if (since := runs[0].unread_since) and not at_exit:
+            unseen[-1] += f", and so the weights that come of update {since} onwards"
     if context.unjudged:
         unseen.append(f"what an allowed difference reaches: {', '.join(context.unjudged)}")
     for what in unseen:
@@ -121,7 +126,8 @@ def final_digests(runs: tuple[Run, Run]) -> list[str | None]:
     """At exit, unless a run went on past the end of this reading. Then both are of the last update that was read."""
     firsts, after = [run.first for run in runs], any(run.after for run in runs)
     if any(rank and (rank.went_on or (rank.cut and after)) for rank in firsts):
-        return [rank.optimizer.weights.digest if rank and rank.optimizer.weights else None for rank in firsts]
+        latest = (rank.optimizer.weights if rank and not rank.unread_since else None for rank in firsts)
+        return [weights.digest if weights else None for weights in latest]
     return [rank.end.weights.digest if rank and rank.end else None for rank in firsts]
 
 

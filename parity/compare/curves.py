@@ -24,9 +24,12 @@ class Point:
     b: Figures | None
     gap: float | None
     stages: set[str]
+    unread: bool = False
+    """Whether --every has left all their weights and gradients unread."""
 
     def absorb(self, later: "Point") -> "Point":
         self.until, self.stages = later.until, self.stages | later.stages
+        self.unread = self.unread and later.unread
         self.gap = max((gap for gap in (self.gap, later.gap) if gap is not None), default=None)
         return self
 
@@ -36,7 +39,7 @@ def _figures(run: Run) -> Figures | None:
         return None
     loss = sum(micro.loss.value for micro in run.micro_batches()) / len(run.active)
     rate = next(iter(run.active[0].optimizer.lr), None)
-    norm = None if run.layout.sharded else run.active[0].update.gradients.sketch[0]
+    norm = None if run.layout.sharded or run.unread else run.active[0].update.gradients.sketch[0]
     return Figures(loss, rate if isinstance(rate, int | float) else None, norm)
 
 
@@ -48,6 +51,7 @@ class Curves:
     def add(self, update: int, runs: tuple[Run, Run], stages: set[str]) -> None:
         mine, theirs = map(_figures, runs)
         point = Point(update, update, mine, theirs, abs(mine.loss - theirs.loss) if mine and theirs else None, stages)
+        point.unread = runs[0].unread
         if (update - 1) % self._width:
             self.points[-1].absorb(point)
         else:

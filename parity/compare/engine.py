@@ -13,7 +13,7 @@ from parity.compare.evidence import Evidence
 from parity.compare.explainers.circumstances import with_the_setup
 from parity.compare.modes import Mode
 from parity.compare.outcome import Excused, Outcome, Warned, unexplained
-from parity.compare.pairing import Pairs
+from parity.compare.pairing import Pairs, RankWithRank
 from parity.compare.pairs import GlobalUpdate, MicroPair, Pair
 from parity.compare.table import ANY_CAUSE, ANY_FINDING, GRID, OF_A_FORWARD_PASS, STAGES, Checks, On, Stage, When
 from parity.compare.warnings import Health
@@ -53,12 +53,23 @@ def _agreed(seen: Evidence, stage: Stage | None, pair: Pair | None, first_cause:
         () if all(micro.calls for update in updates for micro in update.micro) else OF_A_FORWARD_PASS
     )
     unseen += ("weights",) if len({update.edited for update in updates}) > 1 else ()
+    unseen += ("weights", "gradients") if any(update.unread for update in updates) else ()
     words = [word for each in before for word in each.agrees if word not in unseen]
     if words and seen.cause != "run-length":
         listed = f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else words[0]
         return f"{listed.capitalize()} agree up to here."
     what = "Training" if seen.cause == "run-length" else "Everything"
     return f"{what} agrees for {plural(seen.update - 1, 'update')}." if seen.update > 1 else ""
+
+
+def _after_unread(seen: Evidence, stage: Stage | None, context: Context) -> Evidence:
+    """Under --every, what shows first may be the consequence of a step that was not read."""
+    since = min(filter(None, (run.unread_since for run in context.runs)), default=None)
+    in_the_update = stage and stage.plain and stage.plain.when is When.UPDATE
+    if not since or since > seen.update or (since == seen.update and in_the_update):
+        return seen
+    agreed = f"Weights and gradients agree at update {since - 1}, and were not read at each one after it."
+    return seen.but(since=since, agreed=f"{agreed} What follows may be the consequence of a difference there.")
 
 
 class _Judge:
@@ -76,8 +87,9 @@ class _Judge:
         if seen.unexplained:
             outcome.note(unexplained(seen.unexplained))
         first_cause = not (outcome.every_cause or outcome.events(Excused))
+        seen = _after_unread(seen, stage, context)
         with outcome.explaining():
-            seen = seen.but(agreed=_agreed(seen, stage, pair, first_cause))
+            seen = seen if seen.since else seen.but(agreed=_agreed(seen, stage, pair, first_cause))
             if pair and self.mode.explainers and not context.format_1 and seen.cause not in context.causes:
                 seen = seen.but(own=(pair.a if seen.side == pair.a.who else pair.b).own)
                 for explainer in self.mode.explainers if pair.a.current and pair.b.current else ():
@@ -174,6 +186,7 @@ def _open(a: Trace, b: Trace, mode: Mode, labels: tuple[str, str] | None, allowa
     if labels[0] == labels[1]:
         labels = f"{labels[0]} (A)", f"{labels[1]} (B)"
     pairing, comparator = mode.pairing, mode.comparator if a.scheme == b.scheme else mode.comparator.across_schemes()
+    assert type(pairing) is RankWithRank or not (a.manifest.every or b.manifest.every), "it needs every update"
     outcome = Outcome(pairing.runs(a, b, labels), mode.every_cause, allowances)
     context = Context(outcome, comparator, pairing.plan, pairing.resume_point, pairing.offset)
     if a.scheme != b.scheme and pairing.by_rank:
@@ -212,7 +225,8 @@ def compare(
             judge.judge(When.BETWEEN, current, context.update - 1)
         for pair in list(current.values())[:1]:
             judge.judge(When.UPDATE, current, context.update)
-            last_common = pair, pair.a.update.weights, pair.b.update.weights
+            if not pair.a.update.unread:
+                last_common = pair, pair.a.update.weights, pair.b.update.weights
         both = [pair for pair in pairs.values() if pair.a.current and pair.b.current]
         curves.add(context.update, runs, {name for name, differs in GRID.items() if any(map(differs, both))})
         for watcher in watchers:

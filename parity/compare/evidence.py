@@ -92,6 +92,8 @@ class Evidence:
     sides: Sides = (Who("A"), Who("B"))
     agreed: str = ""
     """What was compared before it, and is the same."""
+    since: int | None = None
+    """Under --every: it may only follow from a difference in an unread update, from this one on."""
     own: frozenset[str] = frozenset()
     """What the side at fault does itself, and not through its framework."""
     resumed: bool = False

@@ -41,6 +41,8 @@ class RankWithRank:
         """Move both runs on, to their ends. Yields at each update the pairs to check: none, once the runs part."""
         while any([run.advance() for run in context.runs]):  # noqa: C419 (both must advance)
             context.update += 1
+            for run in context.runs if any(run.unread for run in context.runs) else ():
+                run.leave_unread()
             if not context.parted and (rank := self._ended(context, pairs)) is not None:
                 context.parted = context.update, rank
             yield {} if context.parted else {number: pair for number, pair in sorted(pairs.items()) if pair.b.current}

@@ -16,10 +16,12 @@ from parity.console import plural, some
 from parity.trace.format import Summary, unspan
 from parity.trace.reader import Part, Trace, damaged
 from parity.trace.schema import (
+    NO_SKETCH,
     UNCHANGED,
     End,
     Evaluation,
     Event,
+    Gradients,
     LoaderInfo,
     Micro,
     RankRecord,
@@ -143,13 +145,29 @@ class Rank:
         self.passes: dict[str, LoaderInfo] = {}
         """The latest passes over loaders that fed training."""
         self.optimizers: dict[int, Optimizer] = {}
+        self.unread = 0
+        """How many updates --every has left unread..."""
+        self.unread_since: dict[int, int] = {}
+        """...and by optimizer, the first since its last one that was read, before the current update."""
 
     @property
     def update(self) -> Update:
         assert self.current, "past the last update"
         return self.current
 
+    def leave_unread(self) -> None:
+        """Forget the current update's values, so that no check holds what was read against what was not."""
+        update = self.update
+        update.unread, update.edited, update.buffers = True, None, None
+        update.weights = Values(UNCHANGED, NO_SKETCH)
+        update.gradients = Gradients(UNCHANGED, NO_SKETCH, probe=None, changed=False)
+        self.optimizer.weights = self.optimizer.weights_before
+        self.unread += 1
+        self.unread_since.setdefault(self.optimizer.number, self.updates)
+
     def advance(self) -> None:
+        if self.current and not self.current.unread:
+            self.unread_since.pop(self.optimizer.number, None)
         self.current, self.evaluation, self.saves = None, None, []
         if self.updates == self._limit:
             self.cut = True
@@ -176,6 +194,8 @@ class Rank:
             self.seeds = [*self.seeds, *record.seeds][-4:]
             self.optimizer = self.optimizers.setdefault(record.optimizer.number, Optimizer())
             self.optimizer.take(record)
+            if record.unread:
+                self.leave_unread()
             if record.optimizer.members is not UNSET:
                 self.trained.update(self.optimizer.group_of)
             self._tell_trainings_apart(known)
@@ -277,6 +297,8 @@ class Run:
             self.early_evaluations = self.evaluations
             self.early_saves = [saved for rank in self.ranks.values() for saved in rank.saves]
         self.active = [rank for rank in self.ranks.values() if rank.current]
+        if self.unread:  # Ranks may differ in that, where each has optimizers of its own.
+            self.leave_unread()
         updates = [rank.update for rank in self.active]
         self.synced = self.odd_rank([update.gradients for update in updates]) is None if len(updates) > 1 else None
         raw = (update.micro[-1].raw if update.micro else None for update in updates)
@@ -286,7 +308,35 @@ class Run:
             losses = [] if update.skipped else [micro.loss.value for micro in update.micro]
             if self.not_finite is None and not all(map(math.isfinite, (update.weights.sketch[0], *losses))):
                 self.not_finite = update.update
+        for rank in self.ranks.values() if not updates else ():
+            if rank.unread_since and not rank.cut:  # Only its end shows what the last updates did.
+                final = {number: summary for number, summary in rank.final_values().items() if number in rank.trained}
+                self.trained = self.trained or bool(final.keys() - rank.unchanged())
+                if not all(math.isfinite(sketch[0]) for _, sketch in final.values()):
+                    self.not_finite = self.not_finite or rank.updates
         return bool(updates)
+
+    def leave_unread(self) -> None:
+        self.synced = None
+        for rank in self.active:
+            if not rank.update.unread:
+                rank.leave_unread()
+
+    @property
+    def unread(self) -> bool:
+        """Whether --every has left the current update unread."""
+        return any(rank.update.unread for rank in self.active)
+
+    @property
+    def unread_since(self) -> int | None:
+        """The first update whose step nothing that was read later has vouched for."""
+        return min((update for rank in self.ranks.values() for update in rank.unread_since.values()), default=None)
+
+    @property
+    def updates_read(self) -> int | None:
+        """Those whose weights and gradients were read. None if that is all of them."""
+        unread = max((rank.unread for rank in self.ranks.values()), default=0)
+        return self.updates - unread if unread else None
 
     def read_to_the_end(self) -> "Run":
         while self.advance():

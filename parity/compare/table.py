@@ -274,7 +274,7 @@ _TABLE = (
     ),
     Stage(
         "step",
-        "weights skipped unusual",
+        "weights skipped unread unusual",
         check(
             optimizer.step,
             step_size.step_size,

@@ -47,7 +47,7 @@ class Recording(Watched):
         """Where other launchers record into `trace` too, this one's manifest and metrics go to its `own` folder."""
         self.trace, self._leads, self._own = trace, leads, own or trace
         self.manifest = manifest = Manifest(side.label, side.words, "running", ranks=[], metrics=0)
-        manifest.max_steps = config.max_steps
+        manifest.max_steps, manifest.every = config.max_steps, config.every
         manifest.finish, manifest.inference = config.finish, config.inference
         manifest.deterministic = config.deterministic
         if side.checkout and side.checkout.commit:
@@ -162,7 +162,7 @@ class Recording(Watched):
 class _Weights:
     def __init__(self, trace: Path) -> None:
         self.path, self.read = trace / "rank-0.jsonl", 0
-        self.digests: deque[str] = deque()
+        self.digests: deque[str | None] = deque()
         self.scheme: str | None = None
 
     def fill(self) -> None:
@@ -175,7 +175,7 @@ class _Weights:
                     break
                 self.read += len(line)
                 if (record := decode(line))["kind"] == "update":
-                    self.digests.append(record["weights"]["digest"])
+                    self.digests.append(None if record.get("unread") else record["weights"]["digest"])
                 elif record["kind"] == "start":
                     self.scheme = record.get("digests")
 
@@ -197,7 +197,7 @@ class Divergence:
         while self.since is None and a.digests and b.digests:
             self.update += 1
             # Two schemes give the same weights different digests.
-            if a.digests.popleft() != b.digests.popleft() and a.scheme == b.scheme:
+            if len({a.digests.popleft(), b.digests.popleft()} - {None}) == 2 and a.scheme == b.scheme:
                 self.since = time.monotonic()
         return (
             self.since is not None

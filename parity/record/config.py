@@ -139,6 +139,8 @@ class RecordConfig:
     """For a trial: seeds Python's, NumPy's and torch's global streams before the script can."""
     optimizer_settings: dict[str, Any] = field(default_factory=dict)
     """For a trial: put into every parameter group before each step."""
+    every: int | None = None
+    """Read weights and gradients only at updates so far apart."""
     transparent: bool = False
     """The script must run even if it cannot be recorded."""
     rerun: bool = False

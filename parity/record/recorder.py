@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..trace.format import Summary
+from ..trace.format import UNREAD, Summary
 from . import context
 from .config import RecordConfig
 from .devices import PLACEMENT
@@ -128,6 +128,16 @@ class Recorder:
 
     # Updates
 
+    def reads(self, stepper: Stepper) -> bool:
+        """Whether weights and gradients are read if it makes the next update.
+
+        Each optimizer has its own turn. Or of two that alternate, an even number would only ever show one.
+        """
+        every, update = self.config.every, self.updates + 1
+        if not every or not stepper.last_read or update == self.max_steps:
+            return True
+        return update // every > stepper.last_read // every
+
     def may_step_by_hand(self) -> bool:
         return not self.like_format_1 and not self.optimizers.live()
 
@@ -149,10 +159,10 @@ class Recorder:
         window, entries, registry = self.window, stepper.entries(), self.registry
         if self.operations.due:
             OPERATIONS_GUARD.run(self.operations.note_entries, "stepped", entries)
-        weights, buffers = (
-            registry.read_later(entries),
-            registry.read_later(registry.buffers) if registry.buffers else None,
-        )
+        unread = "unread" in window.step
+        stepper.last_read = stepper.last_read if unread else self.updates + 1
+        weights = None if unread else registry.read_later(entries)
+        buffers = registry.read_later(registry.buffers) if registry.buffers and not unread else None
         self.backlog.catch_up()
         for micro in window.micros:
             micro["kept"] = stepper.number in micro["kept"]
@@ -173,7 +183,7 @@ class Recorder:
             **{name: each() for name, each in window.step.items()},
             "skipped": bool(skipped()),
             **self._halves(),
-            "weights": describe_stage(weights(), changed_only=True),
+            "weights": describe_stage(weights(), changed_only=True) if weights else UNREAD,
             "buffers": buffers and describe_stage(buffers(), changed_only=True),
         }
         record.update(self.intervention.stepped(entries + registry.buffers))
@@ -181,7 +191,10 @@ class Recorder:
         self.session.open().write("update", {k: v for k, v in record.items() if v or k == "micro"})
         self.updates, self.window = self.updates + 1, Window()
         self.operations.begin(self.updates + 1)
-        self.last_weights = entries, probe([entry.tensor for entry in entries])
+        if not self.config.every or any(map(self.reads, (stepper, *self.optimizers.live()))):
+            self.last_weights = entries, probe([entry.tensor for entry in entries])
+        else:
+            self.last_weights = None
         self.between_batches()
         last = self.updates == self.max_steps
         if last and self.config.finish and not record.get("unusual"):

@@ -25,7 +25,7 @@ def worded_finding(seen: Evidence, side: str | None = None) -> Finding:
     return Finding(
         seen.cause,
         _worded(causes.text, seen),
-        _worded(causes.fix, seen),
+        "" if seen.since else _worded(causes.fix, seen),
         seen.update,
         seen.rank,
         list(seen.ranks),
@@ -37,6 +37,7 @@ def worded_finding(seen: Evidence, side: str | None = None) -> Finding:
         distance=seen.distance,
         side=side,
         lines=seen.shown_lines,
+        since=seen.since,
     )
 
 
@@ -68,7 +69,8 @@ def _updates_agreed(outcome: Outcome) -> int | None:
     if any(run.blind_spots() or run.trace.manifest.leftovers or len(run.ranks) < run.world for run in runs):
         return None
     made = [min((rank.updates for rank in run.ranks.values()), default=0) for run in runs]
-    return min([*made, *(each.update - 1 for each in outcome.findings)])
+    made += [run.unread_since - 1 for run in runs if run.unread_since]
+    return min([*made, *((each.since or each.update) - 1 for each in outcome.findings)])
 
 
 def _about(outcome: Outcome, about: About) -> About:
@@ -78,6 +80,7 @@ def _about(outcome: Outcome, about: About) -> About:
     operations = (each.explanations["operation"] for each in outcome.findings if "operation" in each.explanations)
     gaps = next(filter(None, (each.facts.get("gaps") for each in operations)), None)
     about = replace(about, resumed_after=outcome.resumed_after, largest_gap=gap, gaps_by_operator=gaps)
+    about = replace(about, updates_read=outcome.runs[0].updates_read if outcome.passed else None)
     return replace(about, allowed=allowed) if outcome.allowances else about
 
 

@@ -59,7 +59,7 @@ def _stage_rows(result: Result) -> list[tuple[str, list[tuple[str, int, int]]]]:
     evaluated = [finding.update for finding in result.findings if finding.cause == "evaluation"]
 
     def state(stage: str, point: Point) -> str:
-        if not (point.a and point.b):
+        if not (point.a and point.b) or (point.unread and stage in ("gradients", "weights")):
             return "absent"
         if stage == "evaluation":
             return "differs" if any(point.update <= update <= point.until for update in evaluated) else "absent"

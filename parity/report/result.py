@@ -37,6 +37,8 @@ class Finding:
     """For a warning, whose it is."""
     lines: list[SourceLine] = field(default_factory=list)
     """Each side's source, at the operation that differs."""
+    since: int | None = None
+    """Under --every: it shows at `update`, and may come from any update from this one on."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,7 @@ class About:
     """For one token, along the model: an operator's number, and the relative gap of its result."""
     allowed: list[Allowed] | None = None
     resumed_after: int | None = None
+    updates_read: int | None = None
     largest_gap: float | None = None
     portable_updates: int | None = None
     widened_baseline: WidenedBaseline | None = None

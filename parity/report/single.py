@@ -18,7 +18,11 @@ def _charts(seen: Inspection) -> list[charts.Chart]:
     curves: dict[str, charts.Series] = {"Loss": [], "Learning rate": [], "Gradient norm": []}
     for update in islice(run.updates_of(run.first.number if run.first else 0), 0, None, 1 + run.updates // _MAX_POINTS):
         rate = next((each for each in update.optimizer.lr if isinstance(each, int | float)), None)
-        figures = sum(micro.loss.value for micro in update.micro), rate, update.gradients.sketch[0]
+        figures = (
+            sum(micro.loss.value for micro in update.micro),
+            rate,
+            None if update.unread else update.gradients.sketch[0],
+        )
         for series, figure in zip(curves.values(), figures, strict=True):
             series.append((update.update, figure))
     return [

@@ -16,7 +16,8 @@ def shown(value: Any) -> str:
 def place(finding: Finding, result: Result) -> str:
     if not finding.update:
         return "in the predictions"
-    where = f"at update {finding.update} of {max(result.updates, finding.update)}"
+    at = f"between updates {finding.since - 1} and" if finding.since else "at update"
+    where = f"{at} {finding.update} of {max(result.updates, finding.update)}"
     starts = [first for first in next(iter(result.sides.values()), {}).get("trainings", []) if first <= finding.update]
     if len(starts) > 1:
         where += f" (update {finding.update - starts[-1] + 1} of training {len(starts)})"
@@ -83,6 +84,7 @@ def _headline(result: Result) -> str:
     partly = result.coverage and (about.allowed or about.resumed_after) and not about.sharpness
     updates = result.coverage.updates if result.coverage and partly else result.updates - (about.resumed_after or 0)
     extent = f"{plural(updates, 'update')} on {plural(result.ranks, 'rank')}"
+    extent += f" (weights and gradients read at {about.updates_read:,})" if about.updates_read else ""
     given = f", resumed after update {about.resumed_after}" if about.resumed_after else ""
     given += ", apart from what was allowed" if about.allowed else ""
     if about.replayed and about.replayed.replay and result.verdict != "equivalent":

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 FORMAT, VERSION = "parity-trace", 2
 PORTABLE_VERSION = 3
-"""Of a portable baseline, in which each trace is followed by its widened one."""
+"""Of a portable baseline, in which each trace is followed by its widened one, and of a trace made with --every."""
 PROJECTIONS = 3
 BUCKETS, FEATURES = 128, 32
 """The numbers that --equivalent keeps of a tensor, and of a model's output."""
@@ -25,6 +25,8 @@ MAX_LAYERS = 20_000
 """About so many calls of modules are described, at the update whose layers are asked for."""
 BY_HAND = "no optimizer"
 """The class that an update has when the script changes its weights itself."""
+UNREAD = {"digest": "0" * 16, "sketch": [0.0] * (1 + PROJECTIONS)}
+"""Stands for the gradients and the weights of an update that --every leaves unread."""
 MASK = (1 << 64) - 1
 
 Record = dict[str, Any]

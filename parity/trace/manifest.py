@@ -11,7 +11,7 @@ import msgspec
 import xxhash
 
 from parity.storage import atomically
-from parity.trace.format import FORMAT, Record, encode
+from parity.trace.format import FORMAT, PORTABLE_VERSION, Record, encode
 from parity.trace.reader import MANIFEST, MAX_LINE_BYTES, METRICS
 from parity.trace.schema import Manifest
 
@@ -21,8 +21,9 @@ _TIMING = re.compile(r"(.*[_./ ])?(seconds|secs|time|timestamp|runtime|elapsed|d
 
 def encode_manifest(manifest: Manifest) -> bytes:
     facts = {name: value for name, value in msgspec.to_builtins(manifest).items() if value or name in _REQUIRED}
+    facts["version"] = PORTABLE_VERSION if manifest.every else manifest.version  # So that older releases refuse it.
     # The version comes first, where a reader finds it even if it cannot read the rest.
-    return encode({"n": 0, "kind": "run", "format": FORMAT, "version": manifest.version, **facts})
+    return encode({"n": 0, "kind": "run", "format": FORMAT, "version": facts["version"], **facts})
 
 
 def write_manifest(trace: Path, manifest: Manifest) -> None:

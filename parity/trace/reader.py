@@ -214,7 +214,8 @@ def open_baseline(path: Path) -> list[Trace]:
 def _with_their_widened(traces: list[Trace], path: Path) -> list[Trace]:
     joined, rest = [], iter(traces)
     for trace in rest:
-        followed = trace.manifest.version >= PORTABLE_VERSION and not trace.manifest.not_widened
+        facts = trace.manifest
+        followed = facts.version >= PORTABLE_VERSION and not (facts.not_widened or facts.every)
         widened = next(rest, None) if followed else None
         if trace.manifest.widened or (followed and not (widened and widened.manifest.widened)):
             raise UsageError(f"{short(path)} is cut short or damaged: it lacks its real run or its widened one.")

@@ -61,6 +61,8 @@ class Manifest(Opening, tag="run"):
     finish: bool = False
     inference: bool = False
     deterministic: bool = False
+    every: Annotated[int, Meta(ge=2)] | None = None
+    """Weights and gradients were read only at updates so far apart."""
     envelope: dict[str, Annotated[list[Annotated[float, Meta(gt=0, lt=1)]], Meta(min_length=1)]] = {}
     """In a portable baseline: by stage, the relative tolerance at each update."""
     widened: bool = False
@@ -415,6 +417,8 @@ class Update(Line, tag="update"):
     later: Later | None = None
     state: State | None = None
     """Before this step, if it is the optimizer's first, or follows a save or a load."""
+    unread: bool = False
+    """Under --every: its gradients, weights and buffers were not read, and what stands for them means nothing."""
     unusual: bool = False
     """Whether the step was made by hand, or inside backward."""
     unlike: list[tuple[int, str, str]] = []

@@ -70,6 +70,7 @@ def _limit(trace: Trace) -> int | None:
 def _as_it_was_made(stored: Trace, target: Target, rules: Rules) -> Rules:
     """What the caller has left unsaid of how far to run comes from the baseline."""
     manifest = stored.manifest
+    rules = replace(rules, every=manifest.every) if rules.every is None else rules
     if target.workload:
         given = re.search(r"--max-steps[= ](\d+)", " ".join(manifest.command))
         if given and target.recipe.max_steps is None:
@@ -84,14 +85,19 @@ def _as_it_was_made(stored: Trace, target: Target, rules: Rules) -> Rules:
 
 def _record(runner: Runner, target: Target, like: Trace | None = None) -> list[Recorded]:
     version, scheme = (like.manifest.version, like.scheme) if like else (VERSION, None)
+    sparse = runner.rules.sparse
     if target.command:
         return [
             runner.record(
-                "current", command_side(target.command), replace(runner.config, like_format=version, scheme=scheme)
+                "current",
+                command_side(target.command),
+                replace(sparse(runner.config), like_format=version, scheme=scheme),
             )
         ]
     assert target.training
-    return record_backends(runner, target.training, halt=False, config=replace(runner.rules.config, scheme=scheme))
+    return record_backends(
+        runner, target.training, halt=False, config=replace(sparse(runner.rules.config), scheme=scheme)
+    )
 
 
 def _rerun(runner: Runner, target: Target, name: str, purpose: str, **changes: Any) -> list[Trace]:
@@ -173,6 +179,8 @@ def check_target(
         raise UsageError(
             "a portable baseline comes from reruns of training, so it takes no --no-reruns or --inference."
         )
+    if (portable or travels) and (rules.every or 1) > 1:
+        raise UsageError("a portable baseline has a tolerance for each update, so it needs them all: give --every 1.")
     if portable and not update and not travels:
         raise UsageError(f"{short(path)} is not portable. Write it again, with --update --portable.")
     target.prepare()

@@ -48,6 +48,7 @@ def may_be_harmless(outcome: Outcome) -> bool:
     if any(each.distance is not None and each.distance < limit for each in (seen, *more)):
         return True
     # The tensor that differs most may be all rounding error, which a tolerance allows for.
+    outcome = seen.facts.get("in_full", outcome)  # Under --every, only the reruns show it.
     (a, b), seen = (run.trace for run in outcome.runs), outcome.events(Evidence)[0]
     within = compare(
         a, b, modes.plain(Tolerance(limit), None if seen.after_training else update_in_question(seen) or None)

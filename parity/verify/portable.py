@@ -41,6 +41,7 @@ def _says_the_same(old: Trace, new: Trace) -> bool:
     other_context = outcome.setup_differences() or outcome.version_differences()
     left_out = any(each.one_sided for each in outcome.events(NotCovered))
     same_reach = (old.manifest.finish, old.manifest.inference) == (new.manifest.finish, new.manifest.inference)
+    same_reach = same_reach and old.manifest.every == new.manifest.every
     return outcome.verdict == "identical" and same_reach and not other_context and not left_out
 
 

@@ -64,7 +64,7 @@ def _start(side: Side, trace: Path, task: Task | None, rules: Rules, transparent
     scratch = Path(tempfile.mkdtemp(prefix=".parity-", dir=trace.parent))
     (scratch / CLAIM).touch()  # Or another task's view would hold a copy of it.
     places = Places(_beside(trace, task, ".out"), None if transparent else _log(trace, task), scratch)
-    config = replace(rules.config, transparent=transparent)
+    config = replace(rules.sparse(rules.config), transparent=transparent)
     return Recording(side, trace, places, config, policy, own=task.own if task else None)
 
 

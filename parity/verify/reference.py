@@ -11,6 +11,7 @@ from parity.verify.answer import Answer
 from parity.verify.equivalence import Equivalence
 from parity.verify.following import Predictions
 from parity.verify.measured import ByNoiseFloor
+from parity.verify.narrowing import narrow
 from parity.verify.replay import Replay
 from parity.verify.reruns import follow_up
 from parity.verify.rounding import suggest_a_tolerance
@@ -24,7 +25,7 @@ def judge(
     tolerance, allowances = runner.rules.tolerance, runner.rules.replay.allowances
     outcome = compare(a.trace, b.trace, modes.plain(tolerance, limit), allowances=allowances)
     if control:
-        follow_up(outcome, a, b, runner, same_script)
+        follow_up(outcome, *narrow(outcome, a, b, runner), runner, same_script)
     if not tolerance:
         suggest_a_tolerance(outcome)
     return Answer(outcome, seconds=(a.seconds, b.seconds))

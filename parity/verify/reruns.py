@@ -203,4 +203,5 @@ def follow_up(outcome: Outcome, a: Recorded, b: Recorded, runner: Runner, same_s
         else:
             _FollowUp(outcome, runner, where).only_locate(a, b)
     if outcome.verdict == "diverged" and not runner.rules.starts.no_reruns:
-        outcome.explain(seen.cause, partial(with_the_other_setting, runner, a, b, outcome.runs[0].updates))
+        made = min(outcome.runs[0].updates, a.trace.manifest.max_steps or outcome.runs[0].updates)  # If `a` is a rerun.
+        outcome.explain(seen.cause, partial(with_the_other_setting, runner, a, b, made))

@@ -1,6 +1,6 @@
 """How two runs are to be compared."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -90,6 +90,14 @@ class StartOptions(ScriptOptions):
 
 
 @dataclass(frozen=True)
+class EveryOptions:
+    """For a recorder that costs less."""
+
+    every: int | None = None
+    """Read weights and gradients only at the first update and every Nth, and the weights again at exit."""
+
+
+@dataclass(frozen=True)
 class Rules:
     timeout: float = OutputOptions.timeout
     tolerance: Tolerance = field(default_factory=Tolerance)
@@ -98,6 +106,11 @@ class Rules:
     keep_going: bool = False
     replay: ReplayOptions = field(default_factory=ReplayOptions)
     starts: StartOptions = field(default_factory=StartOptions)
+    every: int | None = None
+    """As in `EveryOptions`. It is for a side's first plain start alone, and so not in `config`."""
+
+    def sparse(self, config: RecordConfig) -> RecordConfig:
+        return replace(config, every=self.every if self.every != 1 else None)
 
     @property
     def config(self) -> RecordConfig:
@@ -127,5 +140,9 @@ class Rules:
 
     def check(self) -> None:
         """Once nothing more can come from a baseline."""
+        if self.every is not None and self.every < 1:
+            raise UsageError(f"--every must be at least 1, not {self.every}.")
+        if (self.every or 1) > 1 and (other := self.replay.taped or (self.starts.inference and "--inference")):
+            raise UsageError(f"--every is for plain runs of training, and does not go with {other}.")
         if self.starts.finish and ((self.max_steps is None and not self.replay.equivalent) or self.starts.inference):
             raise UsageError("--finish ends training after --max-steps updates: give that too, and no --inference.")

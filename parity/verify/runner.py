@@ -70,7 +70,7 @@ class Runner:
         purpose: str = "",
         throwaway: bool = False,
     ) -> Recorded:
-        config = config or (self.config if side.users else self.rules.config)
+        config = config or self.rules.sparse(self.config if side.users else self.rules.config)
         return self.record_together({name: side}, config, against, purpose=purpose, throwaway=throwaway)[0]
 
     def record_together(

@@ -39,6 +39,8 @@ def diff_commands(
     a = split_command(lines[0], cwd_a)
     b = split_command(lines[0], cwd_b or cwd_a) if lines[1] is None else split_command(lines[1], cwd_b)
     rules.check()
+    if resumed and (rules.every or 1) > 1:
+        raise UsageError("--resumed looks for the checkpoint's weights in each update, and does not go with --every.")
     if resumed:
         check_rules(rules, rev)
     refuse_used(out)

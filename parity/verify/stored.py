@@ -44,6 +44,8 @@ def compare_stored(
         raise UsageError(
             "--resumed lines runs up by each tensor's own digest, and a baseline has none. Give two traces."
         )
+    if resumed and any(trace.manifest.every for trace in (*mine, *theirs)):
+        raise UsageError("--resumed looks for the checkpoint's weights in each update. Record both without --every.")
     pairs = list(zip(mine, theirs, strict=False))
     if len(mine) != len(theirs):
         labelled = [(a, b) for a in mine for b in theirs if a.manifest.label == b.manifest.label]
@@ -65,6 +67,8 @@ def compare_stored(
                     outcome.leave(f"the trace of {other.manifest.label} in {short(path)}")
         results[f"{len(results) + 1}. {a.manifest.label}"] = conclude(outcome)
     result = worst_of(results)
+    if result.findings and result.findings[0].since:
+        result.notes.append("To find the update and its cause, use `parity diff`, or record both without --every.")
     if result.findings and result.findings[0].distance is not None:
         result.notes.append("Stored traces cannot show whether each run repeats itself. `parity diff` runs them again.")
     return result

@@ -23,6 +23,7 @@ from parity.launch.nodes import Peers
 from parity.launch.sides import Side
 from parity.report.conclusion import warning
 from parity.storage import to_json
+from parity.trace.format import decode, encode
 from parity.trace.reader import Trace
 from parity.verify.answer import suggest
 from parity.verify.measured import ByNoiseFloor
@@ -195,6 +196,31 @@ def of_format_2(kind):
 @of_format_2("compare")
 def test_compare_in_format_2(assert_as_released, case):
     test_compare(assert_as_released, case)
+
+
+def thinned(name, target):
+    """As --every would have recorded it, with no update read but each optimizer's first."""
+    shutil.copytree(Path("traces", name), target)
+    for file in target.glob("rank-*.jsonl"):
+        records, stepped = list(map(decode, file.read_bytes().splitlines())), set()
+        for update in (record for record in records if record["kind"] == "update"):
+            update["unread"] = update["optimizer"]["number"] in stepped
+            stepped.add(update["optimizer"]["number"])
+        file.write_bytes(b"".join(map(encode, records)))
+    return target
+
+
+@pytest.mark.thorough
+def test_every_hides_no_real_difference_and_makes_none(tmp_path):
+    plain = [case for case in FORMAT_2 if case["kind"] == "compare" and not case["options"].get("resumed")]
+    plain = [case for case in COMPARED + plain if all(Path("traces", case[key]).is_dir() for key in "ab")]
+    changed = []
+    for number, case in enumerate(plain):
+        sides = (thinned(case[key], tmp_path / f"{number}{key}") for key in "ab")
+        if (verdict := parity.compare_traces(*sides, **case["options"]).verdict) != case["result"]["verdict"]:
+            changed.append((case["b"], verdict))
+    # That one is a trace with one gradient's digest edited, from which nothing follows.
+    assert (len(plain), changed) == (196, [("e10a686e", "identical")])
 
 
 @of_format_2("record")

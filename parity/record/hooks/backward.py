@@ -174,7 +174,7 @@ class BackwardHooks:
                 micro["raw"] = {w.number: describe_stage(registry.read(w.entries(), gradients=True)) for w in live}
             micro.update(recorder.intervention.backward_done(calls, recorder.optimizers.entries()))
         recorder.by_hand.take_gradients(by_hand, returned)
-        window.probes = {watched.number: watched.gradient_probe() for watched in live}
+        window.probes = {watched.number: watched.gradient_probe() for watched in filter(recorder.reads, live)}
         window.add(micro, recorder.backlog)
         recorder.between_batches()
         if window.inside_backward:
@@ -196,7 +196,7 @@ class BackwardHooks:
     def _before_clipping(self) -> dict[int, Later[str]]:
         """A digest of each optimizer's gradients."""
         before: dict[int, Later[str]] = {}
-        for watched in self.recorder.optimizers.live():
+        for watched in filter(self.recorder.reads, self.recorder.optimizers.live()):
             gradients = {entry: grad for entry in watched.entries() if (grad := entry.grad) is not None}
             with contextlib.suppress(Unreadable):
                 found = digests_later(list(gradients.values()))

@@ -13,7 +13,7 @@ import torch
 from torch.optim import lr_scheduler, swa_utils
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ...trace.format import Record
+from ...trace.format import UNREAD, Record
 from .. import context, devices
 from ..digest.shards import local
 from ..digest.tensors import Later, now
@@ -118,7 +118,10 @@ class StepHooks:
             for gradient in (entry.grad for entry in entries if entry.grad is not None):
                 local(gradient).data.div_(scale.reshape(()).to(gradient.device))
             scale = optimizer.grad_scale = None
-        window.step["gradients"] = self._gradients(watched, entries, scale)
+        if recorder.reads(watched):
+            window.step["gradients"] = self._gradients(watched, entries, scale)
+        else:
+            window.step.update(gradients=now(UNREAD | {"probe": None, "changed": False}), unread=now(True))
         if "optimizer" not in window.step:  # LBFGS comes here after each call of its closure.
             window.step["optimizer"] = watched.describe(len(recorder.optimizers.live()))
             window.step["state"] = watched.state_if_due()

@@ -66,6 +66,8 @@ class Stepper:
         self.schedules: list[tuple[Any, Record]] = []
         self.emptied = False
         """Whether a backward pass has begun, since its last step, while it held no gradients."""
+        self.last_read = 0
+        """The last of its updates at which weights and gradients were read."""
         self._written: Record = {}
         self._members: tuple[Any, list[list[Entry]]] = None, []
 
