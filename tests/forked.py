@@ -136,6 +136,9 @@ class Runner:
     def let_read(self, side, earlier):
         """Every start may read any file here."""
 
+    def keep_files(self, name):
+        """And none is thrown away."""
+
     def record(self, name, side, config=None, against=None, purpose="", throwaway=False):
         from parity.verify.runner import Recorded
 

@@ -80,6 +80,8 @@ class OperationsConfig:
     """Where they are written."""
     updates: list[int]
     """The updates in question."""
+    nodes: bool = False
+    """Also each of autograd's nodes, to find one that does not repeat."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ class Operation(msgspec.Struct):
     gradient: str | None = None
     reached: int = 0
     """Its place in the backward pass."""
+    node: str | None = None
+    """In `Graph.nodes`: autograd's name for this step of the operation's backward."""
 
 
 class Graph(msgspec.Struct):
@@ -51,6 +53,8 @@ class Graph(msgspec.Struct):
     losses: list[int] = []
     sketches: dict[str, list[float]] = {}
     """By digest, for real numbers: of their asinh."""
+    nodes: list[Operation] = []
+    """If they were asked for: the steps of the backward pass in order, with the gradients that each got and gave."""
 
     def values(self) -> set[str]:
         return {digest for each in self.operations for digest in (*each.made, *dict(each.given).values())}

@@ -69,6 +69,8 @@ class Manifest(Opening, tag="run"):
     """In a portable baseline: whether this is the trace before it again, with every float in float64."""
     not_widened: str | None = None
     """Why no such trace follows this one."""
+    noisy: bool = False
+    """In a baseline: whether its run does not repeat itself, so that its own hardware gets the envelope too."""
     parts: dict[Annotated[str, Meta(pattern=r"^(\d+|metrics)$")], Annotated[int, Meta(ge=0)]] | None = None
     """In a baseline: how many lines each part has."""
 

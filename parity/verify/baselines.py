@@ -7,7 +7,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from parity.compare.causes import text
+from parity.compare.comparators import Comparator
 from parity.compare.engine import compare
+from parity.compare.evidence import Evidence
+from parity.compare.sketches import Tolerance
 from parity.compare.warnings import inspect
 from parity.console import plural, short
 from parity.errors import UsageError
@@ -20,9 +24,11 @@ from parity.trace.format import FORMAT, PORTABLE_VERSION, VERSION
 from parity.trace.reader import Trace, open_baseline
 from parity.verify.answer import worst_of
 from parity.verify.backends import record_backends
+from parity.verify.noise import Control, Noise, controls_of
 from parity.verify.other_hardware import on_other_hardware
 from parity.verify.portable import is_portable, make_portable, portable_updates, record_widened, same_runs
 from parity.verify.reference import judge
+from parity.verify.reruns import describe_noise, is_noise, tell_noise
 from parity.verify.rules import Rules
 from parity.verify.runner import Recorded, Runner
 from parity.verify.targets import Target
@@ -137,23 +143,58 @@ def _check(runner: Runner, target: Target, stored: list[Trace]) -> Result:
     return result
 
 
+def _unsteady(runner: Runner, firsts: list[Recorded]) -> tuple[Control | None, Evidence | None]:
+    """The second start of a run that does not repeat itself, and where it first differs."""
+    for first in () if runner.rules.starts.no_reruns else firsts:
+        control = controls_of(runner, first)[0]
+        if (held := control.held(Comparator())).complete and held.findings:
+            return control, held.findings[0]
+    return None, None
+
+
+def _allowing_for_noise(control: Control) -> tuple[list[Trace], list[str], list[str]]:
+    """As `make_portable`, for a script that only predicts."""
+    controls = [control, *controls_of(control.runner, control.first)[1:]]
+    differs = [each for each in controls if not each.measure(None).passed]
+    width = Noise(controls, Tolerance()).at(1, "").rtol or 1
+    if differs or width >= 1:
+        return [control.first.trace], ["Its predictions vary too much for any tolerance."], []
+    return [control.first.trace.amended(envelope={"": [width]}, not_widened="it only predicts.")], [], []
+
+
 def _update(runner: Runner, target: Target, path: Path, stored: list[Trace], portable: bool) -> Result:
     """The verdict is `identical` once the baseline is the run, and `inconclusive` if the run is unfit to be one."""
-    traces = [recorded.trace for recorded in _record(runner, target)]
+    firsts = _record(runner, target)
+    traces = [recorded.trace for recorded in firsts]
     problems = [problem for trace in traces if (problem := inspect(trace).problem)]
-    changed = not (problems or same_runs(stored, traces))
+    changed = not (problems or same_runs(stored, traces))  # If nothing has, the run has repeated itself.
+    control, unsteady = _unsteady(runner, firsts) if changed else (None, None)
+    noisy = bool(unsteady) if changed else any(trace.manifest.noisy for trace in stored)
     notes: list[str] = []
     # Unless it is asked for, an older baseline gains no widened run while nothing else has changed.
     older = stored and stored[0].manifest.version < PORTABLE_VERSION and not (changed or portable)
-    portable = portable or any(map(is_portable, stored))
-    if portable and not (problems or older):
+    portable = not runner.rules.starts.inference and (portable or noisy or any(map(is_portable, stored)))
+    if unsteady and not is_noise(unsteady):
+        problems, changed = ["Its second run differs by more than noise, so no later one could match it."], False
+    elif portable and not (problems or older):
         known = [] if changed else stored
         traces, problems, notes = make_portable(partial(_rerun, runner, target), traces, known, runner.out)
         changed = not problems and traces is not known
+    elif control:
+        traces, problems, notes = _allowing_for_noise(control)
+        changed = not problems
+    traces = [trace.amended(noisy=noisy) for trace in traces]
     if changed:
         write_baseline(traces, path)
     stored = traces if problems else open_baseline(path)
     outcome = compare(stored[0], traces[0], labels=("baseline", traces[0].manifest.label))
+    if control and unsteady:
+        side = control.first.trace.manifest.label
+        if problems:
+            tell_noise(outcome, runner, control.first, unsteady, reason=f"{side} does not repeat itself.")
+        else:
+            told = text(describe_noise(outcome, runner, control.first, unsteady))
+            outcome.note(f"{told} The baseline allows for that, and a pass against it is close.")
     for doubt in (*problems, "The baseline was left as it was.") if problems else ():
         outcome.doubt(doubt)
     result = conclude(outcome, _KEYS)
@@ -161,7 +202,8 @@ def _update(runner: Runner, target: Target, path: Path, stored: list[Trace], por
     result.about.updated = changed
     if portable and not problems:
         result.about.portable_updates = reach = min(map(portable_updates, stored))
-        result.notes += [f"On other hardware it holds for {reach} of {plural(result.updates, 'update')}.", *notes]
+        where = "Here and on other hardware" if noisy else "On other hardware"
+        result.notes += [f"{where} it holds for {reach} of {plural(result.updates, 'update')}.", *notes]
     return result
 
 
@@ -174,7 +216,7 @@ def check_target(
     with suppress(UsageError):  # Only a baseline that is about to be replaced can be damaged here.
         rules = _as_it_was_made(stored[0], target, rules) if stored else rules
     rules.check()
-    travels = any(map(is_portable, stored))
+    travels = any(is_portable(trace) and not trace.manifest.inference for trace in stored)
     if (portable or travels) and update and (rules.starts.no_reruns or rules.starts.inference):
         raise UsageError(
             "a portable baseline comes from reruns of training, so it takes no --no-reruns or --inference."

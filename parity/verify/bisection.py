@@ -1,9 +1,14 @@
 """The search for the release or the commit that changed a run, or that first made it crash."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from parity.compare import modes
+from parity.compare.comparators import Comparator
+from parity.compare.engine import compare
+from parity.compare.evidence import Evidence, Who
+from parity.compare.outcome import Outcome
 from parity.console import say
 from parity.launch.process import Command
 from parity.launch.sides import Side
@@ -11,8 +16,9 @@ from parity.packages.environments import Uninstallable, build_environment
 from parity.report.result import Bisection, Result, Skipped, Tested
 from parity.verify.answer import Answer, suggest
 from parity.verify.behind import reaching, runner_behind
+from parity.verify.noise import Control, controls_of, over_the_noise, stands_out
 from parity.verify.reference import Reference, reference
-from parity.verify.reruns import follow_up
+from parity.verify.reruns import follow_up, repeat, tell_noise
 from parity.verify.revisions import Repository
 from parity.verify.runner import Recorded, Runner
 from parity.verify.targets import Target
@@ -79,13 +85,58 @@ class Search:
     skipped: dict[str, str] = field(default_factory=dict)
     crash: str | None = None
     """The error whose beginning is sought, if the bad end crashes."""
-    _latest: tuple[Recorded, Recorded | None] | None = None
+    _controls: dict[str, list[Control]] = field(default_factory=dict)
+    """Of each reference. They are started once, and serve every point."""
+    _noisy: set[str] = field(default_factory=set)
+    """The sides on which the reference or some point has not repeated itself."""
 
-    def _judge(self, point: str, stack: ExitStack) -> Answer:
+    def _unsteady(self, name: str, seen: Evidence, point: Control | None) -> tuple[Recorded, Evidence] | None:
+        """The good end is asked for all of its run, since noise that comes late would blame an innocent point."""
+        exact, good = Comparator(self.runner.rules.tolerance), self._controls[name][0]
+        if (held := good.held(exact)).complete and held.findings:
+            return good.first, held.findings[0]
+        if point and seen.distance is not None:
+            limit = None if seen.after_training or not seen.update else seen.update + 1
+            second = repeat(self.runner, point.first, point.start(limit), seen)
+            return (point.first, second.unsteady) if second.unsteady else None
+        return None
+
+    def _against(self, name: str, point: str, side: Side, end: bool) -> Answer:
+        """Within the noise a point is good, and the bad `end` is inconclusive."""
+        runner, first, run = self.runner, self.references[name], f"{name}-{point[:20]}"
+        halt = not (self.crash or name in self._noisy)
+        answer = first.against(run, side, control=False, halt=halt, throwaway=True)
+        a, b, exact = first.first, first.latest, answer.outcome
+        if exact.verdict != "diverged" or self.crash or runner.rules.replay.taped or not b:
+            return answer
+        own = None if end else controls_of(runner, b)[0]
+        if runner.rules.starts.no_reruns or not (unsteady := self._unsteady(name, exact.findings[0], own)):
+            return replace(answer, outcome=follow_up(exact, a, b, runner, same_script=True)) if end else answer
+        self._noisy.add(name)
+        if b.trace.manifest.status == "halted":
+            b = runner.record(f"{run}-whole", side, purpose=" again, to its end", throwaway=True)
+
+        def judge(comparator: Comparator, limit: int | None) -> Outcome:
+            return compare(a.trace, b.trace, modes.plain(comparator, limit), allowances=exact.allowances)
+
+        outcome = over_the_noise(judge, self._controls[name])[0]
+        if outcome.verdict == "diverged":  # Unless that is this point's own noise.
+            limit = outcome.findings[0].update + 1 if outcome.findings[0].update else None
+            outcome = over_the_noise(judge, [*self._controls[name], controls_of(runner, b)[0]], limit)[0]
+            if outcome.verdict == "diverged":
+                stands_out(outcome, unsteady[1], Who(unsteady[0].trace.manifest.label))
+                return replace(answer, outcome=outcome)
+        elif not end:
+            return replace(answer, outcome=outcome)
+        if end:
+            tell_noise(exact, runner, *unsteady)
+        else:
+            exact.doubt(f"{side.label} differs from itself as much as from the good end.", instead=[])
+        return answer
+
+    def _judge(self, point: str, stack: ExitStack, end: bool = False) -> Answer:
         for name, side in self.history.sides(point, self.runner, stack).items():
-            first = self.references[name]
-            answer = first.against(f"{name}-{point[:20]}", side, control=False, halt=not self.crash, throwaway=True)
-            self._latest = first.first, first.latest
+            answer = self._against(name, point, side, end)
             if _crash(answer) or not (self.crash or answer.outcome.passed):
                 break
         say(f"{self.history.name(point)}: {'crashed' if _crash(answer) else answer.outcome.verdict}")
@@ -114,10 +165,8 @@ class Search:
             for name, side in self.history.sides(points[good], self.runner, stack).items():
                 first = reference(self.runner, f"{name}-{points[good][:20]}", side, throwaway=True)
                 self.references[name] = stack.enter_context(first)
-            answer = self.tested[points[bad]] = self._judge(points[bad], stack)
-            # A script that does not repeat itself would blame whichever point came first.
-            if self._latest and self._latest[1] and not self.runner.rules.replay.taped:
-                follow_up(answer.outcome, self._latest[0], self._latest[1], self.runner, same_script=True)
+                self._controls[name] = controls_of(self.runner, self.references[name].first)
+            answer = self.tested[points[bad]] = self._judge(points[bad], stack, end=True)
             if answer.outcome.passed:
                 ends = " and ".join(
                     point if self.history.package else point[:10] for point in (points[good], points[bad])

@@ -1,4 +1,7 @@
-"""A portable baseline on other hardware: the real run shows its precision, and the widened one all else."""
+"""A portable baseline on other hardware, or of a run that does not repeat itself.
+
+The real run shows its precision, and the widened one all else.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -62,7 +65,7 @@ def _judge_widened(rules: Rules, past: Trace, now: Trace, real: Outcome) -> tupl
     return outcome, reach, why
 
 
-def _by_the_widened(outcome: Outcome, real: Outcome, reach: int, held: int) -> Answer:
+def _by_the_widened(outcome: Outcome, real: Outcome, reach: int, held: int, since: str) -> Answer:
     """Its metrics, weights and traces are those of the real runs."""
     envelopes = [Envelope(outcome.runs[0].trace.manifest.envelope)]
     if _given_other_bits(outcome):  # A fault that is any smaller would have been put down to those.
@@ -74,7 +77,7 @@ def _by_the_widened(outcome: Outcome, real: Outcome, reach: int, held: int) -> A
     outcome = replace(outcome, runs=real.runs, agreement="close")
     if real.reason:
         outcome.doubt(real.reason, Doubt.NO_PASS)
-    judged = "This is other hardware than the baseline's, so the runs were judged widened, with every float in float64."
+    judged = f"{since}, so the runs were judged widened, with every float in float64."
     if not outcome.passed:
         outcome.note(f"{judged} The figures of the finding are theirs.", ["diverged"])
         return Answer(outcome, About(portable_updates=reach, widened_baseline=WidenedBaseline(None, None)))
@@ -99,8 +102,15 @@ def on_other_hardware(
         return None
     allowances = rules.replay.allowances
     exact = compare(past, now, allowances=allowances)
-    if exact.verdict != "diverged" or _HARDWARE.isdisjoint(exact.setup_differences()):
+    elsewhere = not _HARDWARE.isdisjoint(exact.setup_differences())
+    if exact.verdict != "diverged" or not (elsewhere or past.manifest.noisy):
         return None
+    since = "This is other hardware than the baseline's" if elsewhere else "The baseline's run does not repeat itself"
+    if past.manifest.inference:
+        envelope = Envelope(past.manifest.envelope)
+        outcome = compare(past, now, modes.plain(envelope.at(1, "")), allowances=allowances)
+        outcome.note(f"{since}, so its outputs were allowed a gap of {envelope.at(1, '').rtol:.1g}.")
+        return Answer(outcome)
     envelope, made, held = Envelope(past.manifest.envelope), exact.runs[0].updates, _reach(past, rules)
     # Past the envelope the numbers may be anything, but the run must still be sound and whole.
     drifted = modes.beyond_rounding(limit, dtypes=past.manifest.version >= PORTABLE_VERSION)
@@ -115,18 +125,18 @@ def on_other_hardware(
         labelled = past.widened.amended(label=past.manifest.label)
         widened, reach, why = _judge_widened(rules, labelled, widen(), whole)
         if widened and (reach >= held or not widened.passed):
-            answer = _by_the_widened(widened, whole, reach, held)
+            answer = _by_the_widened(widened, whole, reach, held, since)
             if why:
                 answer.outcome.note(f"The widened run cannot judge what follows update {reach}: {why}")
             return answer
         why = why or f"it holds for only {plural(reach, 'update')}."
     if held:
         outcome.note(
-            f"This is other hardware than the baseline's, so {held} of its {plural(made, 'update')} were held to its "
+            f"{since}, so {held} of its {plural(made, 'update')} were held to its "
             f"envelope, which is at most {envelope.for_inputs(held).rtol:g} wide."
         )
     else:
-        outcome.doubt("This is other hardware than the baseline's, where only a widened run can judge.", Doubt.NO_PASS)
+        outcome.doubt(f"{since}, {'where' if elsewhere else 'so'} only a widened run can judge.", Doubt.NO_PASS)
     if why:
         outcome.note(f"The widened run cannot judge: {why}")
     return Answer(outcome, About(portable_updates=held))

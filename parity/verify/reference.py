@@ -25,7 +25,7 @@ def judge(
     tolerance, allowances = runner.rules.tolerance, runner.rules.replay.allowances
     outcome = compare(a.trace, b.trace, modes.plain(tolerance, limit), allowances=allowances)
     if control:
-        follow_up(outcome, *narrow(outcome, a, b, runner), runner, same_script)
+        outcome = follow_up(outcome, *narrow(outcome, a, b, runner), runner, same_script, limit)
     if not tolerance:
         suggest_a_tolerance(outcome)
     return Answer(outcome, seconds=(a.seconds, b.seconds))

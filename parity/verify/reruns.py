@@ -9,18 +9,23 @@ from tempfile import TemporaryDirectory
 
 from parity.compare import modes
 from parity.compare.causes import CAUSES
+from parity.compare.comparators import Comparator
 from parity.compare.engine import compare
 from parity.compare.evidence import Evidence, Who, found
+from parity.compare.explainers.graphs import first_unsteady
 from parity.compare.explainers.layers import first_layer, first_other_call
 from parity.compare.explainers.operations import can_be_located, locate, update_in_question
-from parity.compare.outcome import Outcome
+from parity.compare.outcome import Note, Outcome
 from parity.console import plural, some
 from parity.record.config import OperationsConfig, RecordConfig
 from parity.storage import remove
 from parity.trace.operations import Noted
 from parity.trace.reader import Trace
+from parity.verify.noise import SAME_SIDE, Control, as_far_as_it_matters, controls_of, over_the_noise, stands_out
 from parity.verify.runner import Recorded, Runner
 from parity.verify.trials import steadied, with_the_other_setting
+
+_OF_AN_OPERATOR = ("forward", "loss", "gradient", "clipping", "evaluation")
 
 
 @dataclass(frozen=True)
@@ -47,15 +52,57 @@ def _moot(control: Outcome, cause: str, update: int) -> str | None:
     return None
 
 
+def _precedes(seen: Evidence, other: Evidence) -> bool:
+    """Noise in backward cannot have reached the same update's forward pass."""
+    return seen.cause in ("forward", "loss") and other.cause in ("gradient", "clipping", "optimizer")
+
+
 def repeat(
-    runner: Runner, first: Recorded, again: Recorded, seen: Evidence, after: int = 0, numbers_only: bool = False
+    runner: Runner,
+    first: Recorded,
+    again: Recorded,
+    seen: Evidence,
+    after: int = 0,
+    numbers_only: bool = False,
+    mode: modes.Mode | None = None,
 ) -> Repeat:
     """The one check that a run repeats itself, as far as a finding. Its traces leave out `after` updates."""
-    control = compare(first.trace, again.trace, modes.plain(runner.rules.tolerance), ("first run", "second run"))
-    early = (each for each in control.findings if each.cause != "run-length" and each.update + after <= seen.update)
+    control = compare(first.trace, again.trace, mode or modes.plain(runner.rules.tolerance), SAME_SIDE)
+    differences = (each for each in control.findings if each.cause != "run-length")
+    early = (each for each in differences if each.update + after + _precedes(seen, each) <= seen.update)
     unsteady = next((each for each in early if each.distance is not None or not numbers_only), None)
     moot = _moot(control, seen.cause, seen.update - after)
     return Repeat(again, moot, unsteady.but(update=unsteady.update + after) if unsteady and not moot else None)
+
+
+def is_noise(unsteady: Evidence) -> bool:
+    """Whether a side differs from itself only in the size of numbers, and not for want of a seed."""
+    return unsteady.distance is not None and not CAUSES[unsteady.cause].seed_dependent
+
+
+def unsteady_operator(
+    runner: Runner, first: Recorded, config: RecordConfig, unsteady: Evidence, after: int = 0
+) -> Evidence | None:
+    """From two short starts that note every operator's inputs and results."""
+    assert first.side
+    if not is_noise(unsteady) or unsteady.format_1 or unsteady.cause not in _OF_AN_OPERATOR:
+        return None
+    update, noted = max(1, update_in_question(unsteady) - after), []
+    steps = config.max_steps if config.inference else min(update, config.max_steps or update)
+    updates = sorted({1, update})  # This time it may come sooner.
+    with TemporaryDirectory(prefix=".operations-", dir=runner.out.absolute()) as scratch:
+        for folder in (Path(scratch, "0"), Path(scratch, "1")):
+            folder.mkdir()
+            asked, name = OperationsConfig(str(folder), updates, nodes=True), f"{first.name}-noise-{runner.runs}"
+            own = replace(config, rerun=True, max_steps=steps, finish=False, layers_at=None, operations=asked)
+            runner.record(name, first.side, own, purpose=" again, to find the operator that does not repeat")
+            remove(runner.out / "work" / name)
+            each_update = (Noted(folder, unsteady.rank, number) for number in updates)
+            noted.append(
+                [graph for each in each_update for kind in ("backward", "evaluation") for graph in each.graphs(kind)]
+            )
+    side = Who(first.trace.manifest.label)
+    return next(filter(None, (first_unsteady(a, b, side) for a, b in zip(*noted, strict=False))), None)
 
 
 def unproven(first: Evidence, pattern: str, side: Who) -> Evidence:
@@ -65,10 +112,47 @@ def unproven(first: Evidence, pattern: str, side: Who) -> Evidence:
     return seen.but(format_1=first.format_1, **place)
 
 
-def tell_noise(outcome: Outcome, unsteady: Evidence, side: Who, remedy: Evidence | None = None) -> None:
+def describe_noise(outcome: Outcome, runner: Runner, first: Recorded, unsteady: Evidence, after: int = 0) -> Evidence:
+    """That a side does not repeat itself, with the operator and its line, and what would steady it."""
+    side = Who(first.trace.manifest.label, unsteady.sides[0].framework)
     rows = [[f"{name} ({side}, twice)", *values] for name, *values in unsteady.shown_rows]
-    noise = unproven(unsteady, "twice", side).but(subject=unsteady.cause, rows=rows).explained(remedy)
-    outcome.doubt(f"{side} does not repeat itself, so a difference from the other run proves nothing.", instead=[noise])
+    noise = unproven(unsteady, "twice", side).but(subject=unsteady.cause, rows=rows)
+    with outcome.explaining():
+        noise = noise.explained(unsteady_operator(runner, first, runner.config, unsteady, after))
+        own = unsteady.but(update=unsteady.update - after)
+        updates = None if own.after_training or not own.update else update_in_question(own)
+        noise = noise.explained(steadied(runner, first, own, updates))
+    return noise
+
+
+def tell_noise(
+    outcome: Outcome, runner: Runner, first: Recorded, unsteady: Evidence, after: int = 0, reason: str | None = None
+) -> None:
+    """In the place of whatever was found."""
+    noise = describe_noise(outcome, runner, first, unsteady, after)
+    reason = reason or f"{noise.side} does not repeat itself, so a difference from the other run proves nothing."
+    outcome.doubt(reason, instead=[noise])
+
+
+def look_over_the_noise(outcome: Outcome, runner: Runner, a: Recorded, b: Recorded, limit: int | None) -> Outcome:
+    """Two plain runs again, with each stage allowed the noise of whichever sides can be started."""
+
+    def judge(comparator: Comparator, updates: int | None) -> Outcome:
+        return compare(a.trace, b.trace, modes.plain(comparator, updates), allowances=outcome.allowances)
+
+    def to_its_end(first: Recorded) -> Recorded:
+        facts = first.trace.manifest
+        if not (first.side and (facts.status == "halted" or facts.max_steps != runner.config.max_steps)):
+            return first
+        again = run_again(runner, outcome, f"{first.name}-whole", first, runner.config, " again, to its end")
+        remove(runner.out / "work" / again.name)
+        return again
+
+    if not as_far_as_it_matters(judge, limit)[1]:  # A side may have been ended as soon as the noise showed.
+        a, b = to_its_end(a), to_its_end(b)
+    sides = [controls_of(runner, first) for first in (b, a) if first.side]
+    controls: list[Control] = [*(each[0] for each in sides), *sides[0][1:]]
+    return over_the_noise(judge, controls, as_far_as_it_matters(judge, limit)[0])[0]
 
 
 def run_again(
@@ -128,6 +212,8 @@ class _FollowUp:
 
     def __post_init__(self) -> None:
         self.seen = self.outcome.findings[0]
+        self.unsteady: tuple[Recorded, Evidence] | None = None
+        """The side that does not repeat itself, and where it first differs."""
 
     def _again(self, first: Recorded, layers_at: int | None, operations: OperationsConfig | None = None) -> Recorded:
         runner, seen, limit = self.runner, self.seen, self.runner.rules.max_steps
@@ -154,10 +240,7 @@ class _FollowUp:
         if second.moot:
             outcome.note(f"A rerun of {label} cannot show whether it repeats itself: {second.moot}.")
         elif second.unsteady:
-            remedy, who = None, Who(first.trace.manifest.label, second.unsteady.sides[0].framework)
-            with outcome.explaining():
-                remedy = steadied(self.runner, first, second.unsteady, second.again.trace.manifest.max_steps)
-            tell_noise(outcome, second.unsteady, who, remedy)
+            self.unsteady = first, second.unsteady
         return None if second.moot or second.unsteady else second.again.trace
 
     def tell_noise_apart(self, firsts: dict[int, Recorded]) -> None:
@@ -191,17 +274,32 @@ class _FollowUp:
             self.where.read(self.outcome)
 
 
-def follow_up(outcome: Outcome, a: Recorded, b: Recorded, runner: Runner, same_script: bool) -> None:
+def follow_up(
+    outcome: Outcome, a: Recorded, b: Recorded, runner: Runner, same_script: bool, limit: int | None = None
+) -> Outcome:
+    """Another outcome only if a side does not repeat itself, and the runs differ by much more than that."""
     if outcome.verdict != "diverged" or runner.peers.count > 1:
-        return
+        return outcome
     seen = outcome.findings[0]
     by_seed = same_script and (CAUSES[seen.cause].seed_dependent or seen.cause == "data-content")
     firsts = {side: first for side, first in ((1, b), (0, a)) if first.side and (side or not by_seed)}
     with locator([seen] if len(firsts) == 2 else [], runner.out) as where:
+        reruns = _FollowUp(outcome, runner, where)
         if by_seed or seen.distance is not None:
-            _FollowUp(outcome, runner, where).tell_noise_apart(firsts)
+            reruns.tell_noise_apart(firsts)
         else:
-            _FollowUp(outcome, runner, where).only_locate(a, b)
-    if outcome.verdict == "diverged" and not runner.rules.starts.no_reruns:
-        made = min(outcome.runs[0].updates, a.trace.manifest.max_steps or outcome.runs[0].updates)  # If `a` is a rerun.
-        outcome.explain(seen.cause, partial(with_the_other_setting, runner, a, b, made))
+            reruns.only_locate(a, b)
+    if not reruns.unsteady:
+        if not runner.rules.starts.no_reruns:
+            made = outcome.runs[0].updates
+            made = min(made, a.trace.manifest.max_steps or made)  # If `a` is a rerun.
+            outcome.explain(seen.cause, partial(with_the_other_setting, runner, a, b, made))
+        return outcome
+    first, unsteady = reruns.unsteady
+    if is_noise(unsteady) and (over := look_over_the_noise(outcome, runner, a, b, limit)).verdict == "diverged":
+        for note in outcome.events(Note):
+            over.add(note, note.text)
+        stands_out(over, unsteady, Who(first.trace.manifest.label))
+        return over
+    tell_noise(outcome, runner, first, unsteady)
+    return outcome

@@ -42,6 +42,7 @@ class Runner:
         self._firsts: list[tuple[Side, Footprint]] = []
         """The starts that stand for the user's own runs. Each finds the files of those before it."""
         self._originals: list[tuple[Side, Side]] = []
+        self._kept: dict[str, Footprint | None] = {}
         self._remarked = False
         self._fed: dict[int, tuple[Path, tuple[Path, ...]]] = {}
 
@@ -55,6 +56,10 @@ class Runner:
     def treat_alike(self, side: Side, original: Side) -> None:
         """Starts of `side` find the files as the first start of `original` did."""
         self._originals.append((side, original))
+
+    def keep_files(self, name: str) -> None:
+        """What the rerun of that name saves takes the place of the files that `let_read` has given to a side."""
+        self._kept[name] = None
 
     def let_read(self, side: Side, earlier: Recorded) -> None:
         """Every start of `side` may read what that first start wrote, and has its {out}."""
@@ -121,8 +126,10 @@ class Runner:
             before = next((place for place, (first, _) in enumerate(self._firsts) if first is side), 0)
         other_commit = bool(side.checkout and side.checkout.commit)
         isolated = throwaway or config.rerun or other_commit or config.max_steps is not None
-        saved = self.out / "work" / f"{name}-files" if isolated and not config.rerun else None
-        return FilePolicy(self.commands, shared, isolated, footprints[:before], footprints[before:], saved)
+        keeps = (isolated and not config.rerun) or name in self._kept
+        saved = self.out / "work" / f"{name}-files" if keeps else None
+        newer = tuple(filter(None, self._kept.values())) if id(side) in self._fed else ()
+        return FilePolicy(self.commands, shared, isolated, footprints[:before], footprints[before:] + newer, saved)
 
     def _start(self, name: str, side: Side, throwaway: bool, config: RecordConfig) -> Recording:
         log = self.out / "logs" / (f"{name}.log" if self.peers.leads else f"{name}-node{self.peers.rank}.log")
@@ -141,6 +148,8 @@ class Runner:
         self.peers.gather(f"the trace of {name}", "")
         if recording.files and not (throwaway or config.rerun):
             self._firsts.append((recording.side, recording.footprint))
+        if recording.files and name in self._kept:
+            self._kept[name] = recording.footprint
         remarks, view = [], recording.files and recording.files.view
         if view and view.shortfall:
             # A first start's trace says so itself.

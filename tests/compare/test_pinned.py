@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import tarfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -147,6 +147,9 @@ class StoredRuns:
         pass
 
     def record(self, name, side, config=None, **_):
+        if "-noise-" in name:  # The archive has no start that measures noise. One that fails adds nothing.
+            first = Trace.open(Path("traces", self.case["traces"][name.partition("-noise-")[0]]))
+            return Recorded(name, replace(first, ranks={}).amended(status="failed", failure="failed"), side)
         self.runs += 1
         folder, config = Path("traces", self.case["traces"][name]), config or self.config
         if config.tape and config.tape.plan and (plan := self.case.get("script")):

@@ -84,3 +84,12 @@ def rounded_to(a: Graph, b: Graph, tolerance: float) -> Graph:
         for each in b.operations
     ]
     return replace(b, operations=operations)
+
+
+def first_unsteady(a: Graph, b: Graph, side: Who) -> Evidence | None:
+    """In two runs of one script: the first operator, forward or backward, that makes other values from the same."""
+    for x, y in (*zip(a.operations, b.operations, strict=False), *zip(a.nodes, b.nodes, strict=False)):
+        if x.given and (x.name, x.node, x.given) == (y.name, y.node, y.given) and x.made != y.made:
+            seen = found("operation", "unsteady", x=x, backward=x.node, at_x=_place(x, side), side=side)
+            return seen.but(lines=source_lines((x, side)))
+    return None

@@ -68,6 +68,8 @@ class BackwardHooks:
     def backward(self, /, tensors: Any = None, *args: Any, **kwargs: Any) -> Hook:
         if not self._nested():
             begun = self._begin(tensors)
+            if self.recorder.operations.due:
+                OPERATIONS_GUARD.run(self.recorder.operations.backward_begins, tensors)
             yield from self._differentiate()
             if self.recorder.operations.due:
                 OPERATIONS_GUARD.run(self.recorder.operations.backward_done, tensors)

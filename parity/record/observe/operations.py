@@ -5,7 +5,9 @@ They hold source lines and arguments, so they go to a scratch folder and never i
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+import functools
 import itertools
 import json
 import linecache
@@ -26,6 +28,7 @@ from ..digest.tensors import content_digest
 from ..guard import Hook
 from ..torch_guard import TorchGuard
 from .entries import Entry
+from .optimizers import nodes_of_graph
 from .randomness import torch_states
 
 OPERATIONS_GUARD = TorchGuard(lambda error: None)
@@ -83,6 +86,7 @@ class Operations:
         self._makers, self._writers = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         """By tensor, and by storage."""
         self._sketches: dict[str, Any] = {}
+        self._asks_for_nodes = bool(asked and asked.nodes)
         self._hooks: list[Record] = []
         self.seed: int | None = None
         self.begin(1)
@@ -96,6 +100,9 @@ class Operations:
             self._outputs: list[_Operation | None] = []
             self._large = WeakIdKeyDictionary()
             self._backward, self._graphs = -1, dict(_MOST_GRAPHS)
+            self._sequence: list[tuple[int, _Operation]] = []
+            """Each operation, with the number that autograd would have given to the next node after it."""
+            self._nodes: list[Record] = []
 
     def seeded(self, seed: int) -> None:
         self.seed, self._draws = seed, []
@@ -192,6 +199,8 @@ class Operations:
         tracked = any(tensor.requires_grad for tensor in given)
         facts["cut"] = tracked and all(t.is_floating_point() and not t.requires_grad for t in made)
         facts["no_grad"] = not torch.is_grad_enabled()
+        if self._asks_for_nodes:
+            self._sequence.append((torch.autograd._get_sequence_nr(), operation))
 
         def reached(gradient: Any) -> None:
             facts.update(gradient=None if gradient is None else self._digest(gradient), reached=next(self._order))
@@ -204,9 +213,24 @@ class Operations:
         if evaluates:
             self._write("evaluation", outputs=list(map(self._maker, outputs)))
 
+    def backward_begins(self, loss: Any) -> None:
+        """One operation may make several nodes, and the last of a weight's gradient is no operation's result."""
+        numbers = [number for number, _ in self._sequence]
+
+        def ran(facts: Record, made: Any, given: Any) -> None:
+            digests = [["" if each is None else self._digest(each) for each in side] for side in (given, made)]
+            self._nodes.append(facts | {"given": [["", digest] for digest in digests[0]], "made": digests[1]})
+
+        for node in nodes_of_graph(loss) if numbers else ():
+            if (place := bisect.bisect_right(numbers, node._sequence_nr())) < len(numbers):
+                custom = type(node).__name__ if isinstance(node, torch.autograd.function.BackwardCFunction) else None
+                facts = self._sequence[place][1].facts | {"node": node.name(), "custom": custom}
+                node.register_hook(functools.partial(OPERATIONS_GUARD.run, ran, facts))
+
     def backward_done(self, loss: Any) -> None:
         self._write("backward", losses=[self._maker(tensor) for _, tensor in leaves(loss)], outputs=self._outputs)
         self._outputs, self._draws, self._backward, self._large = [], [], next(self._order), WeakIdKeyDictionary()
+        self._nodes = []
 
     def note_held(self, kind: str, tensors: Named) -> None:
         """Tensors that the script holds, each with whoever wrote it last. They are the operands of one last step."""
@@ -252,6 +276,7 @@ class Operations:
             "sketches": {digest: self._sketches[digest] for digest in digests & self._sketches.keys()},
             "hooks": self._hooks,
             "draws": self._draws,
+            "nodes": self._nodes,
             **{name: [places[each] for each in listed if each] for name, listed in ends.items()},
         }
         with open(os.path.join(self._folder, f"{kind}-{context.rank()}-{self.update}.jsonl"), "a") as file:

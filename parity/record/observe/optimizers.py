@@ -274,8 +274,7 @@ class Optimizers:
         return [watched.final_state for watched in self._latest if watched.final_state]
 
 
-def leaves_of_graph(loss: Any) -> list[torch.Tensor]:
-    """The tensors that a backward pass will leave gradients in."""
+def nodes_of_graph(loss: Any) -> list[Any]:
     nodes = [tensor.grad_fn for _, tensor in leaves(loss) if tensor.grad_fn is not None]
     seen = set(nodes)
     for node in nodes:
@@ -283,7 +282,12 @@ def leaves_of_graph(loss: Any) -> list[torch.Tensor]:
             if parent is not None and parent not in seen:
                 seen.add(parent)
                 nodes.append(parent)
-    return [node.variable for node in reversed(nodes) if hasattr(node, "variable")]
+    return nodes
+
+
+def leaves_of_graph(loss: Any) -> list[torch.Tensor]:
+    """The tensors that a backward pass will leave gradients in."""
+    return [node.variable for node in reversed(nodes_of_graph(loss)) if hasattr(node, "variable")]
 
 
 class ByHand(Stepper):
