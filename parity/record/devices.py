@@ -98,7 +98,8 @@ def peak_memory(device: torch.device) -> int | None:
 
 def _can_make(**options: Any) -> bool:
     try:
-        torch.empty(1, **options)
+        with torch._C.DisableTorchFunction():
+            torch.empty(1, **options)
     except (TypeError, RuntimeError):
         return False
     return True
@@ -113,7 +114,7 @@ def pins_memory() -> bool:
 @functools.cache
 def has_float64(device: torch.device) -> bool:
     """Apple's GPUs and some of Intel's have none."""
-    return _can_make(device=device, dtype=torch.float64)
+    return device.type == "cpu" or _can_make(device=device, dtype=torch.float64)
 
 
 def where_it_widens(tensor: torch.Tensor) -> torch.Tensor:

@@ -93,6 +93,8 @@ def test_resuming(tmp_path, b, mode, expected):
         ("", "", "", "identical"),
         ("", "by-hand", "equivalent", "equivalent"),
         ("", "by-hand tanh", "equivalent", "diverged"),
+        pytest.param("no-float64", "no-float64 by-hand", "equivalent", "equivalent", **EMULATED),
+        pytest.param("no-float64", "no-float64 tanh", "equivalent", "diverged", **EMULATED),
     ],
 )
 def test_scripts_that_only_predict(a, b, mode, verdict):
@@ -101,7 +103,7 @@ def test_scripts_that_only_predict(a, b, mode, verdict):
     assert "tanh" not in b or "F.gelu(" in result.findings[0].lines[0].source
 
 
-@pytest.mark.parametrize("device", [""])
+@pytest.mark.parametrize("device", ["gradients", pytest.param("no-float64", **EMULATED)])
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
 def test_assert_equivalent(tmp_path, device, approximate):
     passed = forked.finish(forked.start(script("device/predict.py", "assert", device, approximate), tmp_path))

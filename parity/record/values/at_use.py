@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..devices import has_float64, where_it_widens
 from ..torch_guard import compiling
 from ..widening import Widening
 from .sums import storage
@@ -53,6 +54,16 @@ def _is_narrow(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in NARROW
 
 
+def _on_the_host(value: Any, names_a_device: bool = False) -> Any:
+    """A device with no float64 has its widened run on the host."""
+    if isinstance(value, torch.Tensor):
+        return where_it_widens(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(_on_the_host, value))
+    device = torch.device(value) if names_a_device and isinstance(value, str) else value
+    return torch.device("cpu") if isinstance(device, torch.device) and not has_float64(device) else value
+
+
 def _askers() -> Iterator[str]:
     """The modules of the innermost frames that are not a mode's."""
     frame: Any = sys._getframe(2)
@@ -81,7 +92,7 @@ class Retyped:
         # Only the base's own stretch: the tensors of a mapped file all lie in one storage.
         start, length = base.storage_offset(), 1 + sum((n - 1) * step for n, step in zip(base.shape, base.stride()))
         with torch.inference_mode(base.is_inference()):
-            wide = base.data.as_strided([length if base.numel() else 0], [1]).to(dtype)
+            wide = where_it_widens(base.data.as_strided([length if base.numel() else 0], [1])).to(dtype)
             for each in (base, *views):
                 if self._before is not None:
                     self._before.append((each, each.data))
@@ -130,6 +141,9 @@ class WideningAtUse(Widening):
             # torch's recurrent layers refuse an input of another type than their weights.
             checks = isinstance(fact, torch.dtype) and "torch.nn.modules.rnn" in _askers()
             return NARROW.get(fact, fact) if checks else fact
+        kept = int(name == "__get__" or writes(name))
+        args = (*args[:kept], *(_on_the_host(each, name in ("to", "_parse_to")) for each in args[kept:]))
+        kwargs = {key: each if key == "out" else _on_the_host(each, key == "device") for key, each in kwargs.items()}
         source = args[name == "embedding"] if len(args) > (name == "embedding") else None
         if name in _VIEWS and _is_narrow(source) and not self.in_place:
             return self._viewed(source, function(*args, **kwargs))

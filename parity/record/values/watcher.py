@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...trace.format import Record
 from ..config import ValuesConfig
+from ..devices import has_float64
 from ..torch_guard import TorchGuard
 from .at_use import NARROW, Retyped, WideningAtUse
 from .batch import Batch, named_inputs
@@ -76,7 +77,7 @@ class Watcher:
         }
 
     def widen_input(self, tensor: torch.Tensor) -> None:
-        if self.widening and tensor.dtype in NARROW:
+        if self.widening and tensor.dtype in NARROW and (self.widening.in_place or has_float64(tensor.device)):
             self.widening.retyped.widen(tensor, NARROW[tensor.dtype])
 
     def begin(self, model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Batch, Record]:

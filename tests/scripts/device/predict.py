@@ -34,7 +34,7 @@ if "assert" in sys.argv:
 
     reference = nn.Sequential(model.inner, nn.GELU(), model.outer)
     before = torch.get_device_module(DEVICE).get_rng_state()
-    print(assert_equivalent(reference, port, data.to(DEVICE).requires_grad_()))
+    print(assert_equivalent(reference, port, data.to(DEVICE).requires_grad_("gradients" in sys.argv)))
     assert torch.equal(before, torch.get_device_module(DEVICE).get_rng_state())
 else:
     with torch.no_grad():
