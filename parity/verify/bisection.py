@@ -152,6 +152,10 @@ class Search:
             say(f"{self.history.name(point)}: skipped, as it cannot be installed")
             return None
         crashes = self.crash is not None and _crash(answer) == self.crash
+        causes = [each.cause for each in answer.outcome.findings]
+        if self.runner.rules.replay.taped and causes == ["nondeterminism"] and not self.crash:  # Within the noise.
+            self.tested[point] = answer
+            return False
         if answer.outcome.verdict == "inconclusive" and not crashes:
             self.skipped[point] = answer.result().reason or ""
             return None

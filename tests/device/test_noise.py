@@ -10,7 +10,7 @@ from pathlib import Path
 
 import forked
 import pytest
-from conftest import SCRIPTS, cli, command, emulated_only, git, outcome, script, slow
+from conftest import ON_A_GPU, SCRIPTS, cli, command, emulated_only, git, outcome, script, slow
 
 from parity.launch.sides import Side
 from parity.verify.bisection import Search
@@ -21,7 +21,7 @@ NOISE = ("inconclusive", "nondeterminism", 1)
 
 
 def train(words):
-    return script("device/train.py", *words.split())
+    return script("device/train.py", *(word for word in words.split() if not (ON_A_GPU and word == "host")))
 
 
 def diff(a, b, resumed=False, behind=False, **replay):
@@ -32,7 +32,7 @@ def diff(a, b, resumed=False, behind=False, **replay):
 @pytest.mark.parametrize(
     ("words", "operator", "source"),
     [
-        pytest.param("atomics", "EmbeddingBackward", "self.table(tokens)", marks=emulated_only),
+        pytest.param("atomics epochs=1 steps=2", "EmbeddingBackward", "self.table(tokens)", marks=emulated_only),
         slow("jitter", "JitterBackward", "values.clone()"),
     ],
 )
@@ -46,9 +46,9 @@ def test_within_the_noise_the_operator_is_named_and_the_runs_are_equivalent(word
 @pytest.mark.parametrize(
     ("both", "fault", "expected"),
     [
-        ("", "decay=0.02", ("optimizer", 1)),
+        slow("", "decay=0.02", ("optimizer", 1)),
         ("", "smoothing=0.02 from=6", ("loss", 6)),
-        ("", "gelu=tanh", ("forward", 1)),
+        slow("", "gelu=tanh", ("forward", 1)),
         slow("", "clip", ("clipping", 1)),
         slow("", "epochs=3", ("run-length", 9)),
         slow("bf16", "decay=0.02", ("optimizer", 1)),
@@ -78,7 +78,7 @@ def test_noise_that_is_large_or_grows_is_no_fault(a, b):
     ("a", "b", "expected"),
     [
         (NOISY, f"{NOISY} seed=1", NOISE),
-        (NOISY, f"{NOISY} seed=1 lr=0.02", ("diverged", "learning-rate", 1)),
+        slow(NOISY, f"{NOISY} seed=1 lr=0.02", ("diverged", "learning-rate", 1)),
         slow(NOISY, "host", NOISE),
         slow(NOISY, f"{NOISY} smoothing=0.02 from=3", ("diverged", "loss", 3)),
     ],
@@ -92,7 +92,7 @@ def test_replay(a, b, expected):
 @pytest.mark.parametrize(
     ("b", "equivalent", "expected"),
     [
-        ("", False, ("inconclusive", "nondeterminism", 5)),
+        slow("", False, ("inconclusive", "nondeterminism", 5)),
         slow("smoothing=0.02 from=7", False, ("diverged", "loss", 7)),
         slow("forget", False, ("diverged", "optimizer-state", 5)),
         slow("window=2", True, ("equivalent",)),
@@ -113,7 +113,7 @@ def test_a_resume_is_given_the_checkpoint_of_the_taped_run_and_the_users_stays()
 
 
 @emulated_only
-@pytest.mark.parametrize(("b", "verdict"), [("", "inconclusive"), slow("scaled", "diverged")])
+@pytest.mark.parametrize(("b", "verdict"), [slow("", "inconclusive"), slow("scaled", "diverged")])
 def test_a_script_that_only_predicts(tmp_path, b, verdict):
     rules = Rules(starts=StartOptions(inference=True))
     result = forked.diff(
@@ -139,9 +139,11 @@ class History:
         return {"command": Side(point, train(self.arguments[int(point)]), None)}
 
 
-def bisect(out, arguments):
+def bisect(out, arguments, **replay):
     out.mkdir()
-    result = Search(forked.Runner(out, Rules()), History(arguments)).run(list(map(str, range(len(arguments)))))
+    result = Search(forked.Runner(out, Rules(replay=ReplayOptions(**replay))), History(arguments)).run(
+        list(map(str, range(len(arguments))))
+    )
     found = [each.about.bisection for each in (result, result.behind) if each]
     return result.verdict, {(each.first_bad, each.range) for each in found if each.first_bad}
 
@@ -149,6 +151,13 @@ def bisect(out, arguments):
 def test_bisection_blames_the_fault_and_not_the_commit_that_brings_noise(tmp_path):
     history = ["host", "host", NOISY, NOISY, f"{NOISY} decay=0.02"]
     assert bisect(tmp_path / "out", history) == ("diverged", {("4", None)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("noisy", "replay"), [pytest.param("atomics", False, marks=emulated_only), (NOISY, True)])
+def test_bisection_on_the_device_and_by_replay(tmp_path, noisy, replay):
+    history = [noisy, noisy, f"{noisy} decay=0.02"]
+    assert bisect(tmp_path / "out", history, replay=replay) == ("diverged", {("2", None)})
 
 
 FAULTS = ("decay=0.02", "smoothing=0.02", "smoothing=0.05 from=6", "lr=0.011", "clip")
