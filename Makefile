@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= mrpc --devices 2
 
-.PHONY: run test lint broken
+.PHONY: run test test-gpu lint broken
 
 run: .venv/.ready
 	$(BIN)/python -m parity.run $(ARGS)
 
 test: .venv/.ready
 	$(BIN)/python -m pytest -n 2 $(TESTS)
+
+test-gpu: .venv/.ready
+	$(BIN)/python benchmarks/accelerator.py $(GPU_ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -20,8 +20,9 @@ from parity.trace.schema import Manifest
 from parity.verify import runner
 
 _GLOBALS = []
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+# A real GPU's driver does not survive a fork.
+_CONTEXT = multiprocessing.get_context("spawn" if "PARITY_TEST_DEVICE" in os.environ else "forkserver")
+multiprocessing.set_forkserver_preload(
     [
         "torch._dynamo",
         "accelerate",

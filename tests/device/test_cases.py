@@ -1,13 +1,17 @@
 """Each mode, on the emulated accelerator. `make test-gpu` runs the same on a real one."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import forked
 import pytest
-from conftest import ON_A_GPU, cli, command, emulated_only, outcome, script, slow
+from conftest import ON_A_GPU, ROOT, cli, command, emulated_only, outcome, script, slow
 
+from parity.launch.torchrun import gpus
 from parity.verify.rules import ReplayOptions, Rules, StartOptions
 
 MODES = {
@@ -16,6 +20,7 @@ MODES = {
     "equivalent": ReplayOptions(equivalent=True),
     "allow": ReplayOptions(allow=("optimizer:weight_decay",)),
 }
+DEVICE = os.environ.get("PARITY_TEST_DEVICE")
 EMULATED = {"marks": emulated_only}
 
 
@@ -119,5 +124,23 @@ def test_each_verb_from_the_command_line():
     assert cli("compare", "first", "second", "--json", expect=1).json["findings"][0]["cause"] == "optimizer"
     cli("check", *steady, "--update", "--portable", "--baseline", "base.jsonl", "--", *train)
     assert cli("check", "--json", "--baseline", "base.jsonl", "--", *train).json["verdict"] == "identical"
-    timed = cli("bench", "--json", "--rounds", "2", "--warm-up", "1", " ".join(train), " ".join([*train, "fused"]))
-    assert re.search(r'"gpu_memory[a-z_]*": [0-9]', json.dumps(timed.json)) or ON_A_GPU
+    timed = cli(
+        "bench", "--json", "--rounds", "2", " ".join([*train, "epochs=5"]), " ".join([*train, "epochs=5", "fused"])
+    )
+    assert re.search(r'"gpu_memory[a-z_]*": [1-9]', json.dumps(timed.json)) or DEVICE == "mps"
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="the workloads train on CUDA or the CPU")
+@pytest.mark.parametrize("options", ["", "--precision bf16", "--precision fp16 --fused --clip 0.5", "--devices 2"])
+def test_the_backends_are_identical_on_cuda(options):
+    if "--devices" in options and len(gpus()) < 2:
+        pytest.skip("it needs two GPUs")
+    words = ["mrpc", "--preset", "offline", "--accelerator", "cuda", "--max-steps", "8", *options.split()]
+    assert cli("run", "--json", *words).json["verdict"] == "identical"
+
+
+@emulated_only
+@pytest.mark.skipif(sys.platform == "darwin", reason="its GPU cannot be hidden")
+def test_make_test_gpu_says_when_there_is_none():
+    done = subprocess.run([sys.executable, ROOT / "benchmarks/accelerator.py"], capture_output=True, text=True)
+    assert (done.returncode, "needs a GPU" in done.stderr) == (1, True)

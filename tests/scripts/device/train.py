@@ -94,11 +94,10 @@ def update(stream, step):
         with torch.autocast(device, torch.bfloat16, enabled="autocast" in WORDS):
             scores = model(tokens)
             smoothing = number("smoothing", 0.0) if step >= number("from", 0) else 0.0
-            loss = (
-                scores[:, 0].mean()
-                if "cheap-loss" in WORDS
-                else F.cross_entropy(scores, tags, label_smoothing=smoothing)
-            )
+            if "cheap-loss" in WORDS:
+                loss = scores[:, 0].mean()
+            else:  # Flat, since CUDA has no deterministic kernel for more dimensions.
+                loss = F.cross_entropy(scores.transpose(1, 2).flatten(0, 1), tags.flatten(), label_smoothing=smoothing)
             if "teacher" in WORDS:
                 with torch.no_grad():
                     taught = teacher(tokens)
