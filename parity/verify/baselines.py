@@ -176,6 +176,8 @@ def _update(runner: Runner, target: Target, path: Path, stored: list[Trace], por
     portable = not runner.rules.starts.inference and (portable or noisy or any(map(is_portable, stored)))
     if unsteady and not is_noise(unsteady):
         problems, changed = ["Its second run differs by more than noise, so no later one could match it."], False
+    elif unsteady and (runner.rules.every or 1) > 1:
+        problems, changed = ["To allow for that, a baseline needs every update: give --every 1."], False
     elif portable and not (problems or older):
         known = [] if changed else stored
         traces, problems, notes = make_portable(partial(_rerun, runner, target), traces, known, runner.out)

@@ -85,6 +85,8 @@ class Noise(Comparator):
         """It `grows` unless each update starts from the same state, as in a replay."""
         super().__init__(Tolerance(max(LEAST, tolerance.rtol or 0), tolerance.atol))
         self._grows, self._after = grows, after
+        self.for_perturbed = False
+        """Set if it is to judge a perturbed start, which differs before its first step too."""
         self._rows: dict[str, list[float]] = {}
         self._repeated: dict[tuple[int, str], float] = {}
         """The gaps of the plain repeats alone."""
@@ -99,7 +101,7 @@ class Noise(Comparator):
 
     def _gap(self, update: int, stage: str) -> float:
         last_bits = (1, "forward") not in self._repeated and self._repeated.get((1, stage), 0.0) < LEAST / MARGIN
-        if update == 1 and stage in _BEFORE_THE_STEP and self._grows and last_bits:
+        if update == 1 and stage in _BEFORE_THE_STEP and self._grows and last_bits and not self.for_perturbed:
             return 0.0  # No value can have crossed a kink yet, so the perturbed starts would overstate it.
         rows = [self._rows[stage]] if stage in self._rows else self._rows.values()
         return max((row[min(update, len(row)) - 1 if self._grows else -1] for row in rows), default=0.0)
@@ -141,6 +143,7 @@ def over_the_noise(
         noise, own = Noise(measured, tolerance, grows, after), Noise(measured, tolerance, grows)
         # Held to their own measure too, since some checks, such as that of a step's size, see more as it tightens.
         for each in measured:
+            own.for_perturbed = each.perturbed
             reach = _reach(each.held(own, limit))
             limit = _least(limit, None if reach is None else reach + after)
         outcome = judge(noise, limit)

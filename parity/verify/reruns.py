@@ -37,6 +37,7 @@ class Repeat:
     """Why it shows neither that the script repeats itself nor that it does not."""
     unsteady: Evidence | None
     """Where it first differs."""
+    differs_later: bool = False
 
 
 def _moot(control: Outcome, cause: str, update: int) -> str | None:
@@ -68,11 +69,13 @@ def repeat(
 ) -> Repeat:
     """The one check that a run repeats itself, as far as a finding. Its traces leave out `after` updates."""
     control = compare(first.trace, again.trace, mode or modes.plain(runner.rules.tolerance), SAME_SIDE)
-    differences = (each for each in control.findings if each.cause != "run-length")
+    differences = [each for each in control.findings if each.cause != "run-length"]
     early = (each for each in differences if each.update + after + _precedes(seen, each) <= seen.update)
     unsteady = next((each for each in early if each.distance is not None or not numbers_only), None)
     moot = _moot(control, seen.cause, seen.update - after)
-    return Repeat(again, moot, unsteady.but(update=unsteady.update + after) if unsteady and not moot else None)
+    return Repeat(
+        again, moot, unsteady.but(update=unsteady.update + after) if unsteady and not moot else None, bool(differences)
+    )
 
 
 def is_noise(unsteady: Evidence) -> bool:
@@ -214,6 +217,7 @@ class _FollowUp:
         self.seen = self.outcome.findings[0]
         self.unsteady: tuple[Recorded, Evidence] | None = None
         """The side that does not repeat itself, and where it first differs."""
+        self.differs_later = False
 
     def _again(self, first: Recorded, layers_at: int | None, operations: OperationsConfig | None = None) -> Recorded:
         runner, seen, limit = self.runner, self.seen, self.runner.rules.max_steps
@@ -241,6 +245,7 @@ class _FollowUp:
             outcome.note(f"A rerun of {label} cannot show whether it repeats itself: {second.moot}.")
         elif second.unsteady:
             self.unsteady = first, second.unsteady
+        self.differs_later |= second.differs_later
         return None if second.moot or second.unsteady else second.again.trace
 
     def tell_noise_apart(self, firsts: dict[int, Recorded]) -> None:
@@ -257,7 +262,8 @@ class _FollowUp:
             reruns.insert(0, again)
         if layers_at:
             name_the_layer(outcome, seen.cause, *reruns)
-        outcome.explain(seen.cause, lambda known: known.explained(found("reruns", "repeat", count=len(reruns))))
+        repeats = found("reruns", "repeat", count=len(reruns), differs_later=self.differs_later)
+        outcome.explain(seen.cause, lambda known: known.explained(repeats))
         self.where.read(outcome)
 
     def only_locate(self, a: Recorded, b: Recorded) -> None:

@@ -5,6 +5,7 @@ backward of the script's own, anywhere. The CPU stands in where the device adds 
 """
 
 import random
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,16 +42,17 @@ def test_within_the_noise_the_operator_is_named_and_the_runs_are_equivalent(word
     assert (outcome(result), result.behind.verdict) == (NOISE, "equivalent")
     assert operator in result.findings[0].evidence
     assert source in result.findings[0].lines[0].source
+    assert ("--deterministic" in result.findings[0].fix) == ("atomics" in words)
 
 
 @pytest.mark.parametrize(
     ("both", "fault", "expected"),
     [
         slow("", "decay=0.02", ("optimizer", 1)),
-        ("", "smoothing=0.02 from=6", ("loss", 6)),
+        ("bf16", "epochs=3", ("run-length", 9)),
+        slow("", "smoothing=0.02 from=6", ("loss", 6)),
         slow("", "gelu=tanh", ("forward", 1)),
         slow("", "clip", ("clipping", 1)),
-        slow("", "epochs=3", ("run-length", 9)),
         slow("bf16", "decay=0.02", ("optimizer", 1)),
         slow("relu epochs=60 lr=0.3", "epochs=61", ("run-length", 241)),
     ],
@@ -58,7 +60,7 @@ def test_within_the_noise_the_operator_is_named_and_the_runs_are_equivalent(word
 def test_a_fault_well_over_the_noise_is_diverged(both, fault, expected):
     result = diff(f"{NOISY} {both}", f"{NOISY} {both} {fault}")
     assert outcome(result) == ("diverged", *expected)
-    assert "noise" in result.findings[0].evidence or "no rerun" in result.findings[0].evidence
+    assert re.search("does not repeat itself from update 1|repeats itself up to there", result.findings[0].evidence)
 
 
 @pytest.mark.parametrize(

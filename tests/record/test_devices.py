@@ -175,9 +175,3 @@ def test_the_lightning_backend_clips_a_fused_optimizers_gradients_without_their_
     Path("fused.py").write_text(FUSED)
     forked.finish(forked.start([tmp_path / "fused.py"], tmp_path))
     assert Path("log").read_text().count("moved by 0.5000") == 2, Path("log").read_text()
-
-
-def test_nondeterminism_suggests_it(tmp_path):
-    words = train("a.py", within="net.bias.data += int.from_bytes(os.urandom(2)) * 1e-6")
-    finding = forked.diff(words, words, tmp_path / "out", Rules()).findings[0]
-    assert (finding.cause, "--deterministic" in finding.fix) == ("nondeterminism", True)
