@@ -49,7 +49,10 @@ def one_sided(pattern: str, both: tuple[Operation | None, Operation | None], has
 
 
 def two_sided(pattern: str, x: Operation, y: Operation, sides: Sides) -> Evidence:
-    seen = found("operation", pattern, x=x, y=y, at_x=_place(x, sides[0]), at_y=_place(y, sides[1]))
+    at_x, at_y = _place(x, sides[0]), _place(y, sides[1])
+    if at_x == at_y:
+        at_x, at_y = f"{at_x} in {sides[0]}", f"the same line in {sides[1]}"
+    seen = found("operation", pattern, x=x, y=y, at_x=at_x, at_y=at_y)
     return seen.but(lines=source_lines((x, sides[0]), (y, sides[1])))
 
 

@@ -1,5 +1,8 @@
 """The operation behind a finding, and whoever last wrote the tensor that differs, from what reruns have noted."""
 
+from collections import Counter
+from collections.abc import Hashable
+
 from parity.compare.evidence import Evidence, Focus
 from parity.compare.explainers import graphs
 from parity.compare.explainers.searches import first_backward, first_count, first_draw, first_value
@@ -38,17 +41,26 @@ def _origin(graph: Graph, place: int | None, other: Graph) -> Operation | None:
     return operation
 
 
+def _places(end: Operation, by_name: bool) -> dict[Hashable, int]:
+    """Each held tensor by its shape and its place among those alike."""
+    counts: Counter[Hashable] = Counter()
+    places: dict[Hashable, int] = {}
+    for place, ((name, _), shape) in enumerate(zip(end.given, end.shapes, strict=False)):
+        key = name if by_name else "", tuple(shape)
+        counts[key] += 1
+        places[key, counts[key]] = place
+    return places
+
+
 def _odd_tensor(a: Graph, b: Graph, subject: str | None) -> tuple[int, int] | None:
-    """The places of a held tensor that differs, and of its counterpart: by its name, or else by its shape."""
+    """The places of a held tensor and of its counterpart, where one has values that the other side holds nowhere."""
     mine, theirs = a.operations[-1], b.operations[-1]
-    known = [{digest for _, digest in each.given} for each in (mine, theirs)]
-    odd = [n for n, (_, digest) in enumerate(mine.given) if digest not in known[1]]
-    others = [n for n, (_, digest) in enumerate(theirs.given) if digest not in known[0]]
-    for n in sorted(odd, key=lambda n: not (subject or "").endswith(mine.given[n][0])):
-        name, alike = mine.given[n][0], [m for m in others if theirs.shapes[m] == mine.shapes[n]]
-        rank = [each for each in odd if mine.shapes[each] == mine.shapes[n]].index(n)
-        if counterparts := [m for m in alike if theirs.given[m][0] == name] or alike[rank:]:
-            return n, counterparts[0]
+    shared = {digest for _, digest in mine.given} & {digest for _, digest in theirs.given}
+    for by_name in (True, False):
+        here, there = _places(mine, by_name), _places(theirs, by_name)
+        pairs = [(here[key], there[key]) for key in here if key in there]
+        if odd := [(n, m) for n, m in pairs if not shared.issuperset((mine.given[n][1], theirs.given[m][1]))]:
+            return min(odd, key=lambda pair: not (subject or "").endswith(mine.given[pair[0]][0]))
     return None
 
 
@@ -76,7 +88,9 @@ def _of_a_held_tensor(seen: Evidence, a: Graph, b: Graph, mine: Noted, theirs: N
         return _by_the_seeds(seen, writer, mine, theirs) if same_draw else seen.explained(writer)
     if ends[0] is None or ends[1] is None:
         return seen.explained(writer)
-    return seen.explained(writer).explained(first_value(a, b, [ends[0]], [ends[1]], seen.sides, theirs.after))
+    origin = first_value(a, b, [ends[0]], [ends[1]], seen.sides, theirs.after)
+    says_no_more = origin and (origin.cause == "writer" or (origin.pattern == "extra" and origin.facts["x"] in (x, y)))
+    return seen.explained(writer).explained(None if says_no_more else origin)
 
 
 def _in_a_pass(seen: Evidence, a: Graph, b: Graph, after: int) -> Evidence | None:

@@ -190,7 +190,7 @@ def replayed_copies(context: Context) -> Evidence | None:
     if context.edited_apart and context.spreading:
         context.unjudged["copies"] = None
         return None
-    return found("weight-average", "copies", side=context.sides[1], subject=row[0], rows=[row])
+    return found("weight-average", "copies", side=context.sides[1], subject=row[0], rows=[row], focus=Focus.WEIGHTS)
 
 
 def trainable(pair: Pair) -> Evidence | None:

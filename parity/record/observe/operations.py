@@ -67,6 +67,7 @@ class _Operation:
     def __init__(self, order: int, name: str, arguments: dict[str, Any], **facts: Any) -> None:
         frame, self.order = context.caller(), order
         self.parents: list[_Operation | None] = []
+        self.made_shapes: list[list[int]] = []
         settings = {key: _shown(value) for key, value in arguments.items() if not key.startswith("_")}
         self.facts: Record = {
             "name": name.strip("_") if name.endswith("__") else name,
@@ -190,6 +191,7 @@ class Operations:
         facts = operation.facts
         facts["given"] = [[name, digest] for (name, _), digest in zip(given, digests)]
         facts["made"] = ["" if "empty" in facts["name"] else self._digest(tensor) for tensor in made]
+        operation.made_shapes = [[] if tensor.is_nested else list(tensor.shape) for tensor in made]
         facts["shapes"] = [list(tensor.shape) for _, tensor in given if not tensor.is_nested]
 
     def _watch_backward(self, operation: _Operation, given: list[Any], made: list[torch.Tensor]) -> None:
@@ -244,7 +246,20 @@ class Operations:
             each if each and (kind != "gradients" or each.order > self._backward) else None for each in writers
         ]
         self._describe(end, named, [self._digest(tensor) for _, tensor in named], [])
+        if kind == "weights":
+            self._add_copies(end)
         self._write(kind, outputs=[end])
+
+    def _add_copies(self, end: _Operation) -> None:
+        """Whatever else lives on, has a weight's shape and was written in this update, as a moving average is."""
+        recent = {each for each in self._writers.values() if each.facts["update"] == self.update} - set(end.parents)
+        shapes = [shape for shape in end.facts["shapes"] if shape]
+        for writer in sorted(recent, key=lambda each: each.order):
+            for digest, shape in zip(writer.facts.get("made", ()), writer.made_shapes):
+                if shape in shapes:
+                    end.parents.append(writer)
+                    end.facts["given"].append(["a copy of a weight", digest])
+                    end.facts["shapes"].append(shape)
 
     def note_entries(self, kind: str, entries: list[Entry]) -> None:
         """Their `gradients`, or their values."""
