@@ -65,8 +65,11 @@ def first_difference(result: Result) -> list[str]:
         reason = result.behind and result.behind.reason
         return [f"This difference may be harmless, but looking behind it gave no answer. {reason}"] if reason else []
     first, passes = result.findings[0], leading(result).passed
-    text = f"Bit for bit, the runs first differ {place(first, result)} ({first.cause}). {first.evidence}"
-    return [text, *bisection(result), *(["With --equivalent, this would be a pass."] if passes else [])]
+    text = f"Bit for bit, the runs first differ {place(first, result)} ({first.cause})."
+    if passes:
+        return [f"{text} {first.evidence}", *bisection(result), "With --equivalent, this would be a pass."]
+    same = any((each.cause, each.update) == (first.cause, first.update) for each in leading(result).findings)
+    return bisection(result) if same else [f"{text} That may be harmless.", *bisection(result)]
 
 
 def headline(result: Result) -> str:

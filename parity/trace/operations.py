@@ -34,6 +34,10 @@ class Operation(msgspec.Struct):
     """Whether it changed a vector that it was given, as batch norm does its statistics."""
     custom: str | None = None
     """The autograd function whose result it gave."""
+    backward_at: str | None = None
+    """Where that has its backward."""
+    in_backward: bool = False
+    """Whether it ran inside the backward pass, as a hook or a checkpoint's recomputation does."""
     gradient: str | None = None
     reached: int = 0
     """Its place in the backward pass."""

@@ -17,6 +17,7 @@ def _place(operation: Operation, side: Who) -> str:
         return str(side)
     file = operation.where.rpartition(":")[0].rpartition("/")[2]
     whose = [] if side.label.startswith(file) else [f"in {side}"]
+    whose += ["during backward"] if operation.in_backward else []
     whose += [f"from {operation.via}"] if operation.via else []
     return f"{operation.where} ({', '.join(whose)})" if whose else operation.where
 
@@ -83,6 +84,7 @@ def rounded_to(a: Graph, b: Graph, tolerance: float) -> Graph:
             each,
             given=[(name, same.get(digest, digest)) for name, digest in each.given],
             made=[same.get(digest, digest) for digest in each.made],
+            gradient=each.gradient and same.get(each.gradient, each.gradient),
         )
         for each in b.operations
     ]

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from parity.compare.evidence import Evidence, Focus
 from parity.compare.explainers import graphs
-from parity.compare.explainers.searches import first_backward, first_count, first_draw, first_value
+from parity.compare.explainers.searches import cut_by_a_collective, first_backward, first_count, first_draw, first_value
 from parity.compare.sketches import LAST_BITS, relative
 from parity.trace.operations import Graph, Noted, Operation
 
@@ -132,6 +132,12 @@ def _locate(seen: Evidence, mine: Noted, theirs: Noted, tolerance: float) -> Evi
 def locate(seen: Evidence, mine: Noted, theirs: Noted, exact: bool = True) -> Evidence | None:
     """Past any rounding that cannot account for the finding. Runs that were `exact` may differ in nothing else."""
     tolerance = min(LAST_BITS, seen.distance / _MARGIN) if seen.distance else 1e-6
-    searches_values = seen.focus not in _SEARCHES and seen.cause != "initial-weights"
-    past_rounding = _locate(seen, mine, theirs, tolerance) if searches_values else None
-    return past_rounding or (_locate(seen, mine, theirs, 0.0) if exact else None)
+    searches_values = seen.focus not in (Focus.DRAWS, Focus.BUFFERS) and seen.cause != "initial-weights"
+    located = _locate(seen, mine, theirs, tolerance) if searches_values else None
+    located = located or (_locate(seen, mine, theirs, 0.0) if exact else None)
+    if not located and seen.focus is Focus.BACKWARD:
+        passes = zip(mine.graphs("backward")[:1], theirs.graphs("backward")[:1], strict=False)
+        return seen.explained(next((cut_by_a_collective(a, b, seen.sides) for a, b in passes), None))
+    if not located and seen.focus is Focus.BUFFERS:
+        return _locate(seen.but(focus=Focus.WEIGHTS), mine, theirs, tolerance)
+    return located

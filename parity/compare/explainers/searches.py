@@ -174,8 +174,40 @@ def first_backward(a: Graph, b: Graph, sides: Sides) -> Evidence | None:
     known = {each.gradient for each in b.operations}
     for x in sorted(a.operations, key=lambda each: each.reached):
         if x.gradient and x.gradient not in known and (y := _counterpart(x, b)):
-            return two_sided("gradient", x, y, sides)
+            return _on_the_way_to_the_loss(a, b, x, y, sides)
     return None
+
+
+def _users(graph: Graph, operation: Operation) -> list[int]:
+    """The places of all that is computed from its result."""
+    reached = {next(place for place, each in enumerate(graph.operations) if each is operation)}
+    for place, each in enumerate(graph.operations):
+        if not reached.isdisjoint(each.parents):
+            reached.add(place)
+    return [place for place in sorted(reached)[1:] if _computes(graph.operations[place])]
+
+
+def _on_the_way_to_the_loss(a: Graph, b: Graph, x: Operation, y: Operation, sides: Sides) -> Evidence | None:
+    """The gradient differs at these results, so the fault lies in what is done with them. Equal losses may hide it."""
+    users, shared = (_users(a, x), _users(b, y)), a.values() & b.values()
+    mine, theirs = (
+        [place for place in places if not shared.issuperset(graph.operations[place].made)][-1:]
+        for graph, places in zip((a, b), users, strict=True)
+    )
+    if mine and theirs:
+        return first_value(a, b, mine, theirs, sides, 0)
+    if not all(users):
+        return None
+    return two_sided("gradient", a.operations[(mine or users[0])[0]], b.operations[(theirs or users[1])[0]], sides)
+
+
+def cut_by_a_collective(a: Graph, b: Graph, sides: Sides) -> Evidence | None:
+    """On other ranks the values differ anyway, but those of torch.distributed's own functions carry no gradient."""
+    x, y = (
+        next((each for each in graph.operations if each.cut and each.name.startswith("dist.")), None)
+        for graph in (a, b)
+    )
+    return one_sided("cuts-the-gradient", (x, y), bool(y), sides) if bool(x) != bool(y) else None
 
 
 def first_draw(a: Graph, b: Graph, sides: Sides) -> Evidence | None:

@@ -136,15 +136,20 @@ def _other_indices(micro: MicroPair, seen: Evidence) -> Evidence | None:
     return _other_order(micro, rows, by_indices=True)
 
 
-def _found_elsewhere(micro: MicroPair, seen: Evidence) -> Evidence | None:
-    """The examples that only the first run has here come up at another place in the second."""
-    mine, theirs, run = micro.a.example_digests(), micro.b.example_digests(), micro.context.runs[1]
-    if not mine or not theirs:
-        return None
-    moved = {digest for place, digest in enumerate(mine) if theirs[place : place + 1] != [digest]}
+def _comes_up(examples: list[int], others: list[int], run: Run) -> bool:
+    """Whether those that are not at the same place among `others` are somewhere in that run."""
+    moved = {digest for place, digest in enumerate(examples) if others[place : place + 1] != [digest]}
     records = (record for rank in run.ranks for update in run.updates_of(rank) for record in update.micro)
     again = moved.intersection(digest for record in records for digest in record.example_digests())
-    return _other_order(micro, [*seen.rows], by_indices=False) if again and len(again) >= len(moved) / 4 else None
+    return bool(again) and len(again) >= len(moved) / 4
+
+
+def _found_elsewhere(micro: MicroPair, seen: Evidence) -> Evidence | None:
+    """Each run's examples come up at another place in the other. One way round, an earlier epoch would do."""
+    mine, theirs, (a, b) = micro.a.example_digests(), micro.b.example_digests(), micro.context.runs
+    if not (mine and theirs and _comes_up(mine, theirs, b) and _comes_up(theirs, mine, a)):
+        return None
+    return _other_order(micro, [*seen.rows], by_indices=False)
 
 
 def _ignored(record: Micro, name: str | None) -> int | None:
@@ -208,7 +213,9 @@ def model_inputs(micro: MicroPair) -> Evidence | None:
         return seen.but(subject=name, rows=rows, distance=micro.context.by_the_setup(_drift(micro)))
     if micro.outputs == "differ" and len(mine) != len(theirs) and not micro.a.lasts:
         names = [", ".join(field.name for field in fields) for fields in (mine, theirs)]
-        return seen.but(rows=[["inputs", *names]], alternatives=["forward"])
+        alone = {field.name for field in mine} ^ {field.name for field in theirs}
+        extra = " and ".join(sorted(name for name in alone if not name[0].isdigit()))
+        return seen.but(subject=extra or None, rows=[["inputs", *names]], alternatives=["forward"], focus=None)
     return None
 
 

@@ -73,7 +73,8 @@ def _other_clipping(pair: Pair) -> Evidence:
     rows: list[Row] = [["clipping", *map(treatment, both)]]
     norms = [each.sketch[0] if (norm := _norm_before(each)) is None else norm for each in both]
     if any(map(_norm_before, both)):
-        rows.append(["norm before", *norms])
+        known = (None if each.changed and not each.clip else norm for each, norm in zip(both, norms, strict=True))
+        rows.append(["norm before", *known])
     idle = (each.clip for each in both if _norm_before(each) == 0 < each.sketch[0])
     clips = [(side, side.update.gradients.clip) for side in pair.sides]
     return found(

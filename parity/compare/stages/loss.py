@@ -155,4 +155,5 @@ def whole_loss(whole: GlobalUpdate) -> Evidence | None:
     unsure = ["forward"] if scored.outputs is None or scored.after_layers or scored.rounding.low else []
     if any(micro.swapped and micro.swapped.changed for micro in whole.runs[1].micro_batches()):
         unsure.append("data-content")
-    return found("loss", "global-batch", alternatives=unsure, **whole.measure(scores, *rows))
+    seen = found("loss", "global-batch", same_loss=same_loss, alternatives=unsure, **whole.measure(scores, *rows))
+    return seen.but(focus=Focus.BACKWARD) if same_loss else seen

@@ -14,7 +14,7 @@ _TOLERANCES = {True: (1e-10, 1e-8, 1e-6), False: (1e-5, 1e-4)}
 def locate(seen: Evidence, a: Observed, b: Observed, widened: bool) -> Evidence | None:
     """At the least tolerance under which the values part by much more than it."""
     for tolerance in _TOLERANCES[widened]:
-        if seen.cause == "gradient":
+        if seen.cause == "gradient" or seen.facts.get("same_loss"):
             operation = explain_backward(a, b, tolerance, seen.sides, {seen.subject or ""})
             if operation and (operation.facts["gap"] or 1) > 100 * tolerance:
                 return seen.explained(operation)

@@ -41,7 +41,7 @@ def install(config: RecordConfig) -> Guard:
     if recorder.widening:
         recorder.widening.until_exit()
     if config.operations:
-        EveryOperation(recorder).__enter__()
+        EveryOperation(recorder).until_exit()
     if values:
         values.enter_modes()
     return guard

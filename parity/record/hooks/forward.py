@@ -147,6 +147,15 @@ class EveryOperation(TorchFunctionMode):
         super().__init__()
         self.recorder = recorder
 
+    def until_exit(self) -> None:
+        self.__enter__()
+        OPERATIONS_GUARD.wrap(torch.autograd, "_engine_run_backward", self._in_backward)
+
+    def _in_backward(self, /, *args: Any, **kwargs: Any) -> Hook:
+        """A mode is off inside the call that it handles, and backward runs hooks and recomputation."""
+        with self:
+            yield
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if compiling():
             return function(*args, **(kwargs or {}))
@@ -156,7 +165,7 @@ class EveryOperation(TorchFunctionMode):
             name = "" if attribute not in _TENSOR_ATTRIBUTES else attribute if name == "__get__" else name
         elif getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
             name = f"dist.{name}"
-        if recorder.ended or in_backward() or not name or not recorder.operations.wants(name):
+        if recorder.ended or not name or not recorder.operations.wants(name):
             return function(*args, **(kwargs or {}))
         return OPERATIONS_GUARD.call(
             functools.partial(recorder.operations.operation, name), function, args, kwargs or {}

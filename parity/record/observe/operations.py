@@ -8,6 +8,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import functools
+import inspect
 import itertools
 import json
 import linecache
@@ -26,7 +27,7 @@ from ..digest.shards import local
 from ..digest.summaries import summarise
 from ..digest.tensors import content_digest
 from ..guard import Hook
-from ..torch_guard import TorchGuard
+from ..torch_guard import TorchGuard, in_backward
 from .entries import Entry
 from .optimizers import nodes_of_graph
 from .randomness import torch_states
@@ -138,7 +139,10 @@ class Operations:
         if name.endswith(_OVERWRITES) and not name.startswith("_foreach"):
             given = given[1:]
         read = now or self._history > 0
-        digests, before = [self._digest(tensor) for _, tensor in given] if read else [], self.due and torch_states()
+        digests, before = (
+            [self._digest(tensor) for _, tensor in given] if read else [],
+            self.due and not in_backward() and torch_states(),
+        )
         parents = [self._maker(tensor) for _, tensor in given]
         result = yield
         made = [tensor for _, tensor in leaves(target if in_place or name in _HOOKS else result, "", 1)]
@@ -152,12 +156,12 @@ class Operations:
             self._draws.append(self._draw(operation, made[0]))
         if read or name in _COPIES:  # Without this bound, each operation would keep all before it alive.
             operation.parents = parents
-        operation.facts["copy"] = name in _COPIES
+        operation.facts.update(copy=name in _COPIES, in_backward=in_backward())
         self._wrote(operation, [tensor for _, tensor in given], made, in_place or "out" in kwargs)
         if read:
             self._history -= 1
             self._describe(operation, given, digests, made)
-        if now:
+        if now and not in_backward():
             self._watch_backward(operation, [tensor for _, tensor in given], made)
 
     def _draw(self, operation: _Operation, made: torch.Tensor) -> Record:
@@ -176,6 +180,9 @@ class Operations:
         maker = self._makers.get(tensor)
         if maker and isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
             maker.facts["custom"] = type(tensor.grad_fn).__name__.removesuffix("Backward")
+            code = inspect.unwrap(tensor.grad_fn._forward_cls.backward).__code__
+            file = context.file_of(code.co_filename)
+            maker.facts["backward_at"] = f"{file}{code.co_firstlineno}" if file else None
         return max(filter(None, (maker, self._writer(tensor))), key=lambda each: each.order, default=None)
 
     def _wrote(self, operation: _Operation, given: list[Any], made: list[torch.Tensor], in_place: bool) -> None:
@@ -284,7 +291,7 @@ class Operations:
                     found.append(parent)
         found.sort(key=lambda operation: operation.order)
         places: dict[_Operation | None, int] = {operation: place for place, operation in enumerate(found)}
-        digests = {digest for each in found for digest in each.facts.get("made", ())}
+        digests = {digest for each in found for digest in (*each.facts.get("made", ()), each.facts.get("gradient"))}
         digests |= {digest for each in found for _, digest in each.facts.get("given", ())}
         record = {
             "operations": [each.facts | {"parents": list(map(places.get, each.parents))} for each in found],
