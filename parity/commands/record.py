@@ -15,6 +15,7 @@ from parity.report import markdown
 from parity.report.conclusion import describe, warning
 from parity.report.single import write_run_report
 from parity.report.terminal import warning_lines
+from parity.trace.secrets import redacted
 from parity.verify.recording import claim, record, record_transparently
 from parity.verify.rules import EveryOptions, Rules, ScriptOptions, StartOptions
 
@@ -67,6 +68,10 @@ def _transparently(side: Side, out: Path, rules: Rules, task: Task | None) -> in
 
 def main(words: list[str]) -> int:
     own, command = split_at_dashes(words)
+    if command is None and (quoted := next((word for word in own[-1:] if " " in word and word[0] != "-"), None)):
+        raise UsageError(
+            f"give the command after --, with no quotes: parity record -- {' '.join(redacted(quoted.split()))}"
+        )
     args = parse(RecordOptions, own, "parity record")
     if not command:
         raise UsageError("give the command after --, as in: parity record --out trace -- python train.py")

@@ -70,7 +70,8 @@ def _leave_updates(context: Context) -> None:
         if (since := runs[0].unread_since) and not at_exit:
             unseen[-1] += f", and so the weights that come of update {since} onwards"
     if context.unjudged:
-        unseen.append(f"what an allowed difference reaches: {', '.join(context.unjudged)}")
+        stages = ("what the scripts do after training" if stage == "the rest" else stage for stage in context.unjudged)
+        unseen.append(f"what an allowed difference reaches: {', '.join(stages)}")
     for what in unseen:
         context.outcome.leave(what, Reach.UPDATES)
 

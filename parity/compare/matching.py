@@ -30,11 +30,18 @@ def _without_prefix(tensors: Tensors) -> dict[str, int]:
     return {".".join(name[shared:]): number for number, name in parts.items()}
 
 
-def _pair_by(key: Callable[[Tensor], Hashable], a: Tensors, b: Tensors, unique: bool = False) -> dict[int, int]:
-    """Pair tensors that have the same key, in order, and take them out of `a` and `b`."""
+def _pair_by(
+    key: Callable[[Tensor], Hashable], a: Tensors, b: Tensors, unique: bool = False, even: bool = False
+) -> dict[int, int]:
+    """Pair tensors that have the same key, in order, and take them out of `a` and `b`.
+
+    With `even`, only where both sides have as many of a key: else the order would be a guess, as for a fused weight.
+    """
     buckets, counts = defaultdict(list), Counter(map(key, a.values()))
     for number, tensor in b.items():
         buckets[key(tensor)].append(number)
+    for odd in [each for each, numbers in buckets.items() if even and len(numbers) != counts[each]]:
+        del buckets[odd]
     pairs = {}
     for number, tensor in list(a.items()):
         candidates = buckets[key(tensor)]
@@ -53,7 +60,7 @@ def _match_kind(a: Tensors, b: Tensors) -> dict[int, int]:
         return pairs | dict(zip(a, b, strict=True))
     depth = max((tensor.name.count(".") + 1 for tensor in (*a.values(), *b.values())), default=0)
     for parts in range(depth, -1, -1):
-        pairs |= _pair_by(partial(_ending, parts=parts, beside=lambda tensor: tensor.layout), a, b)
+        pairs |= _pair_by(partial(_ending, parts=parts, beside=lambda tensor: tensor.layout), a, b, even=parts < 2)
     for parts in range(depth, 1, -1):  # The same name with another shape or dtype.
         pairs |= _pair_by(partial(_ending, parts=parts, beside=lambda tensor: ""), a, b, unique=True)
     return pairs

@@ -421,7 +421,8 @@ class Run:
             return None
         if not self.ranks and not self.trace.idle:
             return (
-                "shows no use of a model. Either it had nothing to do, or the recorder did not get in: "
+                "called no torch model that Parity saw. One in another runtime, such as ONNX Runtime, is not seen.\n"
+                "If it does call one, the recorder did not get in: "
                 "a wrapper that sets PYTHONPATH must keep what is in it, and Python must run without -I, -E or -S. "
                 "A scheduler must pass PYTHONPATH and the PARITY_ variables on to its ranks, which must share the "
                 "run folder and Parity's cache: see docs/clusters.md"

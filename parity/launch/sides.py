@@ -100,14 +100,21 @@ def command_side(command: Command) -> Side:
     return Side(clipped(_from_the_script(words[len(command.env) :])[0], _LABEL), words, in_folder, users=True)
 
 
-def told_apart(*sides: Side) -> list[Side]:
-    """Runs of one script are labelled by their arguments too."""
-    lines = [_from_the_script(side.words) for side in sides]
+def _labels(lines: list[list[str]]) -> list[str]:
     labels = list(map(shlex.join, lines))
-    if max(map(len, labels)) > _LABEL:  # Only the words that tell them apart.
-        common = set(lines[0]).intersection(*lines)
-        own = (shlex.join(word for word in line[1:] if word not in common) for line in lines)
-        labels = [clipped(f"{line[0]} … {words}".strip(), _LABEL) for line, words in zip(lines, own, strict=True)]
-    if len(set(labels)) <= len({side.label for side in sides}):
-        return list(sides)
-    return [replace(side, label=label) for side, label in zip(sides, labels, strict=True)]
+    if max(map(len, labels)) <= _LABEL:
+        return labels
+    common = set(lines[0]).intersection(*lines)  # Only the words that tell them apart.
+    own = (shlex.join(word for word in line[1:] if word not in common) for line in lines)
+    return [clipped(f"{line[0]} … {words}".strip(), _LABEL) for line, words in zip(lines, own, strict=True)]
+
+
+def told_apart(*sides: Side) -> list[Side]:
+    """Scripts of one name are labelled by their arguments too, or else by their folders and launchers."""
+    lines = [_from_the_script(side.words) for side in sides]
+    paths = [side.words[-len(line) :] for side, line in zip(sides, lines, strict=True)]
+    in_folders = [["/".join(Path(words[0]).parts[-2:]), *words[1:]] for words in paths]
+    for labels in map(_labels, (lines, in_folders, [side.words for side in sides])):
+        if len(set(labels)) > len({side.label for side in sides}):
+            return [replace(side, label=label) for side, label in zip(sides, labels, strict=True)]
+    return list(sides)

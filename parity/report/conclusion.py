@@ -113,5 +113,7 @@ def conclude(outcome: Outcome, keys: Keys = ("a", "b"), about: About | None = No
         updates_agreed=_updates_agreed(outcome) if crashed else None,
         coverage=_coverage(outcome) if outcome.passed else None,
         about=_about(outcome, about or About()),
+        by_seed=any(map(causes.by_seed, outcome.findings)),
+        by_layout=any(map(causes.by_layout, outcome.findings)),
         restated=[note.text for note in notes if note.restates and outcome.passed],
     )

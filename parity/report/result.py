@@ -7,7 +7,7 @@ from parity.compare.curves import Point
 from parity.compare.evidence import SourceLine
 from parity.compare.outcome import PASSES, Neutralised, Verdict
 
-_NOT_IN_JSON = ("extra", "curves", "about", "restated")
+_NOT_IN_JSON = ("extra", "curves", "about", "restated", "by_seed", "by_layout")
 EXIT_STATUS: dict[Verdict, int] = {"identical": 0, "close": 0, "equivalent": 0, "diverged": 1, "inconclusive": 3}
 
 
@@ -223,6 +223,9 @@ class Result:
     """Before that, where it is known."""
     restated: list[str] = field(default_factory=list, repr=False)
     """The notes that say what `coverage` says."""
+    by_seed: bool = field(default=False, repr=False)
+    by_layout: bool = field(default=False, repr=False)
+    """Whether other seeds, and whether another layout, could be all that a finding shows."""
     behind: "Result | None" = None
     """Where the first difference may be harmless: the answer to whether the runs are equivalent."""
 

@@ -125,7 +125,7 @@ def replay_lines(result: Result) -> list[str]:
     ]
     if not (replayed := result.about.replayed):
         return lines
-    lines += [f"Neutralised: {entry.cause} ({entry.evidence})." for entry in replayed.neutralised]
+    lines += [f"Left out, as a matter of seeds: {entry.evidence}." for entry in replayed.neutralised]
     return lines if result.coverage else lines + [f"Not checked: {text}." for text in replayed.unchecked]
 
 

@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from parity.compare.causes import CAUSES
 from parity.compare.outcome import Outcome
-from parity.compare.sketches import LAST_BITS
 from parity.report.conclusion import Keys, conclude
-from parity.report.result import About, Cell, Finding, Result
+from parity.report.result import About, Cell, Result
 
 _WORST_FIRST = ("inconclusive", "diverged", "equivalent", "close", "identical")
 
@@ -27,24 +25,13 @@ class Answer:
         return result
 
 
-def _by_layout(finding: Finding) -> bool:
-    """Whether another layout, precision or set of kernels could be all that it shows."""
-    last_bits = finding.distance is not None and finding.distance < LAST_BITS and finding.cause != "nondeterminism"
-    return last_bits or finding.cause in ("topology", "accumulation", "precision")
-
-
 def suggest(result: Result) -> Result:
-    if not (result.about.sharpness or result.about.comparator or result.behind) and any(
-        map(_by_layout, result.findings)
-    ):
+    if result.by_layout and not (result.about.sharpness or result.about.comparator or result.behind):
         result.notes.append(
             "If the runs are meant to differ in layout, precision or kernels, run again with --equivalent: "
             "it asks whether they are still the same training."
         )
-    causes = (each.subject if each.cause == "nondeterminism" else each.cause for each in result.findings)
-    by_seed = any(CAUSES[cause].seed_dependent for cause in causes if cause in CAUSES)
-    by_seed = by_seed and all(each.alternatives != ["forward"] for each in result.findings)
-    if by_seed and not result.about.comparator and not (result.about.replayed and result.about.replayed.replay):
+    if result.by_seed and not result.about.comparator and not (result.about.replayed and result.about.replayed.replay):
         result.notes.append(
             "If only the seeds differ, run again with --replay: it takes them out, and lists every other difference."
         )

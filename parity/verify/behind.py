@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from parity.compare import modes
-from parity.compare.causes import CAUSES
+from parity.compare.causes import by_layout
 from parity.compare.engine import compare
 from parity.compare.evidence import Evidence
 from parity.compare.explainers.operations import update_in_question
@@ -38,8 +38,7 @@ def may_be_harmless(outcome: Outcome) -> bool:
         return seen.distance is not None
     if outcome.verdict != "diverged":
         return False
-    other_calls = not seen.update and seen.cause == "evaluation"  # As with another batch size, or a cache.
-    if other_calls or seen.pattern in CAUSES[seen.cause].by_layout:
+    if by_layout(seen):
         return True
     if seen.distance is None:
         return False

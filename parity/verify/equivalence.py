@@ -93,7 +93,7 @@ class Equivalence:
         floor, outcome, update = self._floor(widens=True), judged.outcome, judged.free_running.parted or 0
         if floor.steps >= update and not _fails(floor.first):
             return self._by_the_floor(name, side, True, why)[0]
-        reason = f"{why}, and a tape of the weights did not reach that far (--replay-size)"
+        reason = f"{why}, and the copy of the weights did not reach that far (--replay-size)"
         if not judged.free_running.drifted:
             outcome.doubt(f"Parity cannot tell: {reason}.", instead=[])
         outcome.leave(f"all evaluation, saved files and metrics, and the updates after {update}: {reason}")

@@ -89,7 +89,7 @@ class Replay(Taped):
         seen, config, replayed = numeric[0], own.config, own.first
         if not any(each.after_training or each.cause == "saved-weights" for each in numeric):  # Those follow a step.
             config = replace(config, max_steps=numeric[-1].update, layers_at=seen.update)
-        again = run_again(runner, outcome, f"{replayed.name}-again", replayed, config, " on the tape again")
+        again = run_again(runner, outcome, f"{replayed.name}-again", replayed, config, " on the same state again")
         exact = Comparator(runner.rules.tolerance)
         repeats = [
             repeat(runner, replayed, again, each, 0, True, replace(own.mode, comparator=exact)) for each in numeric

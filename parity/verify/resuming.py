@@ -31,7 +31,7 @@ def check_rules(rules: Rules, rev: str | None) -> None:
         raise UsageError("--resumed takes no --rev, --finish or --inference.")
     refused = [f"--allow {each}" for each in rules.replay.allowances if each.cause in _RESTORED]
     if flag := next(iter(refused), None) if rules.replay.equivalent else rules.replay.taped:
-        raise UsageError(f"--resumed takes no {flag}: a tape would give back what was not restored.")
+        raise UsageError(f"--resumed takes no {flag}: replay would give back what was not restored.")
 
 
 def compare_resumed(

@@ -128,14 +128,14 @@ class Rules:
         if self.replay.equivalent and starts.inference:
             if starts.no_reruns or self.replay != ReplayOptions(equivalent=True):
                 raise UsageError(
-                    "--equivalent --inference reruns each script in float64, with no tape: "
+                    "--equivalent --inference reruns each script in float64, and replays nothing: "
                     "it takes no --no-reruns, --allow, --keep-tape or --replay options."
                 )
         elif self.replay.taped and (
             starts.no_reruns or (starts.finish and not self.replay.equivalent) or starts.inference
         ):
             raise UsageError(
-                f"{self.replay.taped} reruns on a tape of updates: it takes no --no-reruns, --finish or --inference."
+                f"{self.replay.taped} reruns a training's updates: it takes no --no-reruns, --finish or --inference."
             )
 
     def check(self) -> None:

@@ -33,7 +33,9 @@ class Taped:
         size = int((self.runner.rules.replay.replay_size or DEFAULT_GIGABYTES) * 1e9)
         tape = TapeConfig(str(self.tape), size, steps=self.tapes_steps, begin_after=self.after)
         config = replace(self.config(name, self._side), max_steps=self.limit, tape=tape)
-        self.first = self.runner.record(name, self._side, config, purpose=", onto the tape", throwaway=self._throwaway)
+        self.first = self.runner.record(
+            name, self._side, config, purpose=", keeping its weights and batches", throwaway=self._throwaway
+        )
         run = Run(self.first.trace).read_to_the_end()
         self.stopped = run.stopped
         # One update more than a finished first run made, to see whether the second would go on.

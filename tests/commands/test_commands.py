@@ -255,7 +255,10 @@ def test_a_diverged_run_is_ended_early():
 def test_replay_from_the_command_line():
     commands = command(TORCH, "unseeded", "tutorial"), command(TORCH, "unseeded", "tutorial", "again")
     assert "--replay" in cli("diff", *commands, "--max-steps", 1, expect=1).stdout
-    assert "Neutralised: initial-weights" in cli("diff", "--replay", *commands).stdout
+    assert (
+        "Left out, as a matter of seeds: another draw of the starting weights"
+        in cli("diff", "--replay", *commands).stdout
+    )
 
 
 @pytest.mark.thorough(after=1)

@@ -11,7 +11,7 @@ import jinja2
 import msgspec
 
 from parity.compare.evidence import Evidence, Who
-from parity.compare.sketches import apart
+from parity.compare.sketches import LAST_BITS, apart
 from parity.console import plural, some
 
 
@@ -68,6 +68,19 @@ def _load(*names: str) -> dict[str, CauseSpec]:
 CAUSES = _load("start", "data", "model", "step", "results", "warnings")
 EXPLANATIONS = _load("explanations")
 _SPECS = CAUSES | EXPLANATIONS
+
+
+def by_layout(seen: Evidence) -> bool:
+    """Whether other ranks, shapes, kernels or precision could be all that it shows."""
+    last_bits = seen.distance is not None and seen.distance < LAST_BITS and seen.cause != "nondeterminism"
+    other_calls = not seen.update and seen.cause == "evaluation"  # As with another batch size, or a cache.
+    return last_bits or other_calls or seen.pattern in CAUSES[seen.cause].by_layout
+
+
+def by_seed(seen: Evidence) -> bool:
+    """Whether other seeds could be."""
+    seen = seen.facts["first"] if seen.cause == "nondeterminism" else seen
+    return CAUSES[seen.cause].seed_dependent and seen.pattern in ("values", "order", "inputs", "state")
 
 
 def _pattern(name: str) -> str:

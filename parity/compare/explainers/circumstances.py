@@ -23,6 +23,7 @@ _DOES = {
 }
 _PREPARATION = ("collate_fn", "num_workers")
 _MOST_SHOWN = 9
+_SHOWN = {"backend": "torch.distributed backend"}
 
 
 def _events(side: Rank) -> list[tuple[str, Event]]:
@@ -92,4 +93,6 @@ def with_the_setup(seen: Evidence, context: Context) -> Evidence:
         return seen
     if seen.distance < LAST_BITS and not context.tolerance:
         seen = seen.but(cause="topology", pattern="setup", first=seen, alternatives=[seen.cause], focus=None)
-    return seen.explained(found("setup", "differs", rows=[[name, *values] for name, values in setup.items()]))
+    return seen.explained(
+        found("setup", "differs", rows=[[_SHOWN.get(name, name), *values] for name, values in setup.items()])
+    )

@@ -12,6 +12,8 @@ from parity.trace.schema import Micro, Modes
 
 OUTPUT_LIMIT = 2 * LIMIT
 """An output is one short sketch, whose score scatters more than a tensor's."""
+_DROWNED = 1e-6
+"""A gap in the outputs under this, beside a clear one in the losses, is lost among large values such as a mask's."""
 
 
 def in_eval_mode(modes: Modes, side: Who) -> Evidence:
@@ -111,13 +113,15 @@ def outputs(micro: MicroPair) -> Evidence | None:
     rows: list[Row] = [["norm of the outputs", a.sketch[0], b.sketch[0]]] if alike else []
     if a.modes.rates != b.modes.rates:
         rows.append(["dropout rates", a.modes.rates, b.modes.rates])
+    by_the_outputs, by_the_loss = relative(a.sketch, b.sketch), relative([a.loss.value], [b.loss.value])
+    by_outputs = alike and (by_the_outputs > _DROWNED or by_the_loss < LAST_BITS)
     return found(
         "forward",
         "outputs",
         micro=micro.number,
-        same_shapes=alike,
+        same_shapes=by_outputs,
         rows=[*rows, ["loss", a.loss.value, b.loss.value]],
-        distance=relative(a.sketch, b.sketch) if alike else relative([a.loss.value], [b.loss.value]),
+        distance=by_the_outputs if by_outputs else by_the_loss,
         alternatives=["loss"] if after_layers else [],
         focus=Focus.FORWARD,
     )

@@ -51,7 +51,9 @@ def _take_note(records: list[Micro], context: Context) -> None:
                 "how examples are prepared, beyond whole epochs: the data set cannot be asked by index"
             )
         if detail.off_tape:
-            context.outcome.obstruct("the tape filled up inside an update: raise --replay-size")
+            context.outcome.obstruct(
+                "the copy of the first run's batches reached its size limit inside an update: raise --replay-size"
+            )
     for swapped in (record.swapped for record in records if record.swapped):
         if swapped.unmatched:
             context.outcome.obstruct(f"the batches cannot be matched: {swapped.unmatched}")

@@ -291,7 +291,7 @@ class Operations:
                     found.append(parent)
         found.sort(key=lambda operation: operation.order)
         places: dict[_Operation | None, int] = {operation: place for place, operation in enumerate(found)}
-        digests = {digest for each in found for digest in (*each.facts.get("made", ()), each.facts.get("gradient"))}
+        digests = {digest for each in found for digest in (*each.facts.get("made", ()), each.facts.get("gradient", ""))}
         digests |= {digest for each in found for _, digest in each.facts.get("given", ())}
         record = {
             "operations": [each.facts | {"parents": list(map(places.get, each.parents))} for each in found],
