@@ -68,8 +68,12 @@ def _file(path: str) -> tuple[str, str]:
     return "user", f"{os.path.basename(inside) if inside.startswith('..') else inside}:"
 
 
+def is_a_users_file(path: str) -> bool:
+    return _file(path)[0] == "user"
+
+
 def is_the_users(frame: Any) -> bool:
-    return _file(frame.f_code.co_filename)[0] == "user"
+    return is_a_users_file(frame.f_code.co_filename)
 
 
 def file_of(path: str) -> str:

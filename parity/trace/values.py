@@ -45,6 +45,8 @@ class Call(msgspec.Struct):
     """Of the narrowest type that holds all its weights."""
     weights: float = 0.0
     """A sum that tells other weights apart."""
+    literals: list[tuple[Line, list[str | float]]] = []
+    """The user's lines that hold what may be settings or parts of weights' names, if no earlier call has given them."""
     rank: int = 0
 
 
@@ -53,6 +55,8 @@ class Operator(msgspec.Struct, kw_only=True, eq=False):
     line: Line | None = None
     via: Line | None = None
     """The user's call, where `line` is in a library or in a helper."""
+    caller: Line | None = None
+    """The same, and also where `line` is in a module's own `forward`."""
     in_library: bool = False
     settings: dict[str, Any] = {}
     """The arguments that are no tensors."""
@@ -97,8 +101,29 @@ class Value(Operator, kw_only=True, eq=False):
     """Of an input or a weight: its gradient's sums, and the gradient's product with it."""
     own_backward: Line | None = None
     """Where its autograd function's backward returns."""
+    hook: Line | None = None
+    """Where a backward hook of the user's returns, which is on it or on its module."""
     cut: bool = False
     """Whether no gradient can pass back through it, though its parents want one."""
+    rank: int = 0
+
+
+class Origin(Operator, kw_only=True, eq=False):
+    """The operator at which a NaN or an infinity begins."""
+
+    makes: str
+    given: bool = False
+    """Whether it only passes on one that no operator was seen to make."""
+    inputs: list[dict[str, Any]] = []
+    backward: bool = False
+    gradient_of: str | None = None
+    """The forward operator whose backward it is part of. The line is then that one's."""
+    then: "Origin | None" = None
+    """Where its infinity turns into a NaN."""
+    mask: "Origin | None" = None
+    """What wrote a mask that it makes a NaN of."""
+    reaches: str = ""
+    update: int = 0
     rank: int = 0
 
 

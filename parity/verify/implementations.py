@@ -162,7 +162,8 @@ class Implementations:
 
     def _explanation(self, traced: list[Observed], tolerance: float) -> Explanation | None:
         parting = find_parting(traced[0], traced[1], tolerance)
-        return Explanation(parting, self.sides) if parting else None
+        explanation = parting and Explanation(parting, self.sides)
+        return explanation if explanation and (explanation.parting.parts or explanation.reordered) else None
 
     def _finding(self, difference: Matched, explanation: Explanation | None = None) -> Evidence:
         seen = explanation.evidence() if explanation else found("forward", "implementations")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import forked
 import pytest
-from conftest import ROOT, cli, command, outcome, script, slow
+from conftest import ROOT, SCRIPTS, cli, command, outcome, script, slow
 
 from parity.launch.sides import Side
 from parity.report import html, terminal
@@ -133,3 +133,30 @@ def test_in_training(b, found, says, tmp_path):
     result = forked.diff(*sides, tmp_path, Rules(replay=RULES.replay), ranks=(None, None))
     assert outcome(result) == ("diverged" if found else "equivalent", *found), said(result)
     assert re.search(says, said(result)), said(result)
+
+
+def line_with(name, source):
+    lines = (SCRIPTS / "models" / name).read_text().splitlines()
+    (number,) = (number for number, line in enumerate(lines, 1) if source in line)
+    return f"{name}:{number}"
+
+
+@pytest.mark.parametrize(
+    ("b", "source"),
+    [
+        ("hook", "gate.register_hook"),
+        ("frozen-input", "checkpoint(self.first"),
+        slow("module-hook", "register_full_backward_hook"),
+        slow("weight-hook", "weight.register_hook"),
+        slow("detach", "gate.detach()"),
+        slow("checkpoint stale", "hidden * self.scale"),
+        slow("checkpoint reentrant stale", "checkpoint(self.block"),
+        slow("checkpoint reentrant hook", "gate.register_hook"),
+    ],
+)
+def test_a_backward_fault_is_shown_where_it_arises(b, source, tmp_path):
+    sides = script("models/backward.py"), script("models/backward.py", *b.split())
+    result = forked.diff(*sides, tmp_path, Rules(replay=RULES.replay), ranks=(None, None))
+    assert outcome(result) == ("diverged", "gradient", 1), said(result)
+    first = next(line for line in result.findings[0].lines if line.side == "B")
+    assert first.where.endswith(line_with("backward.py", source)), said(result)

@@ -25,38 +25,38 @@ TINY = {
     "dinov2": {"image_size": 70, "patch_size": 14},
 }
 
-# A model, its sound source, the faulty source, and the name of a weight where the fault is in converting that.
+# A model, its sound source and the faulty source.
 FAULTS = [
-    ("gpt2", 'approximate="tanh"', 'approximate="none"', None),
-    ("gpt2", "scores / math.sqrt(q.shape[-1])", "scores / math.sqrt(x.shape[-1])", None),
-    ("gpt2", ".tril()", ".tril(1)", None),
-    ("gpt2", "places = torch.arange(count)", "places = torch.arange(1, count + 1)", None),
-    ("gpt2", "scores.softmax(-1)", "scores.softmax(-2)", None),
-    ("gpt2", "mixed = mixed.flatten(2)", "mixed = mixed.mT.flatten(2)", None),
-    ("gpt2", "x = x + self.out(mixed)", "x = normal + self.out(mixed)", None),
-    ("gpt2", "self.shift, 1e-5)", "self.shift, 1e-6)", None),
-    ("gpt2", 'old(f"attn.c_proj.{kind}").t()', 'old(f"attn.c_proj.{kind}")', "layers.0.out.weight"),
-    ("gpt2", 'state[f"second.{kind}"]', 'state[f"secnd.{kind}"]', "layers.0.second."),
-    ("bert", "variance + 1e-12", "variance + 1e-5", None),
-    ("bert", "correction=0", "correction=1", None),
-    ("bert", '["token_type"][0]', '["token_type"][1]', None),
-    ("bert", "(q, k, v, allowed)", "(q, k, v)", None),
-    ("bert", "(q, k, v, allowed)", "(k, q, v, allowed)", None),
-    ("bert", "mixed.transpose(1, 2).flatten(2)", "mixed.reshape(x.shape)", None),
-    ("bert", "F.gelu(", "F.silu(", None),
-    ("bert", "(3, self.heads, -1)).permute(2, 0, 3, 1, 4)", "(self.heads, 3, -1)).permute(3, 0, 2, 1, 4)", None),
-    ("bert", 'self.norm(x + self.linear(hidden, f"down{n}")', 'self.norm(self.linear(hidden, f"down{n}")', None),
-    ("bert", '"norm2": "output.LayerNorm"', '"norm2": "attention.output.LayerNorm"', "w.norm20_"),
-    ("dinov2", 'mode="bicubic"', 'mode="bilinear"', None),
-    ("dinov2", "align_corners=False", "align_corners=True", None),
-    ("dinov2", "grid.flatten(2).mT", "grid.mT.flatten(2).mT", None),
-    ("dinov2", "(self.first + self.places[:, :1])", "(self.first + 0)", None),
-    ("dinov2", "x + mixed * self.scales[0]", "x + mixed", None),
-    ("dinov2", "self.down(hidden) * self.scales[1]", "self.down(hidden) * self.scales[0]", None),
-    ("dinov2", "F.gelu(hidden)", "hidden * torch.sigmoid(1.702 * hidden)", None),
-    ("dinov2", "self.attention(normal, normal, normal,", "self.attention(normal, normal, x,", None),
-    ("dinov2", 'projection.weight"].flatten(1)', 'projection.weight"].permute(0, 2, 3, 1).flatten(1)', " project,"),
-    ("dinov2", "self.up(self.between(x))", "self.up(x)", None),
+    ("gpt2", 'approximate="tanh"', 'approximate="none"'),
+    ("gpt2", "scores / math.sqrt(q.shape[-1])", "scores / math.sqrt(x.shape[-1])"),
+    ("gpt2", ".tril()", ".tril(1)"),
+    ("gpt2", "places = torch.arange(count)", "places = torch.arange(1, count + 1)"),
+    ("gpt2", "scores.softmax(-1)", "scores.softmax(-2)"),
+    ("gpt2", "mixed = mixed.flatten(2)", "mixed = mixed.mT.flatten(2)"),
+    ("gpt2", "x = x + self.out(mixed)", "x = normal + self.out(mixed)"),
+    ("gpt2", "self.shift, 1e-5)", "self.shift, 1e-6)"),
+    ("gpt2", 'old(f"attn.c_proj.{kind}").t()', 'old(f"attn.c_proj.{kind}")'),
+    ("gpt2", 'state[f"second.{kind}"]', 'state[f"secnd.{kind}"]'),
+    ("bert", "variance + 1e-12", "variance + 1e-5"),
+    ("bert", "correction=0", "correction=1"),
+    ("bert", '["token_type"][0]', '["token_type"][1]'),
+    ("bert", "(q, k, v, allowed)", "(q, k, v)"),
+    ("bert", "(q, k, v, allowed)", "(k, q, v, allowed)"),
+    ("bert", "mixed.transpose(1, 2).flatten(2)", "mixed.reshape(x.shape)"),
+    ("bert", "F.gelu(", "F.silu("),
+    ("bert", "(3, self.heads, -1)).permute(2, 0, 3, 1, 4)", "(self.heads, 3, -1)).permute(3, 0, 2, 1, 4)"),
+    ("bert", 'self.norm(x + self.linear(hidden, f"down{n}")', 'self.norm(self.linear(hidden, f"down{n}")'),
+    ("bert", '"norm2": "output.LayerNorm"', '"norm2": "attention.output.LayerNorm"'),
+    ("dinov2", 'mode="bicubic"', 'mode="bilinear"'),
+    ("dinov2", "align_corners=False", "align_corners=True"),
+    ("dinov2", "grid.flatten(2).mT", "grid.mT.flatten(2).mT"),
+    ("dinov2", "(self.first + self.places[:, :1])", "(self.first + 0)"),
+    ("dinov2", "x + mixed * self.scales[0]", "x + mixed"),
+    ("dinov2", "self.down(hidden) * self.scales[1]", "self.down(hidden) * self.scales[0]"),
+    ("dinov2", "F.gelu(hidden)", "hidden * torch.sigmoid(1.702 * hidden)"),
+    ("dinov2", "self.attention(normal, normal, normal,", "self.attention(normal, normal, x,"),
+    ("dinov2", 'projection.weight"].flatten(1)', 'projection.weight"].permute(0, 2, 3, 1).flatten(1)'),
+    ("dinov2", "self.up(self.between(x))", "self.up(x)"),
 ]
 
 
@@ -105,11 +105,17 @@ def test_a_layer_that_is_left_out_gets_no_fix(tmp_path):
     assert "encoder.layer.1." in str(failure.value) and "Fix" not in str(failure.value)
 
 
-@BOTH
-@pytest.mark.parametrize(("name", "sound", "faulty", "weight"), FAULTS)
-def test_a_fault_gets_its_line(name, sound, faulty, weight, pretrained, tmp_path):
-    faulty_port, line = port(name, pretrained, tmp_path, sound, faulty)
+def lines_shown(name, pretrained, folder, sound, faulty):
+    """For the port, and the one that holds the fault."""
+    faulty_port, line = port(name, pretrained, folder, sound, faulty)
     with pytest.raises(AssertionError, match="The port is not equivalent") as failure:
         assert_equivalent(reference(name, pretrained), faulty_port, **inputs(name))
-    message = str(failure.value)
-    assert weight in message if weight else re.search(rf"^ +port +port.py:{line} ", message, re.M), message
+    return list(map(int, re.findall(r"^ +port +port.py:(\d+) ", str(failure.value), re.M))), line
+
+
+@BOTH
+@pytest.mark.parametrize(("name", "sound", "faulty"), FAULTS)
+def test_a_fault_gets_its_line(name, sound, faulty, pretrained, tmp_path):
+    shown, line = lines_shown(name, pretrained, tmp_path, sound, faulty)
+    # Patches and their weight are in two orders, and either could be changed to fit the other.
+    assert line == shown["projection.weight" in faulty], shown

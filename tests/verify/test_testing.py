@@ -86,7 +86,7 @@ def attention(q, k, v, diagonal=0):
 def test_two_functions():
     fused, inputs = functools.partial(F.scaled_dot_product_attention, is_causal=True), drawn(3, 2, 4, 7, 8).bfloat16()
     assert_equivalent(attention, fused, *(each.requires_grad_() for each in inputs.clone().detach()))
-    assert "`masked_fill`" in failure(functools.partial(attention, diagonal=1), fused, *inputs)
+    assert "`tril`" in failure(functools.partial(attention, diagonal=1), fused, *inputs)
 
 
 class Stateful(nn.Module):

@@ -1,5 +1,7 @@
 """Where two backward passes part, given that the values agree: the same search, from the loss back."""
 
+import math
+
 from parity.compare.evidence import Evidence, Sides
 from parity.compare.values.explaining import two_sided
 from parity.compare.values.following import Path, agree, graphs, same_tokens, telling, unordered_gap
@@ -10,7 +12,8 @@ _MOST_TRIED = 8
 
 def _gradients(path: Path) -> dict[int, Sums]:
     given = ((n, path.values[n].gradient) for n in path.numbers)
-    return {n: sums[path.token.slot] for n, sums in given if sums and telling(sums[path.token.slot])}
+    own = {n: sums[path.token.slot] for n, sums in given if sums}
+    return {n: sums for n, sums in own.items() if telling(sums) or math.isnan(sums[0])}
 
 
 def _partners(path: Path, other: Path, number: int) -> list[int]:
@@ -25,6 +28,12 @@ def _after(path: Path, numbers: set[int], stop: set[int]) -> list[int]:
             found.append(number)
             open_ends.update({number} - stop)
     return found
+
+
+def _cut(path: Path, number: int) -> list[int]:
+    """For a value that gets no gradient: the last operator before it to drop one."""
+    before = () if path.values[number].gradient else path.graph.behind([number])
+    return sorted(n for n in before if path.values[n].cut)[-1:]
 
 
 def _vouched(path: Path, agreed: set[int]) -> set[int]:
@@ -54,9 +63,12 @@ def _parting(a: Path, b: Path) -> tuple[int, list[list[int]], float | None] | No
         for number in sorted(gradients[side].keys() - sound[side], reverse=True):
             if partners := _partners(path, other, number):
                 x, y = (partners[0], _partners(other, path, partners[0])[0])[:: 1 if side else -1]
-                both = x in gradients[0] and y in gradients[1]
+                both = x in gradients[0] and y in gradients[1] and telling(gradients[0][x]) and telling(gradients[1][y])
                 gap = unordered_gap(gradients[0][x], [each * scale for each in gradients[1][y]]) if both else None
-                partings.append((x, [_after(a, {x}, sound[0]), _after(b, {y}, sound[1])], gap))
+                regions = [
+                    [*_cut(own, n), *_after(own, {n}, ok)] for own, n, ok in zip(paths, (x, y), sound, strict=True)
+                ]
+                partings.append((x, regions, gap))
                 break
     return max(partings, key=lambda each: each[0], default=None)
 
@@ -65,10 +77,15 @@ def _shown(path: Path, numbers: list[int]) -> tuple[list[Operator], str | None]:
     """With whatever first that makes its own gradient."""
     values = [path.values[number] for number in numbers] or [path.values[path.end]]
     steps: list[Operator] = [*(each for each in values if not each.moves), *values]
-    if own := next((each for each in values if each.own_backward), None):
+    own = next((each for each in values if each.own_backward), None)
+    torchs = bool(own and own.own_backward and own.own_backward[0].startswith("torch/"))
+    if own and not torchs:
         return [Operator(name=f"{own.name}.backward", line=own.own_backward), own, *steps[:1]], "has its own backward"
-    if hook := next((each for each in values if each.name == "register_hook"), None):
-        return [hook, *steps[:1]], "puts a hook on the gradient"
+    weights = (path.values[n] for each in values for n in each.parents if path.values[n].kind == "weight")
+    if hook := next((each.hook for each in (*values, *weights) if each.hook), None):
+        return [Operator(name="hook", line=hook), *steps[:1]], "puts a hook on the gradient"
+    if own:  # Such as a checkpoint. The user's call of it says more than torch's code.
+        return [Operator(name=own.name, line=own.caller or own.line), *steps[:2]], "has its own backward"
     if cut := next((each for each in values if each.cut), None):
         return [cut, *steps[:1]], "stops the gradient"
     return steps[:3], None

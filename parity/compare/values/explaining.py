@@ -10,9 +10,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from parity.compare.evidence import Evidence, Row, Sides, SourceLine, Who, found
-from parity.compare.values.following import Parting, Path, agree, ordered_gap
-from parity.compare.values.weights import Weights, is_part_of
-from parity.trace.values import Operator, Sums, Value
+from parity.compare.values.following import Parting, ordered_gap
+from parity.compare.values.operands import is_uniform, operands
+from parity.compare.values.weights import Weights, is_part_of, naming_line
+from parity.trace.values import Line, Operator, Value
 
 _MOST_LINES = 4
 _SINGLE = 2.0**-23
@@ -83,6 +84,7 @@ class Explanation:
         self.paths = self.parting.paths
         self.spans = [self.parting.span(side) for side in (0, 1)]
         self.weights = [Weights(path.values) for path in self.paths]
+        self.operands = operands(self.paths, self.spans)
 
     def _values(self, side: int, numbers: Iterable[int]) -> list[Value]:
         return [self.paths[side].values[number] for number in sorted(numbers)]
@@ -103,7 +105,7 @@ class Explanation:
     def _arguments(self) -> tuple[list[Row], Value, Value] | None:
         """Of the first operator that both sides call with other arguments."""
         # Two ways to make one table may well differ in their sizes and axes.
-        constants = ([each for each in self._constants(side) if each.floating] for side in (0, 1))
+        constants = ([each for each in self._constants(side) if each.floating and not each.moves] for side in (0, 1))
         own = _other_arguments(self._steps(0), self._steps(1), kind=object)
         return own or _other_arguments(*constants, kind=str | bool)
 
@@ -150,41 +152,21 @@ class Explanation:
         stored = (self._values(side, path.constants(self.spans[side])) for side, path in enumerate(self.paths))
         return [[e for e in values if e.axes and self._is_lacking(side, e)] for side, values in enumerate(stored)]
 
-    def _feeding(self, side: int, odd: bool = False) -> list[Value]:
-        """The operators that moved the first step's inputs, back to the arithmetic that made them.
-
-        An input is `odd` if the other side's first step is not given the same.
-        """
+    def _feeding(self, side: int) -> list[Value]:
+        """The operators that moved the first step's inputs, back to the arithmetic that made them."""
         path, found = self.paths[side], []
-        given = [pair[1 - side] for pair in self._inputs()] if odd else []
         for number in (n for n in self._steps(side)[0].parents if path.values[n].varies):
-            fused = odd and any(
-                self.paths[1 - side].values[n].inside for n, _ in path.graph.partners(number, path.token)
-            )
-            if not fused and all(ordered_gap(path.sums(number), other) > 1e-6 for other in given):
-                found.append(path.values[number])
-                while found[-1].moves and found[-1].parents:
-                    found.append(path.values[found[-1].parents[0]])
+            found.append(path.values[number])
+            while found[-1].moves and found[-1].parents:
+                found.append(path.values[found[-1].parents[0]])
         return found
 
-    def _inputs(self) -> list[tuple[Sums, Sums]]:
-        """Each way to pair the inputs of the two sides' first steps."""
+    def _inputs_agree(self) -> bool:
         mine, theirs = (
             [path.sums(n) for n in self._steps(side)[0].parents if path.values[n].varies]
             for side, path in enumerate(self.paths)
         )
-        return [(x, y) for x in mine for y in theirs]
-
-    def _inputs_agree(self) -> bool:
-        return bool(self._inputs()) and all(ordered_gap(x, y) < 1e-6 for x, y in self._inputs())
-
-    def _inputs_are_reordered(self) -> bool:
-        inputs, (x, y) = self._inputs(), (self._steps(side)[0] for side in (0, 1))
-        weighted = all(map(Path.uses_a_whole_weight, self.paths, (x, y))) and x.shape[-1:] == y.shape[-1:]
-        alike = x.name == y.name or weighted
-        return (
-            alike and len(inputs) == 1 and agree(*inputs[0], self.paths[0].graph.tolerance) and not self._inputs_agree()
-        )
+        return bool(mine and theirs) and all(ordered_gap(x, y) < 1e-6 for x in mine for y in theirs)
 
     def _wrong_weight(self) -> Evidence | None:
         if self._arguments or all(self._own_numbers(1e-6)) or not all(path.lost for path in self.paths):
@@ -207,15 +189,15 @@ class Explanation:
             return None if folds else seen.but(how="unused", subject=lacking[side][0].name, has=self.sides[side])
         x, y = (path.uses_a_whole_weight(self._steps(side)[0]) for side, path in enumerate(self.paths))
         if x and y and not any(unmet) and self._inputs_agree():
-            return seen.but(how="arranged", subject=y.name, other=x.name)
+            return seen.but(how="arranged", subject=y.name, other=x.name, pair=(x, y))
         return None
 
     def _other_values(self, seen: Evidence, x: Value, y: Value) -> Evidence:
-        seen, instead = seen.but(subject=y.name, other=x.name), self.weights[0].holding(y)
+        seen, instead = seen.but(subject=y.name, other=x.name, pair=(x, y)), self.weights[0].holding(y)
         # A fix needs more than that two weights meet here: one must be able to stand for the other.
         fits = math.prod(y.shape) % math.prod(x.shape) == 0 and not _is_constant(x)
         if _is_constant(y) or not instead:
-            return seen.but(how="constant" if fits and _is_constant(y) else "values", writers=y.writers[:1])
+            return seen.but(how="constant" if fits and _is_constant(y) else "values")
         tied = math.prod(x.shape) == math.prod(y.shape) and y in self._sound_weights(1) and self._is_lacking(0, x)
         return seen.but(how="tied" if tied else "misplaced", instead=instead[0].name)
 
@@ -247,6 +229,25 @@ class Explanation:
 
     # The finding
 
+    @property
+    def reordered(self) -> bool:
+        return any(each.shuffled for each in self.operands)
+
+    def _proven_from(self, side: int, operator: Operator) -> set[Line | None]:
+        """The lines from which this operator's was called, and then made a sound value."""
+        sound = (each for each in self._values(side, self.paths[side].sound) if each.varies and not each.inside)
+        return {each.caller for each in sound if (each.name, each.line) == (operator.name, operator.line)}
+
+    def _origins(self, side: int) -> list[Value]:
+        """Operators before the span that it may owe its fault to."""
+        own, first, theirs = self.operands[side], self._steps(side)[0], self._steps(1 - side)[0]
+        replaced = self._values(side, set(own.replaced).intersection(first.parents))
+        found = [*own.shuffled, *own.absent, *(each for each in replaced if each.line and not each.varies)]
+        # A line that has been right is given a value too soon, if the other side first adds something to that.
+        if set(own.other.unmet).intersection(theirs.parents) and not replaced and self._proven_from(side, first):
+            found += self._feeding(side)[:1]
+        return found
+
     def _shown(self, side: int, seen: Evidence) -> list[Any]:
         """The surest operator first. Where arguments or a weight account for it, few others."""
         steps = self._steps(side)
@@ -259,37 +260,78 @@ class Explanation:
             path, names = self.paths[side], (seen.subject, seen.facts.get("other"))
             near = (*steps, *self._feeding(side))
             users = [e for e in near if any(w.name in names for w in path.weights_of([path.values.index(e)]))]
-            return [*users[:1], *steps[:1], *(seen.facts.get("writers", []) if side else [])]
-        constants = list(_as_written(self._constants(side)))
-        feeding = self._feeding(side, odd=True)
-        if self._inputs_are_reordered():
-            return [*(each for each in feeding if each.moves), *steps[:1]]
+            return [*users[:1], *steps[:1]]
+        origins, constants = self._origins(side), list(_as_written(self._constants(side)))
         moved = [each for each in self._values(side, self.spans[side]) if each.moves]
-        return [*numbers, *steps[:1], *_fairly(feeding, constants[::-1], steps[1:], moved)]
+        numbers = [each for each in numbers if not self._proven_from(side, each)]
+        others = _fairly(origins, self._feeding(side), constants[::-1], steps[1:], moved)
+        return [*origins[:1], *numbers, *steps[:1], *others]
+
+    def _called(self, side: int, shown: list[Any]) -> list[Any]:
+        """A helper that was right when another line called it is less likely at fault than this call of it."""
+        first = shown[0]
+        proven = first.caller and not first.in_library and self._proven_from(side, first) - {first.caller}
+        return [replace(first, line=first.caller, via=None), *shown] if proven else shown
+
+    def _set_up(self, side: int) -> list[tuple[Line, list[str | float]]]:
+        """The lines with literals that did not run in the call."""
+        path = self.paths[side]
+        ran = {line for each in path.values if each.kind == "made" for line in (each.line, each.caller)}
+        return [each for call in path.graph.calls for each in call.literals if each[0] not in ran]
+
+    def _loaded(self, x: Value, y: Value) -> list[Operator]:
+        """The lines that gave the second side its weight `y`, unless it has loaded `x` and never uses that."""
+        path, (mine, theirs) = self.paths[1], self.weights
+        used = {n for each in path.values for n in each.parents}
+        holders = [n for n, each in enumerate(path.values) if each.axes and each is not y and _related(x, each)]
+        if holders and not used.intersection(holders):
+            return []
+        names = [(x.name, mine), (y.name, theirs), *((e.name, mine) for e in mine.holding(y)[:1] if e is not x)]
+        line = naming_line(self._set_up(1), names)
+        return [*([Operator(name="", line=line)] if line else []), *y.writers[:1]]
+
+    def _set(self, side: int, operator: Value, rows: list[Row]) -> list[Operator]:
+        """The line that spells out a setting of that operator, such as its module's constructor."""
+        given = [(str(row[0]).split()[-1], row[1 + side]) for row in rows if type(row[1 + side]) in (float, str)]
+        spelt = (each for call in self.paths[side].graph.calls for each in call.literals)
+        lines = [line for line, own in spelt for key, value in given if value in own and key in line[1].lower()]
+        attribute = f".{(operator.module or '').rpartition('.')[2]} "
+        lines = [e for e in lines if e == operator.line] or [e for e in lines if attribute in e[1]] or lines
+        return [Operator(name="", line=lines[0])] if len(lines) == 1 and lines != [operator.line] else []
 
     def evidence(self, weights: bool = True) -> Evidence:
         """A finding, with the operators as its explanation."""
         seen = (weights and self._wrong_weight()) or found("forward", "implementations")
-        shown = [self._shown(side, seen) for side in (0, 1)]
+        shown = [self._called(side, self._shown(side, seen)) for side in (0, 1)]
         operation = two_sided("part", shown, self.sides, gap=self.parting.gap, gaps=self.parting.gaps())
         rows = self._arguments[0] if self._arguments else self._number_rows() if seen.cause == "forward" else []
         x, y = (path.uses_a_whole_weight(self._steps(side)[0]) for side, path in enumerate(self.paths))
+        related = [x, y] if x and y and _related(x, y) and seen.cause == "forward" else []
+        subject = seen.subject or getattr(shown[1][0], "module", None) or None
+        if pair := seen.facts.get("pair"):
+            shown[1][:0] = self._loaded(*pair)
+        elif rows:
+            shown = [[*self._set(side, own[0], rows), *own] for side, own in enumerate(shown)]
+        elif related and ordered_gap(related[0].whole, related[1].whole) > 1e-6 and not self.reordered:
+            shown[1][1:1] = self._loaded(*related)
         buffers = [next((e.name for e in lacking if e.kind == "stored"), None) for lacking in self._lacking]
         operation = operation.but(
             rows=rows,
-            ends=next((who for who, path in zip(self.sides, self.paths, strict=True) if not path.lost), None),
+            lines=[line for who, own in zip(self.sides, shown, strict=True) for line in source_lines(who, own)],
+            ends=next(
+                (who for who, path in zip(self.sides, self.paths, strict=True) if not path.lost and self.parting.parts),
+                None,
+            ),
             buffers=buffers if all(buffers) else None,
-            weights=[x.name, y.name] if x and y and _related(x, y) and seen.cause == "forward" else None,
-            reordered=not rows and seen.cause == "forward" and self._inputs_are_reordered(),
+            weights=[each.name for each in related],
+            reordered=not rows and seen.cause == "forward" and self.reordered,
             nan=[who for side, who in enumerate(self.sides) if any(each.nan for each in self._steps(side))],
         )
-        seen = seen.but(shares_weights=bool(self._sound_weights(1)))
-        return seen.but(subject=seen.subject or getattr(shown[1][0], "module", None) or None).explained(operation)
+        return seen.but(shares_weights=bool(self._sound_weights(1)), subject=subject).explained(operation)
 
 
 def _is_constant(weight: Value) -> bool:
-    count, (size, _, norm) = math.prod(weight.shape), weight.whole[:3]
-    return count > 1 and math.isclose(size**2, count * norm**2)
+    return math.prod(weight.shape) > 1 and is_uniform(weight)
 
 
 def _as_written(constants: list[Value]) -> Iterator[Value]:

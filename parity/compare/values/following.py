@@ -47,7 +47,7 @@ def telling(sums: Sums) -> bool:
     return math.isfinite(sums[0]) and not (_is_whole(sums[0]) and _is_whole(sums[2] ** 2))
 
 
-class _Index:
+class Index:
     def __init__(self, entries: Iterable[tuple[float, int, int]]) -> None:
         self.entries = sorted(entry for entry in entries if math.isfinite(entry[0]))
         self.keys = [entry[0] for entry in self.entries]
@@ -66,9 +66,9 @@ class Graph:
     def __init__(self, observed: Observed, tolerance: float) -> None:
         self.calls, self.values, self.tolerance = observed.calls, observed.values, tolerance
         numbered = list(enumerate(self.values))
-        self._tokens = _Index((sums[0], n, slot) for n, each in numbered for slot, sums in enumerate(each.tokens))
-        self._wholes = _Index((each.whole[0], n, 0) for n, each in numbered)
-        self._rows = _Index((row, n, 0) for n, each in numbered for row in each.rows)
+        self._tokens = Index((sums[0], n, slot) for n, each in numbered for slot, sums in enumerate(each.tokens))
+        self._wholes = Index((each.whole[0], n, 0) for n, each in numbered)
+        self._rows = Index((row, n, 0) for n, each in numbered for row in each.rows)
         self.of_call: dict[int, list[int]] = {}
         for number, value in numbered:
             self.of_call.setdefault(value.call, []).append(number)
@@ -200,6 +200,10 @@ class Parting:
         pairs = [(mine.tokens[i], theirs.tokens[j]) for i, j in self.slots]
         return _distance(pairs[:1] if pairs[0] == pairs[-1] else pairs)
 
+    @property
+    def parts(self) -> bool:
+        return any(path.lost for path in self.paths)
+
     def _span_to(self, side: int, end: int) -> list[int]:
         return sorted(self.paths[side].graph.behind([end], set(self.paths[side].lost)))
 
@@ -288,13 +292,14 @@ def same_tokens(a: Graph, b: Graph) -> list[tuple[Token, Token]]:
 
 
 def find_parting(a: Observed, b: Observed, tolerance: float, to_the_loss: bool = False) -> Parting | None:
+    """If neither side has a value that is lost, their outputs can differ only in order."""
     both = graphs(a, b, tolerance)
     pairs = same_tokens(*both)
     tried = dict.fromkeys(pairs[: _MOST_TRIED // 2] + pairs[:: 1 + 2 * len(pairs) // _MOST_TRIED])
     paths = [(Path(both[0], x, to_the_loss), Path(both[1], y, to_the_loss)) for x, y in tried]
     parted = [pair for pair in paths if pair[0].lost or pair[1].lost]
-    if not parted:
+    if not paths:
         return None
-    first, second = min(parted, key=lambda pair: pair[0].depth + pair[1].depth)
+    first, second = min(parted or paths, key=lambda pair: pair[0].depth + pair[1].depth)
     same_calls = ((x.slot, y.slot) for x, y in pairs if (x.call, y.call) == (first.token.call, second.token.call))
     return Parting((first, second), list(dict.fromkeys([(first.token.slot, second.token.slot), *same_calls]))[:4])

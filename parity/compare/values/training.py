@@ -21,9 +21,10 @@ def locate(seen: Evidence, a: Observed, b: Observed, widened: bool) -> Evidence 
             continue
         for to_the_loss in (False, True)[seen.cause == "loss" and "forward" not in seen.alternatives :]:
             parting = find_parting(a, b, tolerance, to_the_loss)
-            if parting and (parting.gap or 1) > 30 * tolerance:
+            if not (parting and parting.parts):
+                continue
+            if (parting.gap or 1) > 30 * tolerance:
                 operation = Explanation(parting, seen.sides).evidence(weights=False).explanations["operation"]
                 return seen.explained(operation)
-            if parting:
-                break
+            break
     return None

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import inspect
 import linecache
 import os
+import re
 from itertools import takewhile
 from typing import Any
 
@@ -24,11 +26,16 @@ _UNSAID = ("dtype", "device", "inplace", "out", "layout", "non_blocking", "copy"
 _IN_PROCESS = os.path.join(os.path.dirname(__file__), "in_process.py")
 """The frames beyond it are the test's, and not the model's."""
 _MOST_WRITERS = 8
+_NAME = re.compile(r"[-\w.{}]{2,200}")
 _KEEP_THE_WRITER = ("to", "cuda", "cpu", "clone", "contiguous", "float", "half", "bfloat16", "double", "type_as")
 
 
+def line_at(path: str, number: int) -> list[str]:
+    return [f"{context.file_of(path)}{number}", linecache.getline(path, number).strip()[:200]]
+
+
 def line(frame: Any) -> list[str]:
-    return [str(context.line_of(frame)), linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()[:200]]
+    return line_at(frame.f_code.co_filename, frame.f_lineno)
 
 
 def here() -> Record:
@@ -39,8 +46,19 @@ def here() -> Record:
     inside = takewhile(lambda each: not each.f_code.co_filename.endswith(_IN_PROCESS), context.frames())
     outer = (each for each in inside if each is not frame and context.is_the_users(each))
     in_forward = context.is_the_users(frame) and frame.f_code.co_name == "forward"
-    via = None if in_forward else next(outer, None)
-    return {"line": line(frame), "via": via and line(via), "in_library": not context.is_the_users(frame)}
+    caller = next(map(line, outer), None)
+    via = None if in_forward else caller
+    return {"line": line(frame), "via": via, "caller": caller, "in_library": not context.is_the_users(frame)}
+
+
+def literals_in(path: str) -> list[Any]:
+    """Each line of a file that has floats or short strings, with those. An f-string gives its fixed parts."""
+    found: dict[int, list[Any]] = {}
+    with contextlib.suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse("".join(linecache.getlines(path)))):
+            if isinstance(node, ast.Constant) and type(node.value) in (str, float) and _NAME.fullmatch(str(node.value)):
+                found.setdefault(node.lineno, []).append(node.value)
+    return [[line_at(path, number), literals] for number, literals in sorted(found.items())]
 
 
 def operator_name(function: Any) -> str:
@@ -96,6 +114,8 @@ class LastWriters(TorchFunctionMode):
         super().__init__()
         self.guard, self.watching = guard, True
         self._writers: dict[int, list[Record]] = {}
+        self.files: set[str] = set()
+        """From which tensors were made or copied."""
 
     def of(self, tensor: torch.Tensor) -> list[Record]:
         return self._writers.get(storage(tensor), [])
@@ -115,6 +135,8 @@ class LastWriters(TorchFunctionMode):
         source = source if isinstance(source, torch.Tensor) else None
         if source is not None and storage(source) == place and (not writes(name) or name == "requires_grad_"):
             return
+        if frame := context.caller():
+            self.files.add(frame.f_code.co_filename)
         earlier = self.of(source) if source is not None and name in (*_KEEP_THE_WRITER, "copy_") else []
         if not earlier:
             own = {"name": name.strip("_"), "settings": settings_of(name, arguments_of(function, args, kwargs))}

@@ -46,6 +46,14 @@ def _unmasked(values: torch.Tensor) -> torch.Tensor:
     return values.where(values.abs() < _MASKED, 0)
 
 
+def as_a_mask(values: torch.Tensor) -> torch.Tensor:
+    """A mask reads alike in either sense, and as flags or as something to add. Anything else is left as it is."""
+    if values.is_floating_point():
+        masked = values <= -_MASKED
+        values = masked if masked.any() and (masked | (values == 0)).all() else values
+    return values != values.reshape(-1)[:1] if values.dtype is torch.bool else values
+
+
 def _compressed(values: torch.Tensor) -> torch.Tensor:
     """Large values still count, in logarithms, and no longer drown the others."""
     size = values.abs().clamp(max=_FINFO(torch.float32).max)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import linecache
 import math
 from typing import Any
 
@@ -22,14 +21,15 @@ from ..guard import Hook
 from ..torch_guard import TorchGuard, compiling, in_backward
 from .at_use import WideningAtUse, holds, writes
 from .batch import Batch
-from .lines import LastWriters, arguments_of, here, operator_name, settings_of
+from .lines import LastWriters, arguments_of, here, line_at, operator_name, settings_of
 from .steps import steps_inside
-from .sums import along_axes, epsilon, real, storage, sums
+from .sums import along_axes, as_a_mask, epsilon, real, storage, sums
 
 _MOST_VALUES, _MOST_ROWS, _MOST_ROWS_OF_A_TOKEN = 30_000, 2048, 8
 _MOST_POOLED, _MOST_MEASURED = 1 << 24, 1 << 18
 _BY_THE_FIRST = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 """Their other tensor gives only a shape or a type."""
+_PLACE = ("name", "line", "via", "caller", "module", "hook")
 _HANDS_OUT = ("data_ptr", "numpy", "__array__", "__dlpack__", "tolist")
 _NOT_OPERATORS = ("grad", "_base", "_grad", "backward", "__set__", "requires_grad_", "retain_grad", "__deepcopy__")
 
@@ -95,6 +95,7 @@ class Tracer(TorchFunctionMode):
         values = real(tensor)
         tokens = self._by_token(values, self._batch, self._followed) if varies else None
         measured = tokens if tokens is not None and values.numel() > _MOST_MEASURED else values
+        measured = measured if varies or values.numel() > _MOST_MEASURED else as_a_mask(values)
         record: Record = {"shape": list(tensor.shape), "whole": sums(measured.reshape(1, -1))[0]}
         record.update(floating=values.is_floating_point(), epsilon=epsilon(tensor.dtype))
         if not varies:
@@ -104,7 +105,7 @@ class Tracer(TorchFunctionMode):
             record.update(size=tokens[0].numel(), tokens=sums(tokens.reshape(len(tokens), -1)))
         rows = values if tokens is None else tokens
         count = math.prod(rows.shape[:-1]) if rows.dim() > 1 and rows.numel() else 0
-        if 0 < count <= (_MOST_ROWS if tokens is None else _MOST_ROWS_OF_A_TOKEN * len(tokens)):
+        if 0 < count <= (_MOST_ROWS if tokens is None else _MOST_ROWS_OF_A_TOKEN * max(len(tokens), 40)):
             record["rows"] = rows.double().abs().sum(-1).flatten().tolist()
         return record
 
@@ -160,7 +161,7 @@ class Tracer(TorchFunctionMode):
         return number
 
     def _like(self, number: int) -> Record:
-        return {key: value for key, value in self.values[number].items() if key in ("name", "line", "via", "module")}
+        return {key: value for key, value in self.values[number].items() if key in _PLACE}
 
     # Gradients
 
@@ -172,6 +173,8 @@ class Tracer(TorchFunctionMode):
             record = self._like(number) | {"name": function.__name__, "parents": [number], "moves": True}
             number = self._add(tensor, record | {"own_backward": _last_line(function.backward)})
         self._hooked[tensor] = number
+        if hook := _users_hook(tensor, "_backward_hooks", "_post_accumulate_grad_hooks"):
+            self.values[number]["hook"] = hook
         if not tensor.is_leaf or self.values[number]["varies"]:
             reached = functools.partial(self._reached, self.values[number], self._batch, self._followed)
             tensor.register_hook(lambda gradient: self.guard.run(reached, gradient))
@@ -180,7 +183,7 @@ class Tracer(TorchFunctionMode):
     def _reached(self, record: Record, batch: Batch | None, followed: list[int], gradient: Any) -> None:
         tokens = self._by_token(real(gradient), batch, followed) if gradient is not None and storage(gradient) else None
         if tokens is not None and record["varies"]:
-            record["gradient"] = sums(tokens.reshape(len(tokens), -1))
+            record["gradient"] = sums(tokens.reshape(len(tokens), -1), output=not tokens.isfinite().all())
 
     # Operators
 
@@ -209,13 +212,15 @@ class Tracer(TorchFunctionMode):
         if name in _HANDS_OUT and parents:
             self.values[parents[0]]["handed_out"] = here()
             self._unused += parents[:1] * self.values[parents[0]]["varies"]
-        made = [tensor for _, tensor in leaves(args[0] if name in ("__setitem__", "register_hook") else result, "", 1)]
+        if name == "register_hook" and parents:
+            self.values[parents[0]]["hook"] = _users_hook(args[0], "_backward_hooks")
+        made = [tensor for _, tensor in leaves(args[0] if name == "__setitem__" else result, "", 1)]
         record: Record = {"name": name.strip("_"), "parents": parents, "settings": settings_of(name, arguments)}
-        record.update(here() if made else {}, module=self._module() if made else None, empty="empty" in name)
+        record.update(here() | self._module() if made else {}, empty="empty" in name)
         if str(getattr(function, "__module__", "")).startswith("torch._ops.") and ".aten" not in function.__module__:
             record["kind"] = "opaque"
-        for step in steps_inside(name, arguments) if len(parents) == len(given) and all(map(storage, made)) else ():
-            self._add(step, record | {"parents": parents[:1], "inside": True})
+        if len(parents) == len(given) and all(map(storage, made)):
+            self._add_steps(record, arguments, {key: number for (key, _), number in zip(given, parents)})
         for tensor in filter(storage, made):
             view = not writes(name) and any(storage(tensor) == storage(each) for _, each in given)
             value = self.values[self._add(tensor, record | {"view": view and bool(parents)})]
@@ -224,14 +229,25 @@ class Tracer(TorchFunctionMode):
             if writes(name):
                 self._written[storage(tensor)] = len(self.values) - 1
 
+    def _add_steps(self, record: Record, arguments: dict[str, Any], numbers: dict[str, int]) -> None:
+        used: set[str] = set()
+        for step, name, sources in steps_inside(record["name"], arguments):
+            numbers[name] = self._add(step, record | {"parents": [numbers[each] for each in sources], "inside": True})
+            used.update(sources)
+        if "result" in numbers:
+            rest = (numbers[name] for name in arguments if name in numbers and name not in used)
+            record["parents"] = [numbers["result"], *rest]
+
     def _still_empty(self, tensor: torch.Tensor, name: str) -> bool:
         number = self._makers.get(tensor)
         return name in _HANDS_OUT and number is not None and bool(self.values[number].get("empty"))
 
-    def _module(self) -> str | None:
+    def _module(self) -> Record:
         methods = (frame for frame in context.frames() if frame.f_code.co_name == "forward")
         module = next((frame.f_locals.get("self") for frame in methods), None)
-        return self.names.get(module) if isinstance(module, torch.nn.Module) else None
+        if not isinstance(module, torch.nn.Module):
+            return {}
+        return {"module": self.names.get(module), "hook": _users_hook(module, "_backward_hooks", "_backward_pre_hooks")}
 
 
 def _only_moves(value: Record, parents: list[Record], name: str) -> bool:
@@ -244,6 +260,13 @@ def _only_moves(value: Record, parents: list[Record], name: str) -> bool:
     return abs(size - times * total) + abs(signed - times * total_signed) <= 1e-13 * size
 
 
+def _users_hook(owner: Any, *kinds: str) -> list[str] | None:
+    """Where the first of a tensor's or a module's hooks of those kinds returns. A framework's own are left out."""
+    hooks = (getattr(each, "func", each) for kind in kinds for each in (getattr(owner, kind, None) or {}).values())
+    own = (each for each in hooks if hasattr(each, "__code__") and context.is_a_users_file(each.__code__.co_filename))
+    return next(map(_last_line, own), None)
+
+
 def _last_line(function: Any) -> list[str] | None:
     """Where a function returns."""
     try:
@@ -251,5 +274,4 @@ def _last_line(function: Any) -> list[str] | None:
         lines, first = inspect.getsourcelines(function)
     except (OSError, TypeError):
         return None
-    path, number = function.__code__.co_filename, first + len(lines) - 1
-    return [f"{context.file_of(path)}{number}", linecache.getline(path, number).strip()[:200]]
+    return line_at(function.__code__.co_filename, first + len(lines) - 1)

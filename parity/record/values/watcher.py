@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...trace.format import Record
+from .. import context
 from ..config import ValuesConfig
 from ..devices import has_float64
 from ..torch_guard import TorchGuard
 from .at_use import NARROW, Retyped, WideningAtUse
 from .batch import Batch, named_inputs
-from .lines import LastWriters
+from .lines import LastWriters, literals_in
 from .sums import epsilon, storage
 from .tracer import Tracer, sampled, stored_epsilon
 
@@ -42,6 +44,7 @@ class Watcher:
         self.tracer = Tracer(TRACING, self.writers, self.widening)
         self.calls = 0
         self._models = WeakIdKeyDictionary()
+        self._read: set[str] = set()
         self._stored: set[float] = set()
         self.epsilon = self._total = 0.0
 
@@ -115,7 +118,19 @@ class Watcher:
                 stack.enter_context(self.tracer)
             yield
 
+    def _weights_and_literals(self) -> list[Any]:
+        """A weight that the call did not use still shows that it was loaded. A literal may show where."""
+        parts = list(self.tracer.names)
+        weights = (each for each in parts if isinstance(each, torch.nn.Parameter) and storage(each))
+        for weight in () if self.config.update else weights:  # In training they may be shards.
+            self.tracer.number(weight)
+        forwards = (inspect.unwrap(type(each).forward) for each in parts if isinstance(each, torch.nn.Module))
+        paths = {each.__code__.co_filename for each in forwards if inspect.isfunction(each)} | self.writers.files
+        new, self._read = sorted(filter(context.is_a_users_file, paths - self._read)), paths
+        return [each for path in new for each in literals_in(path)]
+
     def end(self, batch: Batch, record: Record, result: Any) -> Record:
         if record["followed"]:
             TRACING.run(self.tracer.mark, "output", result)
+            record["literals"] = TRACING.run(self._weights_and_literals) or []
         return record | self.weights() | {"outputs": batch.describe_outputs(result)}
