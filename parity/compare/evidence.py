@@ -124,7 +124,7 @@ class Evidence:
     @property
     def shown_lines(self) -> list[SourceLine]:
         """The operation at which the runs part comes before whoever last wrote what differs."""
-        more = [self.explanations[kind] for kind in ("operation", "writer") if kind in self.explanations]
+        more = [self.explanations[kind] for kind in ("operation", "not-finite", "writer") if kind in self.explanations]
         return list(dict.fromkeys(line for each in more for line in each.lines))
 
     @property

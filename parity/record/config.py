@@ -106,6 +106,16 @@ class ValuesConfig:
 
 
 @dataclass(frozen=True)
+class NotFiniteConfig:
+    """Asks for the operator at which a NaN or an infinity begins."""
+
+    folder: str
+    """Where it is written."""
+    first: int
+    """The first update to watch."""
+
+
+@dataclass(frozen=True)
 class Turns:
     """A timed side's place in a relay. Each is a named pipe, less its rank."""
 
@@ -169,6 +179,8 @@ class RecordConfig:
     """For a rerun that locates a finding."""
     values: ValuesConfig | None = None
     """For two implementations of a model."""
+    not_finite: NotFiniteConfig | None = None
+    """For a rerun of a side that reaches NaN or infinity."""
     timing: TimingConfig | None = None
     """For `parity bench`."""
 

@@ -12,6 +12,7 @@ from parity.verify.equivalence import Equivalence
 from parity.verify.following import Predictions
 from parity.verify.measured import ByNoiseFloor
 from parity.verify.narrowing import narrow
+from parity.verify.not_finite import explain_not_finite
 from parity.verify.replay import Replay
 from parity.verify.reruns import follow_up
 from parity.verify.rounding import suggest_a_tolerance
@@ -26,6 +27,7 @@ def judge(
     outcome = compare(a.trace, b.trace, modes.plain(tolerance, limit), allowances=allowances)
     if control:
         outcome = follow_up(outcome, *narrow(outcome, a, b, runner), runner, same_script, limit)
+        explain_not_finite(outcome, (a, b), runner)
     if not tolerance:
         suggest_a_tolerance(outcome)
     return Answer(outcome, seconds=(a.seconds, b.seconds))
@@ -50,6 +52,8 @@ class Reference:
     ) -> Answer:
         if self.tape:
             answer, self.latest = self.tape.judge(name, side, throwaway)
+            if control:
+                explain_not_finite(answer.outcome, (self.first, self.latest), self.runner)
             return answer
         self.latest = self.runner.record(name, side, against=self.first if halt else None, throwaway=throwaway)
         return judge(self.runner, self.first, self.latest, same_script, control)

@@ -11,6 +11,7 @@ from .backward import BackwardHooks
 from .checkpoints import watch_restoring, watch_saving
 from .forward import EveryOperation, ForwardHooks
 from .loading import watch_loaders
+from .not_finite import NotFinite
 from .setup import watch_setup
 from .steps import StepHooks, watch_events
 from .values import ValueHooks
@@ -21,6 +22,8 @@ def install(config: RecordConfig) -> Guard:
     guard = Lifetime(recorder).guard
     # Inside the recorder's own hook, which may give a model other arguments, or end the script after a call.
     values = config.values and ValueHooks(recorder, config.values)
+    if config.not_finite:
+        NotFinite(recorder, config.not_finite).__enter__()
     for attach in (
         ForwardHooks,
         BackwardHooks,
