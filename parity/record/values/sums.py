@@ -42,7 +42,7 @@ def _directions(seed: int, width: int, device: torch.device) -> torch.Tensor:
     return ((drawn - 0.5) * 12**0.5).to(device)
 
 
-def _unmasked(values: torch.Tensor) -> torch.Tensor:
+def unmasked(values: torch.Tensor) -> torch.Tensor:
     return values.where(values.abs() < _MASKED, 0)
 
 
@@ -70,7 +70,7 @@ def sums(rows: torch.Tensor, output: bool = False) -> list[list[float]]:
             part = part.double()
             size = part.abs().sum(1)
             if not float(size.sum()) < 1e4 and not float(part.abs().max()) < 1e4:
-                part = _compressed(part) if output else _unmasked(part)
+                part = _compressed(part) if output else unmasked(part)
                 size = part.abs().sum(1)
             plain = torch.stack([size, part.sum(1), torch.linalg.vector_norm(part, 2, 1).square()], 1)
             # The parts of a long row share their directions, each with a factor of its own.

@@ -23,7 +23,7 @@ from .at_use import WideningAtUse, holds, writes
 from .batch import Batch
 from .lines import LastWriters, arguments_of, here, line_at, operator_name, settings_of
 from .steps import steps_inside
-from .sums import along_axes, as_a_mask, epsilon, real, storage, sums
+from .sums import along_axes, as_a_mask, epsilon, real, storage, sums, unmasked
 
 _MOST_VALUES, _MOST_ROWS, _MOST_ROWS_OF_A_TOKEN = 30_000, 2048, 8
 _MOST_POOLED, _MOST_MEASURED = 1 << 24, 1 << 18
@@ -106,7 +106,7 @@ class Tracer(TorchFunctionMode):
         rows = values if tokens is None else tokens
         count = math.prod(rows.shape[:-1]) if rows.dim() > 1 and rows.numel() else 0
         if 0 < count <= (_MOST_ROWS if tokens is None else _MOST_ROWS_OF_A_TOKEN * max(len(tokens), 40)):
-            record["rows"] = rows.double().abs().sum(-1).flatten().tolist()
+            record["rows"] = unmasked(rows.double()).abs().sum(-1).flatten().tolist()
         return record
 
     def _add(self, tensor: torch.Tensor, record: Record) -> int:
