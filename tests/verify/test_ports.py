@@ -58,6 +58,28 @@ FAULTS = [
     ("dinov2", 'projection.weight"].flatten(1)', 'projection.weight"].permute(0, 2, 3, 1).flatten(1)'),
     ("dinov2", "self.up(self.between(x))", "self.up(x)"),
 ]
+# Each needs some part of the search that those do not.
+MORE_FAULTS = [
+    ("gpt2", "allowed = allowed & attention_mask", "allowed = allowed | attention_mask"),
+    ("gpt2", "self.up(self.second(x))", "self.up(self.first(x))"),
+    ("gpt2", "return x + self.down(hidden)", "return self.down(hidden)"),
+    ("gpt2", "unflatten(-1, (self.heads, -1))", "unflatten(-1, (-1, self.heads)).mT"),
+    ("gpt2", '"bqhd,bkhd->bhqk"', '"bqhd,bkhd->bhkq"'),
+    ("bert", 'f"norm1{n}")', 'f"norm2{n}")'),
+    ("dinov2", "permute(0, 3, 1, 2)", "permute(0, 3, 2, 1)"),
+    ("dinov2", "self.between = nn.LayerNorm(width, eps=1e-6)", "self.between = nn.LayerNorm(width, eps=1e-5)"),
+    ("dinov2", "-1, -1), x], 1)", "-1, -1), x][::-1], 1)"),
+    (
+        "dinov2",
+        "self.patch, stride=self.patch).mT",
+        "self.patch, stride=self.patch).reshape(len(pixel_values), 16, -1)",
+    ),
+    (
+        "dinov2",
+        "normal = self.before(x)",
+        "normal = F.rms_norm(x, x.shape[-1:], self.before.weight, 1e-6) + self.before.bias",
+    ),
+]
 
 
 @functools.cache
@@ -117,5 +139,16 @@ def lines_shown(name, pretrained, folder, sound, faulty):
 @pytest.mark.parametrize(("name", "sound", "faulty"), FAULTS)
 def test_a_fault_gets_its_line(name, sound, faulty, pretrained, tmp_path):
     shown, line = lines_shown(name, pretrained, tmp_path, sound, faulty)
-    # Patches and their weight are in two orders, and either could be changed to fit the other.
-    assert line == shown["projection.weight" in faulty], shown
+    assert shown[0] == line, shown
+
+
+@pytest.mark.parametrize(("name", "sound", "faulty"), MORE_FAULTS)
+def test_more_faults_get_their_lines(name, sound, faulty, tmp_path):
+    shown, line = lines_shown(name, False, tmp_path, sound, faulty)
+    assert shown[0] == line, shown
+
+
+def test_a_weight_is_not_blamed_for_what_a_fused_operator_does(tmp_path):
+    wrong, _ = port("dinov2", False, tmp_path, "batch_first=True", "batch_first=False")
+    with pytest.raises(AssertionError, match="not equivalent: forward"):
+        assert_equivalent(reference("dinov2", False), wrong, **inputs("dinov2"))

@@ -179,7 +179,8 @@ class Explanation:
                 lacking[side] = [each for each in before if _is_constant(each) and self._is_lacking(side, each)]
         unmet = [[x for x in used[n] if not any(_related(x, y) for y in used[1 - n])] for n in (0, 1)]
         mine, theirs = (lacking[n] or unmet[n] for n in (0, 1))
-        whole = all(path.uses_a_whole_weight(self._steps(side)[-1]) for side, path in enumerate(self.paths))
+        x, y = self._whole_weights(0)
+        whole = all(self._whole_weights(-1)) or (x and y and math.prod(x.shape) == math.prod(y.shape))
         if mine and theirs and (whole or all(lacking)):
             return self._other_values(seen, mine[0], theirs[0])
         if any(lacking):
@@ -187,10 +188,20 @@ class Explanation:
             # A gain that the other side has folded into its next matrix is lacking too, and is no fault.
             folds = any(self._is_lacking(side, each) for each in self._sound_weights(side))
             return None if folds else seen.but(how="unused", subject=lacking[side][0].name, has=self.sides[side])
-        x, y = (path.uses_a_whole_weight(self._steps(side)[0]) for side, path in enumerate(self.paths))
-        if x and y and not any(unmet) and self._inputs_agree():
+        if x and y and not any(unmet) and self._inputs_agree() and self._may_be_arranged(x, y):
             return seen.but(how="arranged", subject=y.name, other=x.name, pair=(x, y))
         return None
+
+    def _whole_weights(self, step: int) -> list[Value | None]:
+        return [path.uses_a_whole_weight(self._steps(side)[step]) for side, path in enumerate(self.paths)]
+
+    def _may_be_arranged(self, x: Value, y: Value) -> bool:
+        """Whether their order can be all that differs: each goes into one product, and they may be read otherwise."""
+        steps = [self._steps(side)[0] for side in (0, 1)]
+        given = (path.weights_of([path.values.index(step)]) for path, step in zip(self.paths, steps, strict=True))
+        one_product = all(sum(len(each.axes) > 1 for each in weights) <= 1 for weights in given)
+        read_alike = len(x.axes) == 1 or steps[0].name == steps[1].name
+        return one_product and not (read_alike and _in_order(x, y))
 
     def _other_values(self, seen: Evidence, x: Value, y: Value) -> Evidence:
         seen, instead = seen.but(subject=y.name, other=x.name, pair=(x, y)), self.weights[0].holding(y)
@@ -305,23 +316,23 @@ class Explanation:
         shown = [self._called(side, self._shown(side, seen)) for side in (0, 1)]
         operation = two_sided("part", shown, self.sides, gap=self.parting.gap, gaps=self.parting.gaps())
         rows = self._arguments[0] if self._arguments else self._number_rows() if seen.cause == "forward" else []
-        x, y = (path.uses_a_whole_weight(self._steps(side)[0]) for side, path in enumerate(self.paths))
+        x, y = self._whole_weights(0)
         related = [x, y] if x and y and _related(x, y) and seen.cause == "forward" else []
         subject = seen.subject or getattr(shown[1][0], "module", None) or None
         if pair := seen.facts.get("pair"):
             shown[1][:0] = self._loaded(*pair)
         elif rows:
             shown = [[*self._set(side, own[0], rows), *own] for side, own in enumerate(shown)]
-        elif related and ordered_gap(related[0].whole, related[1].whole) > 1e-6 and not self.reordered:
-            shown[1][1:1] = self._loaded(*related)
+        elif related and not (self.reordered or any(each.unmet for each in self.operands)):
+            # Both are given the same values, so the order of the weight's is wrong, or else that of the input's.
+            moved = [each for each in self._feeding(1) if each.moves and each.line]
+            shown[1][:0] = moved[:1] if _in_order(*related) else self._loaded(*related)
         buffers = [next((e.name for e in lacking if e.kind == "stored"), None) for lacking in self._lacking]
+        ended = [who for who, path in zip(self.sides, self.paths, strict=True) if not path.lost]
         operation = operation.but(
             rows=rows,
             lines=[line for who, own in zip(self.sides, shown, strict=True) for line in source_lines(who, own)],
-            ends=next(
-                (who for who, path in zip(self.sides, self.paths, strict=True) if not path.lost and self.parting.parts),
-                None,
-            ),
+            ends=ended[0] if len(ended) == 1 else None,
             buffers=buffers if all(buffers) else None,
             weights=[each.name for each in related],
             reordered=not rows and seen.cause == "forward" and self.reordered,
@@ -342,6 +353,10 @@ def _as_written(constants: list[Value]) -> Iterator[Value]:
             yield from (replace(value, **each, moves=False) for each in facts)
         elif value.kind != "weight":
             yield value
+
+
+def _in_order(x: Value, y: Value) -> bool:
+    return ordered_gap(x.whole, y.whole) < 1e-6
 
 
 def _related(x: Value, y: Value) -> bool:
