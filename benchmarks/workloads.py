@@ -11,7 +11,7 @@ import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Literal
 
 import psutil
@@ -20,10 +20,11 @@ import tyro
 from parity.bench.backends import three_sides
 from parity.bench.timing import Timer, Timing, ratio, rotated, step_medians
 from parity.launch.sides import Side
+from parity.record.config import RecordConfig
 from parity.workload_command import RecipeOptions, Training
 
-Part = Literal["steps", "whole", "base", "equivalent"]
-_TIMEOUT = 900
+Part = Literal["recording", "steps", "whole", "base", "equivalent"]
+_TIMEOUT, _EVERY = 900, 20
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Options:
     data: Path
     """The folder with MRPC."""
     rounds: int = 4
-    parts: tuple[Part, ...] = ("steps", "whole", "base", "equivalent")
-    """steps: step times on the small model. whole: whole commands. base, equivalent: those on BERT-base."""
+    parts: tuple[Part, ...] = ("recording", "steps", "whole", "base", "equivalent")
+    """recording, steps: the small model's CPU and step times. whole: whole commands. base, equivalent: BERT-base."""
 
 
 def show(measure: str, mine: list[float], theirs: list[float]) -> None:
@@ -41,11 +42,17 @@ def show(measure: str, mine: list[float], theirs: list[float]) -> None:
     print(f"{measure}: {figures}; {median(mine):.4g} to {median(theirs):.4g}", flush=True)
 
 
-def take_turns(sides: dict[str, Side], rounds: int, warm_up: int, work: Path) -> dict[str, list[Timing]]:
+def take_turns(
+    sides: dict[str, Side], rounds: int, warm_up: int, work: Path, ranks: int = 2
+) -> dict[str, list[Timing]]:
     timings: dict[str, list[Timing]] = {name: [] for name in sides}
     for number in range(rounds):
-        timer = Timer(work, 2, warm_up, _TIMEOUT, take_turns=True)
-        for name, timing in timer.time(rotated(sides, number), {"recorded": work / f"trace-{number}"}).items():
+        timer = Timer(work, ranks, warm_up, _TIMEOUT, take_turns=True)
+        recorded = {
+            "recorded": RecordConfig(trace=str(work / f"trace-{number}")),
+            "sparse": RecordConfig(trace=str(work / f"sparse-{number}"), every=_EVERY),
+        }
+        for name, timing in timer.time(rotated(sides, number), recorded).items():
             timings[name].append(timing)
     return timings
 
@@ -54,10 +61,18 @@ def show_recorder(timings: dict[str, list[Timing]], model: str) -> None:
     both = timings["recorded"], timings["bare"]
     assert len({digest for runs in both for run in runs for digest in run.weights}) == 1, "recording changed the run"
     show(f"recorded step to unrecorded, {model} (s)", step_medians(both[0]), step_medians(both[1]))
-    inside = median(seconds for run in both[0] for seconds in run.recording)
-    print(f"time inside the recorder, {model}: {inside * 1000:.1f} ms an update")
     mine, theirs = ([max(run.memory) / 1e6 for run in runs] for runs in both)
     show(f"recorded memory to unrecorded, {model} (MB)", mine, theirs)
+
+
+def recording(recipe: RecipeOptions, rounds: int, work: Path) -> None:
+    """By CPU time, which a busy machine disturbs far less. A mean, since --every pays at one update in many."""
+    bare = three_sides(Training.prepare("mrpc", replace(recipe, devices=1, max_steps=5 + 2 * _EVERY, eval_limit=2)))
+    timings = take_turns(dict.fromkeys(("bare", "recorded", "sparse"), bare["bare"]), rounds, 5, work, ranks=1)
+    assert len({run.weights[0] for runs in timings.values() for run in runs}) == 1, "recording changed the run"
+    means = {name: [fmean(run.cpu) for run in runs] for name, runs in timings.items()}
+    show("recorded step to unrecorded (CPU s)", means["recorded"], means["bare"])
+    show(f"step under --every {_EVERY} to unrecorded (CPU s)", means["sparse"], means["bare"])
 
 
 def steps(recipe: RecipeOptions, rounds: int, work: Path) -> None:
@@ -140,7 +155,7 @@ def main(options: Options) -> None:
     recipe = RecipeOptions(preset="quick", devices=2, own={"data": options.data.absolute()})
     for part in options.parts:
         with tempfile.TemporaryDirectory() as work:
-            {"steps": steps, "whole": whole, "base": base, "equivalent": equivalent}[part](
+            {"recording": recording, "steps": steps, "whole": whole, "base": base, "equivalent": equivalent}[part](
                 recipe, options.rounds, Path(work)
             )
 

@@ -7,7 +7,7 @@ import select
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median, quantiles, stdev
@@ -35,7 +35,8 @@ class UpdateTimes(NamedTuple):
     waited: float
     evaluated: float
     """Seconds of evaluation since the update before."""
-    recording: float
+    cpu: float
+    """Seconds of CPU time that the process had used by then."""
     fetched: int
     """Examples that came from DataLoaders."""
     given: int
@@ -69,8 +70,8 @@ class Timing:
     gpu_memory: list[int | None]
     weights: list[str]
     """The digest of the final weights, by rank."""
-    recording: list[float]
-    """Seconds of each timed update that were spent in the recorder, if it ran."""
+    cpu: list[float]
+    """CPU seconds for each timed update, over all ranks."""
 
 
 @dataclass(frozen=True)
@@ -86,16 +87,16 @@ class Timer:
     """For users' commands, which are ended from outside after `stop_after` updates, and isolated."""
     stop_after: int | None = None
 
-    def time(self, sides: Mapping[str, Side], traces: Mapping[str, Path] | None = None) -> dict[str, Timing]:
-        """A side that is named in `traces` is recorded too, so that the recorder's cost can be measured."""
+    def time(self, sides: Mapping[str, Side], recorded: Mapping[str, RecordConfig] | None = None) -> dict[str, Timing]:
+        """A side that is named in `recorded` is recorded too, so that the recorder's cost can be measured."""
         work, launched = self.out / "timed", {}
 
         def start(name: str, turns: Turns | None) -> Watched:
-            folder, trace = work / name / "timings", (traces or {}).get(name)
-            for made in filter(None, (folder, trace)):
-                made.mkdir(parents=True)
+            folder, config = work / name / "timings", (recorded or {}).get(name, RecordConfig())
+            for made in filter(None, (folder, config.trace)):
+                os.makedirs(made)
             timing = TimingConfig(str(folder), turns, self.stop_after if self.policy else None)
-            config = RecordConfig(timing=timing, trace=str(trace or ""), rerun=self.policy is not None)
+            config = replace(config, timing=timing, rerun=self.policy is not None)
             log = self.out / "logs" / (f"{name}.log" if self.policy else f"{name}-{self.ranks}.log")
             launched[name] = time.time()
             return Watched(sides[name], Places.beside(work / name / "out", log), config, self.policy, (work, log))
@@ -143,7 +144,7 @@ def _read(label: str, folder: Path, launched: float, warm_up: int | None) -> Tim
         memory=[rank["memory"] for rank in ranks],
         gpu_memory=[rank["gpu_memory"] for rank in ranks],
         weights=[rank["weights"] for rank in ranks],
-        recording=[updates[n].recording for n in timed],
+        cpu=[sum(own[n].cpu - own[n - 1].cpu for own in by_rank) for n in timed],
     )
 
 

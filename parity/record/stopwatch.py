@@ -40,7 +40,7 @@ class Stopwatch:
         self.updates, self.due_to_stop, self.ended = 0, False, False
         self.steps: list[list[float]] = []
         """For each update, as `Mark` in bench/timing.py."""
-        self.first_batch = self.waited = self.paused = self.recording = 0.0
+        self.first_batch = self.waited = self.paused = 0.0
         self.fetched = self.given = 0
         self.counted = self.inside = False
         self.evaluating: list[float] = []
@@ -106,9 +106,9 @@ class Stopwatch:
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
             self.devices.update(p.device for group in optimizer.param_groups for p in group["params"] if not p.is_cpu)
-        figures = [self.waited, self.evaluated(), self.recording, self.fetched, self.given]
+        figures = [self.waited, self.evaluated(), time.process_time(), self.fetched, self.given]
         self.steps.append([self.now() - self.paused, *figures])
-        self.updates, self.waited, self.recording, self.fetched, self.given = self.updates + 1, 0.0, 0.0, 0, 0
+        self.updates, self.waited, self.fetched, self.given = self.updates + 1, 0.0, 0, 0
         if not self.parameters:
             self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             self.session.start = context.describe()
@@ -126,13 +126,6 @@ class Stopwatch:
         with open(f"{turns.wait}-{self.rank}", "rb", buffering=0) as pipe:
             pipe.read(1)
         self.paused += time.time() - start
-
-    def recorder_acts(self, original: Any, *args: Any) -> Any:
-        start = time.time()
-        try:
-            return original(*args)
-        finally:
-            self.recording += time.time() - start
 
     def settle(self) -> None:
         pass
@@ -176,8 +169,7 @@ def _watch_outermost_calls(guard: Guard, watch: Stopwatch) -> None:
 def install(config: RecordConfig) -> None:
     watch = Stopwatch(config)
     if config.trace:  # To measure what recording costs.
-        recording: Any = hooks.install(config)
-        recording.run = functools.partial(watch.recorder_acts, recording.run)
+        hooks.install(config)
     guard = Lifetime(watch).guard
 
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
