@@ -17,10 +17,17 @@ def _module(kind: str) -> Any:
     return vars(torch).get(kind)
 
 
+def _built_for() -> str:
+    # Before torch 2.8 there is no asking, or asking starts the driver, after which the script could not fork.
+    asks = hasattr(_module("accelerator"), "device_index")
+    return getattr(torch.accelerator.current_accelerator(), "type", "") if asks else "cuda"
+
+
 class Placement:
     """Frameworks start CUDA for a run on the CPU too, and a script need not make its GPU the current one."""
 
     device: torch.device | None = None
+    _built_for = ""
 
     def note(self, tensors: list[torch.Tensor]) -> None:
         if self.device is None or self.device.type == "cpu":
@@ -39,10 +46,9 @@ class Placement:
         """The model's kind of device, or else one that the script has started."""
         if self.accelerated:
             return self.kind
-        # Before torch 2.8 there is no asking, or asking starts the driver, after which the script could not fork.
-        asks = hasattr(_module("accelerator"), "device_index")
-        kind = getattr(torch.accelerator.current_accelerator(), "type", "") if asks else "cuda"
-        return kind if getattr(_module(kind), "is_initialized", bool)() else None
+        if self.device is None:  # Every hook asks, so once there is a model the answer is kept.
+            self._built_for = _built_for()
+        return self._built_for if getattr(_module(self._built_for), "is_initialized", bool)() else None
 
     def _streams(self) -> tuple[Any, dict[str, torch.device]]:
         """The model's own device has the plain name, so that it is the same on each rank."""
