@@ -69,6 +69,8 @@ def main(words: list[str]) -> int:
     refuse_used(args.output.out)
     history, points = _releases(args, args.package, target) if args.package else _commits(args, target)
     runner = Runner(new_run_folder(args.output.out, "bisect"), rules)
+    # The good end, then the bad end and each halving.
+    runner.plan(1 + (1 + max(0, len(points) - 2).bit_length()) * (rules.starts_to_pass - 1))
     result = Search(runner, history).run(points)
     result.about.workload = target.facts
     return deliver(result, runner.out, args.output, ["bisect", *words])

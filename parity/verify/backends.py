@@ -20,6 +20,7 @@ def record_backends(
 
 
 def compare_backends(runner: Runner, training: Training) -> Result:
+    runner.plan(len(BACKENDS))
     first, second = record_backends(runner, training, halt=True, config=runner.rules.config)
     result = judge(runner, first, second).result(BACKENDS)
     result.about.workload = training.facts

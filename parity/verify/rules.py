@@ -109,6 +109,11 @@ class Rules:
     every: int | None = None
     """As in `EveryOptions`. It is for a side's first plain start alone, and so not in `config`."""
 
+    @property
+    def starts_to_pass(self) -> int:
+        """For two sides. Equivalence takes a real start and a widened one of each, and replay two of the second."""
+        return 4 if self.replay.equivalent else 3 if self.replay.taped else 2
+
     def sparse(self, config: RecordConfig) -> RecordConfig:
         return replace(config, every=self.every if self.every != 1 else None)
 

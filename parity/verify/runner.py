@@ -29,6 +29,21 @@ class Recorded:
     remarks: list[str] = field(default_factory=list)
 
 
+@dataclass
+class _Count:
+    """Of the starts of one command line."""
+
+    made: int = 0
+    planned: int = 0
+
+    def next(self, starts: int) -> str:
+        first, self.made = self.made + 1, self.made + starts
+        which = f"start {first}" if starts == 1 else f"starts {first} and {self.made}"
+        if self.made <= self.planned:
+            return f"{which} of {self.planned}"
+        return f"{which}, beyond the {self.planned} planned" if self.planned else which
+
+
 class Runner:
     """Traces go to `out/NAME`, logs to `out/logs/NAME.log`, and a side's own output to `out/work/NAME`."""
 
@@ -36,7 +51,7 @@ class Runner:
         self.out, self.rules, self.peers, self.total = out, rules, peers or Peers(), total or rules.max_steps
         self.config = replace(rules.config, layers_at=1)
         """For a user's command. Its first update's layers are described, as it may not repeat them in a rerun."""
-        self.runs = 0
+        self.runs, self._count = 0, _Count()
         self.commands: list[list[str]] = []
         """Those whose files must not feed a start."""
         self._firsts: list[tuple[Side, Footprint]] = []
@@ -51,7 +66,12 @@ class Runner:
         other = copy.copy(self)
         other.out, other.rules, other.runs = self.out / folder, rules, 0
         other.out.mkdir(exist_ok=True)
+        other.plan(rules.starts_to_pass)
         return other
+
+    def plan(self, starts: int) -> None:
+        """So many more will be made, unless one fails or a finding needs evidence."""
+        self._count.planned = max(self._count.planned, self._count.made) + starts
 
     def treat_alike(self, side: Side, original: Side) -> None:
         """Starts of `side` find the files as the first start of `original` did."""
@@ -95,7 +115,8 @@ class Runner:
         folders = [*([against.trace.path] if against else []), *(self.out / name for name in sides)]
         may_halt = halt and not (rules.keep_going or rules.tolerance or self.peers.count > 1)
         divergence = Divergence(*folders) if may_halt and len(folders) == 2 and folders[0].parent == self.out else None
-        say(f"Running {' and '.join(side.label for side in sides.values())}{purpose}")
+        labels = " and ".join(side.label for side in sides.values())
+        say(f"Running {labels}{purpose} ({self._count.next(len(sides))})")
         recordings: list[Recording] = []
         with Bars() as bars:
 

@@ -46,6 +46,7 @@ def diff_commands(
     refuse_used(out)
     if rev is None:
         runner = Runner(new_run_folder(out, "diff"), rules)
+        runner.plan(rules.starts_to_pass)
         first, second = told_apart(command_side(a), command_side(b))
         if resumed:
             return (diff_resharded if rules.replay.equivalent else diff_resumed)(first, second, runner), runner.out
@@ -53,5 +54,6 @@ def diff_commands(
     repository = Repository(a)
     commit, second = repository.commit(rev), Repository(b).working_tree(b)
     runner = Runner(new_run_folder(out, "diff"), rules)
+    runner.plan(rules.starts_to_pass)
     with repository.at(commit, rev[:40], a, runner.out) as first:
         return diff_sides(first, second, runner, a == b, throwaway=True), runner.out

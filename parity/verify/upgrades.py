@@ -14,6 +14,7 @@ _KEYS = ("old", "new")
 def upgrade(runner: Runner, target: Target, old: Environment, new: Environment) -> Result:
     olds, news = target.sides_in(old, "old"), target.sides_in(new, "new")
     results, recorded = {}, {}
+    runner.plan(len(olds) * runner.rules.starts_to_pass)
     for name in olds:
         prefix = "" if target.command else f"{name}-"
         with reference(runner, f"{prefix}old", olds[name], throwaway=True) as first:

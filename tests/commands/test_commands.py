@@ -29,6 +29,7 @@ OFFLINE = ("mrpc", "--preset", "offline")
 def test_the_main_command_with_no_hub():
     done = cli("mrpc", "--devices", 2, "--junit", "ci/junit.xml", module="parity.run")
     assert "IDENTICAL: 52 updates on 2 ranks" in done.stdout
+    assert "2 of 2)" in done.stderr
     assert "generated from the seed (offline preset)" in done.stdout
     counts = ElementTree.parse("ci/junit.xml").getroot().attrib
     assert (float(counts.pop("time")) > 0, counts) == (True, {"tests": "1", "failures": "0", "errors": "0"})
@@ -326,3 +327,8 @@ def test_the_wheel_runs_outside_the_checkout(monkeypatch):
     result = cli(shutil.copy(ROOT / "examples/workload.py", "."), "--devices", 2, "--json", module="parity.run").json
     assert (result["verdict"], Path(result["report"]).exists(), result["warnings"]) == ("identical", True, [])
     assert result["metrics"]["lightning"]["accuracy"] > 0.8
+
+
+def test_each_start_is_counted():
+    words = "python -c pass", "python -c pass"
+    assert re.findall(r"\((start .*)\)", cli("diff", *words, expect=3).stderr) == ["start 1 of 2", "start 2 of 2"]
