@@ -178,6 +178,8 @@ def _update(runner: Runner, target: Target, path: Path, stored: list[Trace], por
         problems, changed = ["Its second run differs by more than noise, so no later one could match it."], False
     elif unsteady and (runner.rules.every or 1) > 1:
         problems, changed = ["To allow for that, a baseline needs every update: give --every 1."], False
+    elif unsteady and traces[0].manifest.every:
+        problems, changed = ["To allow for its noise, a baseline needs every update: give --every 1."], False
     elif portable and not (problems or older):
         known = [] if changed else stored
         traces, problems, notes = make_portable(partial(_rerun, runner, target), traces, known, runner.out)
@@ -229,6 +231,7 @@ def check_target(
         raise UsageError(f"{short(path)} is not portable. Write it again, with --update --portable.")
     target.prepare()
     runner = Runner(new_run_folder(out, "check"), rules)
+    runner.plan(1 if target.command else 2)
     result = _update(runner, target, path, stored, portable) if update else _check(runner, target, stored)
     result.about.baseline, result.about.workload = str(path), target.facts
     return result, runner.out

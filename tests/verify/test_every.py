@@ -150,7 +150,7 @@ def test_stored_sparse_traces_cannot_show_a_resume(traces):
         parity.compare_traces(traces(SPARSE, every=10).path, traces(SPARSE).path, resumed=True)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_baseline_remembers_it():
     def check(*options, change="", expect=0):
         return cli(
@@ -162,3 +162,10 @@ def test_a_baseline_remembers_it():
     assert check("--update", "--every", 1).json["updated"]
     finding = check("--every", 10, change="rate=13", expect=1).json["findings"][0]
     assert (finding["cause"], finding["update"], finding["since"]) == ("learning-rate", 13, None)
+
+
+@pytest.mark.slow
+def test_a_baseline_of_a_run_that_does_not_repeat_needs_every_update():
+    words = "--baseline", "b", "--update", "--every", 10, "--", "python", *script(SPARSE, "noise=1")
+    assert "give --every 1" in cli("check", *words, expect=3).stdout
+    assert not Path("b").exists()
