@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= mrpc --devices 2
 
-.PHONY: run test test-gpu lint broken
+.PHONY: run test test-slow test-gpu lint broken
 
 run: .venv/.ready
 	$(BIN)/python -m parity.run $(ARGS)
 
 test: .venv/.ready
 	$(BIN)/python -m pytest -n 2 $(TESTS)
+
+test-slow: .venv/.ready
+	PARITY_SLOW=1 PARITY_NETWORK=1 $(BIN)/python -m pytest -n 2 -m slow $(TESTS)
 
 test-gpu: .venv/.ready
 	$(BIN)/python benchmarks/accelerator.py $(GPU_ARGS)

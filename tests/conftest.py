@@ -25,6 +25,7 @@ pytest_plugins = ["pytester"]
 ROOT = Path(__file__).parent.parent
 SCRIPTS, FIXTURES = ROOT / "tests/scripts", ROOT / "tests/fixtures"
 _SWITCHES = {"real_data": "PARITY_DATA", "network": "PARITY_NETWORK", "slow": "PARITY_SLOW"}
+_SAMPLE = pytest.StashKey()
 ON_A_GPU = "PARITY_TEST_DEVICE" in os.environ
 emulated_only = pytest.mark.skipif(ON_A_GPU, reason="it needs the emulated device's own switches or counts")
 
@@ -39,8 +40,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Of a thorough test, `make test` runs the first `after` rows."""
-    rows = collections.Counter()
+    """Of a thorough test, `make test` runs the first `after` rows. Of a sampled one, CI runs one slow row."""
+    rows, sampled = collections.Counter(), set()
+    for item in items if os.environ.get("PARITY_THOROUGH") else ():
+        marker = item.get_closest_marker("slow") and item.get_closest_marker("sampled")
+        if marker and item.function not in sampled and marker.kwargs.get("row", "") in item.name:
+            sampled.add(item.function)
+            item.stash[_SAMPLE] = True
     for item in () if os.environ.get("PARITY_THOROUGH") else items:
         if (marker := item.get_closest_marker("thorough")) and not item.get_closest_marker("slow"):
             rows[item.function] += 1
@@ -50,6 +56,8 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     for marker, variable in _SWITCHES.items():
+        if marker == "slow" and _SAMPLE in item.stash:
+            continue
         if item.get_closest_marker(marker) and not os.environ.get(variable):
             pytest.skip(f"set {variable} to run this")
 

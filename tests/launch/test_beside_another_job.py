@@ -74,6 +74,7 @@ ROWS = [row if row in QUICK else slow(*row) for row in ROWS]
 
 
 @pytest.mark.parametrize(("verb", "isolation"), ROWS, indirect=["isolation"])
+@pytest.mark.sampled
 def test_a_verb_changes_no_file(verb, isolation):
     words, status, real_starts = VERBS[verb]
     with another_job(real_starts):

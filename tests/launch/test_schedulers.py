@@ -144,6 +144,7 @@ def test_a_process_that_a_server_starts_outside_the_view_does_not_run(isolation)
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_either_way_round_slurm_gives_one_whole_trace(slurm):
     around = run(*slurm, "parity", "record", "--out", "around", "--", "srun", "-N2", "python", *SCRIPT)
     inside = run(*slurm, "srun", "-N2", "parity", "record", "--out", "inside", "--", "python", *SCRIPT)
@@ -197,6 +198,7 @@ def test_tasks_that_are_not_given_the_recorder_say_how_to_reach_them(slurm):
 @pytest.mark.network
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["kills", "tasks", "train"])
+@pytest.mark.sampled
 def test_ranks_that_ray_starts_and_kills(ray, how):
     assert RECORDED in run(*ray, "parity", "record", "--", "python", *SCRIPT, "ray", how).stdout
 

@@ -65,6 +65,7 @@ print("=", notes)
 @pytest.mark.network
 @pytest.mark.slow
 @pytest.mark.usefixtures("_trackers")
+@pytest.mark.sampled
 def test_mlflow_gets_no_run_and_knows_its_experiments_and_runs():
     # In the run folder, writes are real, as they would be on a server.
     (server := Path("out/server").absolute()).mkdir(parents=True)

@@ -187,6 +187,7 @@ def test_zero_3_compares_bit_for_bit(deepspeed):
         ("stage=3 divided=2", "DIVERGED at update 1 of 8: loss"),
     ],
 )
+@pytest.mark.sampled
 def test_deepspeed(deepspeed, words, expected):
     theirs = on_ranks(2, "layouts/frameworks.py", "deepspeed", *words.split())
     result = parity.diff(command("layouts/frameworks.py", "plain"), theirs, equivalent=True)

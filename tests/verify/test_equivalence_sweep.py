@@ -44,6 +44,7 @@ def seeded(pairs, count):
 
 
 @pytest.mark.parametrize(("a", "b"), [*seeded(LANGUAGE, 8), *seeded(RESNET, 12), *seeded(TAGGER, 80)])
+@pytest.mark.sampled(row="window=3")
 def test_a_harmless_pair_passes(tmp_path, record_property, a, b):
     result = equivalent(tmp_path, a, b)
     found = result.about.sharpness

@@ -74,6 +74,7 @@ def test_identical_with_options(tmp_path, workload, devices, options):
 @pytest.mark.parametrize("devices", [1, 2, 3, 4])
 @pytest.mark.parametrize("options", [*({name: value} for name, value in EVERYTHING.items()), EVERYTHING], ids=str)
 @pytest.mark.parametrize("workload", ["mrpc", "polarity", "kgt5"])
+@pytest.mark.sampled
 def test_identical_with_each_option_on_each_number_of_ranks(tmp_path, workload, options, devices):
     assert train_all(tmp_path, workload, PACKAGES[:2], devices=devices, **options).metrics["a"]["examples"] == 61
 
