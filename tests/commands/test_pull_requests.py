@@ -172,6 +172,7 @@ def test_the_action_refuses_bad_usage(command, args):
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_the_action_installs_the_tool():
     done, outputs, summary = run_action(args=f"compare {TRACE} {TRACE}")
     assert (done.returncode, outputs["verdict"], kinds(summary)) == (0, "identical", PAGE), done.stdout + done.stderr

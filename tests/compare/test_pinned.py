@@ -213,7 +213,7 @@ def thinned(name, target):
     return target
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_every_hides_no_real_difference_and_makes_none(tmp_path):
     plain = [case for case in FORMAT_2 if case["kind"] == "compare" and not case["options"].get("resumed")]
     plain = [case for case in COMPARED + plain if all(Path("traces", case[key]).is_dir() for key in "ab")]
