@@ -68,7 +68,7 @@ def show_recorder(timings: dict[str, list[Timing]], model: str) -> None:
 def recording(recipe: RecipeOptions, rounds: int, work: Path) -> None:
     """By CPU time, which a busy machine disturbs far less. A mean, since --every pays at one update in many."""
     # One thread, since OpenMP's others spin as they wait.
-    recipe = replace(recipe, devices=1, threads=1, max_steps=5 + 2 * _EVERY, eval_limit=2)
+    recipe = replace(recipe, devices=1, threads=1, max_steps=5 + 3 * _EVERY, eval_limit=2)
     sides = dict.fromkeys(("bare", "recorded", "sparse"), three_sides(Training.prepare("mrpc", recipe))["bare"])
     timings = take_turns(sides, rounds, 5, work, ranks=1)
     assert len({run.weights[0] for runs in timings.values() for run in runs}) == 1, "recording changed the run"

@@ -93,7 +93,7 @@ class Timer:
 
         def start(name: str, turns: Turns | None) -> Watched:
             folder, config = work / name / "timings", (recorded or {}).get(name, RecordConfig())
-            for made in filter(None, (folder, config.trace)):
+            for made in filter(None, (str(folder), config.trace)):
                 os.makedirs(made)
             timing = TimingConfig(str(folder), turns, self.stop_after if self.policy else None)
             config = replace(config, timing=timing, rerun=self.policy is not None)
