@@ -76,6 +76,8 @@ class RealStart:
     """By place: the norms of a tensor's real steps and of its widened ones, summed."""
     unlike: str | None = None
     """Why the two runs had other inputs, so that their gap shows nothing."""
+    other_course: int | None = None
+    """The update that the real run makes from another number of backward passes, as when it skips a step for a NaN."""
 
     @property
     def low(self) -> bool:
@@ -95,6 +97,8 @@ class RealStart:
             self.epsilon = max(self.epsilon, tf32, *(rank.coarsest for rank in theirs))
             if list(map(_examples, self.run.micro_batches())) != list(map(_examples, wide.micro_batches())):
                 self.unlike = "it takes other examples when it is widened"
+                passes = [sum(1 for _ in run.micro_batches()) for run in (self.run, wide)]
+                self.other_course = self.run.updates if passes[0] != passes[1] and all(passes) else None
                 break
             draws = draws or any(map(_draws_floats, self.run.micro_batches()))
             self._add(mine, theirs)
@@ -203,6 +207,12 @@ def check_precision(outcome: Outcome, starts: list[RealStart], counterparts: Cou
         outcome.add(seen.but(side=side, other=other, sides=outcome.sides))
     elif all(start.run.not_finite for start in starts):
         outcome.doubt("In their real types, both runs reach NaN or infinity.")
+    elif starts[0].other_course != starts[1].other_course:
+        start, who = next(each for each in zip(starts, outcome.sides, strict=True) if each[0].other_course)
+        outcome.doubt(
+            f"In float64 the runs agree. In its real types {who} makes update {start.other_course} from another "
+            "number of backward passes, as when it skips a step for a NaN. Compare them without --equivalent."
+        )
     if not all("outputs" in start.errors for start in starts):
         outcome.leave("the precision of the outputs, which could not be read alike in float64", Reach.RUN)
     if not all(start.steps for start in starts):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from parity.compare.explainers.graphs import RESULT_DTYPE
 from parity.console import plural
 from parity.report.result import Finding, Result
 
@@ -55,6 +56,8 @@ def leading(result: Result) -> Result:
     behind = result.behind
     if behind is None or behind.verdict == "inconclusive":
         return result
+    if behind.passed and any(str(row[0]).endswith(RESULT_DTYPE) for row in result.findings[0].values):
+        return result  # One line that computes in a narrower type is seldom meant, though it only rounds.
     places = [[(each.cause, each.update) for each in either.findings] for either in (result, behind)]
     return result if places[0] == places[1] and not behind.findings[0].lines and not behind.about.bisection else behind
 
@@ -62,8 +65,10 @@ def leading(result: Result) -> Result:
 def first_difference(result: Result) -> list[str]:
     """Where a report leads with what lies behind it."""
     if leading(result) is result:
+        if result.behind and result.behind.passed:
+            return ["In float64 the runs agree, so that precision is all that differs."]
         reason = result.behind and result.behind.reason
-        return [f"This difference may be harmless, but looking behind it gave no answer. {reason}"] if reason else []
+        return [f"Whether this difference is harmless could not be told. {reason}"] if reason else []
     first, passes = result.findings[0], leading(result).passed
     text = f"Bit for bit, the runs first differ {place(first, result)} ({first.cause})."
     if passes:

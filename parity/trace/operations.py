@@ -27,6 +27,8 @@ class Operation(msgspec.Struct):
     """The operation that made each of those."""
     made: list[str] = []
     """Empty, as `given` is, where its values were not read."""
+    dtype: str | None = None
+    """Of its result."""
     cut: bool = False
     """Whether no gradient can pass back through it, though its inputs want one."""
     no_grad: bool = False

@@ -9,10 +9,11 @@ from parity.compare.evidence import Evidence
 from parity.compare.explainers.operations import update_in_question
 from parity.compare.outcome import Outcome
 from parity.compare.runs import Run
-from parity.compare.sketches import Tolerance
+from parity.compare.sketches import LAST_BITS, Tolerance
 from parity.console import say
 from parity.launch.sides import Side
 from parity.report.result import Result
+from parity.trace.format import REAL_UPDATES
 from parity.verify.reference import reference
 from parity.verify.rules import ReplayOptions
 from parity.verify.runner import Runner
@@ -75,9 +76,15 @@ def reaching(behind: Result, seen: Evidence) -> Result:
         return behind
     unjudged = {"evaluation": not covered.examples, "saved-weights": not covered.files}
     cut_short = first.after_training and behind.about.replayed and "--replay-" in str(behind.about.replayed.unchecked)
-    if behind.updates >= first.update and not unjudged.get(first.cause) and not cut_short:
+    last_bits = first.distance is not None and first.distance < LAST_BITS
+    if behind.updates < first.update or unjudged.get(first.cause) or cut_short:
+        reason = "The runs are equivalent as far as they were judged, but the first difference lies outside that."
+    elif first.update > REAL_UPDATES and seen is first and not last_bits and first.cause != "evaluation":
+        reason = (
+            f"In float64 the runs agree, so it comes of their real types, which are judged for {REAL_UPDATES} updates."
+        )
+    else:
         return behind
-    reason = "The runs are equivalent as far as they were judged, but the first difference lies outside that."
     return replace(behind, verdict="inconclusive", reason=reason, coverage=None)
 
 

@@ -8,6 +8,7 @@ from parity.compare.evidence import Evidence, Row, Sides, SourceLine, Who, found
 from parity.compare.sketches import relative
 from parity.trace.operations import Graph, Operation
 
+RESULT_DTYPE = "dtype of the result"
 _MOST_CANDIDATES = 64
 
 
@@ -38,6 +39,8 @@ def other_arguments(mine: Operation, theirs: Operation) -> list[Row]:
     if sorted(rest[0].values()) != sorted(rest[1].values()):
         shown = (", ".join(text if key.isdigit() else f"{key}={text}" for key, text in each.items()) for each in rest)
         rows.append([f"{mine.name}: arguments", *(text or "none" for text in shown)])
+    if mine.dtype != theirs.dtype and mine.dtype and theirs.dtype:
+        rows.append([f"{mine.name}: {RESULT_DTYPE}", mine.dtype, theirs.dtype])
     return rows
 
 

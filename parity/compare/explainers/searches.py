@@ -7,7 +7,14 @@ from collections.abc import Callable, Hashable
 from difflib import SequenceMatcher
 
 from parity.compare.evidence import Evidence, Row, Sides
-from parity.compare.explainers.graphs import last_writers, one_sided, other_arguments, source_lines, two_sided
+from parity.compare.explainers.graphs import (
+    RESULT_DTYPE,
+    last_writers,
+    one_sided,
+    other_arguments,
+    source_lines,
+    two_sided,
+)
 from parity.trace.operations import Graph, Operation
 
 _LOOKAHEAD = 200
@@ -71,7 +78,11 @@ def _extra(both: tuple[Operation, Operation], has: int, graphs: tuple[Graph, Gra
     if first and _name(first) == _name(operation) and first.settings == operation.settings and first.where:
         shown = list(dict.fromkeys(source_lines((first, sides[has]), (operation, sides[has]))))
         return one_sided("twice", both, has, sides).but(first=first, lines=shown)
-    return one_sided("extra", both, has, sides)
+    narrows = first and operation.copy and first.dtype != operation.dtype and "float16" in str(operation.dtype)
+    dtypes = [first and first.dtype, operation.dtype][:: 1 if has else -1]
+    return one_sided("extra", both, has, sides).but(
+        rows=[[f"{operation.name}: {RESULT_DTYPE}", *dtypes]] if narrows else []
+    )
 
 
 def _alike(x: Operation, y: Operation, sides: Sides) -> Evidence:
@@ -135,20 +146,21 @@ def first_value(a: Graph, b: Graph, mine: list[int], theirs: list[int], sides: S
     """Behind the operations at those places. The second run resumes the first `after` an update, or else that is 0."""
     pairs = ((a.operations[n], b.operations[m]) for n, m in zip(mine, theirs, strict=False))
     walked = next((_walk_back(a, b, x, y, sides, after) for x, y in pairs if x.made != y.made), None)
-    if walked and (after or _settles(walked)):
+    # Writers from other updates, as of a copy that one side refreshes, have nothing else in common to line up.
+    if walked and (after or _settles(walked) or walked.facts["x"].update != walked.facts["y"].update):
         return walked
     return _first_unshared(a, b, (mine, theirs), sides) or (walked if len(mine) == len(theirs) else None)
 
 
 def first_count(a: Graph, b: Graph, sides: Sides) -> Evidence | None:
     """Among operations that keep running statistics."""
-    mine, theirs = ({str(each.made): each for each in graph.operations if each.keeps_count} for graph in (a, b))
+    mine, theirs = ({each.made[0]: each for each in graph.operations if each.keeps_count} for graph in (a, b))
     pairs = ((mine[made], theirs[made]) for made in mine if made in theirs)
     return next((_alike(x, y, sides) for x, y in pairs if other_arguments(x, y)), None)
 
 
 def _counterpart(operation: Operation, graph: Graph) -> Operation | None:
-    return next((each for each in graph.operations if each.made == operation.made), None)
+    return next((each for each in graph.operations if each.made[:1] == operation.made[:1]), None)
 
 
 def _only_here(graph: Graph, other: Graph, marked: Callable[[Operation], object]) -> Operation | None:

@@ -15,8 +15,13 @@ def window(pair: Pair) -> Evidence | None:
     mine, theirs = (len(side.update.micro) + more for side, more in zip(pair.sides, later, strict=True))
     if mine == theirs:
         return None
+    row, longer = ["micro-batches", mine, theirs], pair.a if mine > theirs else pair.b
+    cleared = not all(micro.kept for micro in longer.update.micro[1:])
+    # Another optimizer's backward pass counts here too, and a sharded run may keep gradients out of sight.
+    if cleared and pair.a.updates > 1 and longer.optimizer.of == 1 and not pair.context.runs[0].layout.sharded:
+        return found("accumulation", "skips", side=longer.who, rows=[row], alternatives=["data-order"])
     unsure = [] if pair.a.updates == 1 else ["data-order"]
-    return found("accumulation", "window", side=pair.b.who, rows=[["micro-batches", mine, theirs]], alternatives=unsure)
+    return found("accumulation", "window", side=pair.b.who, rows=[row], alternatives=unsure)
 
 
 def _steps_on_nothing(side: Rank) -> bool:

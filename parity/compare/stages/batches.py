@@ -213,9 +213,8 @@ def model_inputs(micro: MicroPair) -> Evidence | None:
         return seen.but(subject=name, rows=rows, distance=micro.context.by_the_setup(_drift(micro)))
     if micro.outputs == "differ" and len(mine) != len(theirs) and not micro.a.lasts:
         names = [", ".join(field.name for field in fields) for fields in (mine, theirs)]
-        alone = {field.name for field in mine} ^ {field.name for field in theirs}
-        extra = " and ".join(sorted(name for name in alone if not name[0].isdigit()))
-        return seen.but(subject=extra or None, rows=[["inputs", *names]], alternatives=["forward"], focus=None)
+        extra = " and ".join(field.name for odd in _odd(mine, theirs) for field in odd)
+        return seen.but(subject=extra or None, rows=[["inputs", *names]], alternatives=["forward"])
     return None
 
 

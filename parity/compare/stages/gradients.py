@@ -177,7 +177,7 @@ def whole_backward(whole: GlobalUpdate) -> Evidence | None:
     if not (scores := whole.proven_gap()):
         return None
     unsure = ["forward", "loss"] if whole.scored.rounding.low or whole.scored.outputs is None else []
-    return found("gradient", "global-batch", alternatives=unsure, **whole.measure(scores))
+    return found("gradient", "global-batch", alternatives=unsure, focus=Focus.BACKWARD, **whole.measure(scores))
 
 
 @explained_by(_clips_scaled, _clips_late)

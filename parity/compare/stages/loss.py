@@ -156,4 +156,4 @@ def whole_loss(whole: GlobalUpdate) -> Evidence | None:
     if any(micro.swapped and micro.swapped.changed for micro in whole.runs[1].micro_batches()):
         unsure.append("data-content")
     seen = found("loss", "global-batch", same_loss=same_loss, alternatives=unsure, **whole.measure(scores, *rows))
-    return seen.but(focus=Focus.BACKWARD) if same_loss else seen
+    return seen.but(focus=Focus.BACKWARD if same_loss else None)

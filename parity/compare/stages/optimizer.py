@@ -125,7 +125,9 @@ def restored_state(pair: Pair) -> Evidence | None:
     if not (slots := sorted(rows or unrecorded)):
         return None
     seen = found("optimizer-state", "slot" if theirs.slots else "no-state", slots=slots, tensor=None)
-    return seen.but(side=pair.b.who, subject=slots[0], rows=list(rows.values()))
+    return seen.but(
+        side=pair.b.who, subject=slots[0], rows=list(rows.values()), focus=Focus.STATE if theirs.slots else None
+    )
 
 
 def _follows_from_lost_state(known: Evidence) -> bool:

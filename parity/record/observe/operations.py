@@ -156,11 +156,14 @@ class Operations:
             self._draws.append(self._draw(operation, made[0]))
         if read or name in _COPIES:  # Without this bound, each operation would keep all before it alive.
             operation.parents = parents
-        operation.facts.update(copy=name in _COPIES, in_backward=in_backward())
+        vectors = (each for each in zip(given[1:], digests[1:]) if each[0][1].dim() == 1 and not in_place)
+        counts = [tensor for (_, tensor), then in vectors if self._digest(tensor) != then]
+        operation.facts.update(copy=name in _COPIES, in_backward=in_backward(), keeps_count=bool(counts))
+        self._wrote(operation, [], counts, in_place=True)
         self._wrote(operation, [tensor for _, tensor in given], made, in_place or "out" in kwargs)
         if read:
             self._history -= 1
-            self._describe(operation, given, digests, made)
+            self._describe(operation, given, digests, made + counts)
         if now and not in_backward():
             self._watch_backward(operation, [tensor for _, tensor in given], made)
 
@@ -199,12 +202,11 @@ class Operations:
         facts["given"] = [[name, digest] for (name, _), digest in zip(given, digests)]
         facts["made"] = ["" if "empty" in facts["name"] else self._digest(tensor) for tensor in made]
         operation.made_shapes = [[] if tensor.is_nested else list(tensor.shape) for tensor in made]
+        facts["dtype"] = str(made[0].dtype).removeprefix("torch.") if made else None
         facts["shapes"] = [list(tensor.shape) for _, tensor in given if not tensor.is_nested]
 
     def _watch_backward(self, operation: _Operation, given: list[Any], made: list[torch.Tensor]) -> None:
         facts = operation.facts
-        vectors = ((tensor, then) for tensor, (_, then) in zip(given[1:], facts["given"][1:]) if tensor.dim() == 1)
-        facts["keeps_count"] = any(self._digest(tensor) != then for tensor, then in vectors)
         tracked = any(tensor.requires_grad for tensor in given)
         facts["cut"] = tracked and all(t.is_floating_point() and not t.requires_grad for t in made)
         facts["no_grad"] = not torch.is_grad_enabled()
