@@ -90,7 +90,7 @@ class _Judge:
         seen = _after_unread(seen, stage, context)
         with outcome.explaining():
             seen = seen if seen.since else seen.but(agreed=_agreed(seen, stage, pair, first_cause))
-            if pair and self.mode.explainers and not context.format_1 and seen.cause not in context.causes:
+            if pair and not context.format_1 and seen.cause not in context.causes:
                 seen = seen.but(own=(pair.a if seen.side == pair.a.who else pair.b).own)
                 for explainer in self.mode.explainers if pair.a.current and pair.b.current else ():
                     seen = seen.explained(explainer(pair, seen))

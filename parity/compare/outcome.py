@@ -145,6 +145,7 @@ class Outcome:
 
     _events: dict[Hashable, Event] = field(default_factory=dict)
     _findings: list[Evidence] = field(default_factory=list)
+    _latent: list[Evidence] = field(default_factory=list)
 
     def add(self, event: Event, topic: Hashable = None) -> None:
         """Of the events of one kind and `topic`, only the first is kept."""
@@ -152,9 +153,11 @@ class Outcome:
             findings = self._findings if event.latent else self._with(event)
             if findings is self._findings and not event.latent:
                 return  # Its cause is known. A long run would give it again at every update.
+            self._latent = self._latent or ([event] if event.latent else [])
             self._findings, topic = findings, event.cause if event.latent else event
         elif isinstance(event, Explained):
             self._findings = [event.after if each is event.before else each for each in self._findings]
+            self._latent = [event.after if each is event.before else each for each in self._latent]
         self._events.setdefault((type(event).__name__, topic or id(event)), event)
 
     def _with(self, new: Evidence) -> list[Evidence]:
@@ -196,7 +199,7 @@ class Outcome:
 
     def explain(self, cause: str, explainer: Callable[[Evidence], Evidence | None]) -> None:
         """`explainer` is given the finding of that cause, and returns it with more known of it."""
-        for known in [each for each in self._findings if each.cause == cause]:
+        for known in [each for each in (*self._findings, *self._latent) if each.cause == cause]:
             with self.explaining():
                 self.add(Explained(known, explainer(known) or known))
 
@@ -218,8 +221,7 @@ class Outcome:
         if voiding := [each.instead for each in self.events(Doubted) if each.instead is not None]:
             fewest = min(voiding, key=len)
             return list(fewest)
-        latent = [each for each in self.events(Evidence) if each.latent]
-        return self._with(latent[0]) if latent and self._findings else list(self._findings)
+        return self._with(self._latent[0]) if self._latent and self._findings else list(self._findings)
 
     @property
     def reason(self) -> str | None:

@@ -32,7 +32,7 @@ class _Drift(Watch):
         if not (odd := run.odd_rank([rank.update.weights for rank in run.active])):
             return None
         seen = found("ranks-drift", "weights", first=odd[1].number, side=odd[1].who, rank=odd[0].number)
-        return seen.but(unaveraged=run.synced is False, ddp="DDP" in run.setup)
+        return seen.but(unaveraged=run.synced is False, ddp="DDP" in run.setup, own=odd[1].own)
 
 
 class _DropoutOff(Watch):

@@ -391,7 +391,7 @@ class UpdateDetail(Strict):
     events: list[Event] | None = None
     """From the last step to this one, unless they are as in this optimizer's last update."""
     own: list[str] | None = None
-    """Those that the script does itself, and not through a framework. Given when it grows."""
+    """Those that the script does itself, and not through a framework, with its loads and DDP's calls, when it grows."""
     scaler: dict[str, Value] = {}
     states_taken: list[Digest] = []
     """Of torch's random stream, where the script has read it since the last update."""

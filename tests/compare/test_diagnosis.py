@@ -134,7 +134,7 @@ def test_less_usual_loops(traces, a, b, expected):
         ("forward", ("identical",), "IDENTICAL"),
         ("other-labels", ("diverged", "data-content", 1), "same indices"),
         ("drop-last", ("diverged", "data-order", 4), "drop_last"),
-        ("numpy-seed", ("diverged", "rng", 1), "numpy.random.seed"),
+        ("numpy-seed", ("diverged", "rng", 1), "numpy's stream is in another state"),
     ],
 )
 def test_packed_sequences(traces, change, expected, words):

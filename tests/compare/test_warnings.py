@@ -21,7 +21,7 @@ def warnings(traces, words):
     ("words", "cause", "said"),
     [
         ("2 accelerate own-sampler", "examples-never-seen", "38 of its 70 examples.*drop the DistributedSampler"),
-        ("2 seed-by-rank", "examples-never-seen", "one seed on all ranks"),
+        ("2 seed-by-rank", "examples-never-seen", "leaves out"),
         ("stream", "examples-repeat", r"alone.py:\d+ comes 2 times.*get_worker_info"),
         ("noisy own", "repeated-noise", "2 workers.*from dataset.own"),
         ("noisy one-seed", "repeated-noise", "torch's global stream"),

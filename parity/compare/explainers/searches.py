@@ -139,7 +139,8 @@ def _first_unshared(a: Graph, b: Graph, ends: tuple[list[int], list[int]], sides
     only_later = len(odd[0]) == len(odd[1]) and _name(odd[has][0]) in map(_name, odd[1 - has][:_NEARBY])
     if tag == "replace" or only_later:
         return two_sided("other", x, y, sides)
-    return _extra((x, y), has, graphs, sides)
+    user = next((each for each in odd[has] if each.given), odd[has][0])  # A constant shows where it is used.
+    return _extra((x, user) if has else (user, y), has, graphs, sides)
 
 
 def first_value(a: Graph, b: Graph, mine: list[int], theirs: list[int], sides: Sides, after: int) -> Evidence | None:

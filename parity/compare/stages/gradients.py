@@ -47,7 +47,9 @@ def whole_averaging(whole: GlobalUpdate) -> Evidence | None:
     names = list(map(run.name, apart[0] or apart[1]))
     row = ["tensors whose gradient differs between ranks", *map(len, apart)]
     pattern = "not-averaged" if len(names) == len(run.active[0].optimizer.group_of) else "some-tensors"
-    seen = found("gradient-sync", pattern, names=names, sharded=run.layout.sharded, ddp="DDP" in run.setup)
+    seen = found(
+        "gradient-sync", pattern, names=names, sharded=run.layout.sharded, ddp="DDP" in run.setup, own=run.active[0].own
+    )
     return seen.but(side=run.who, subject=names[0], rows=[row])
 
 

@@ -85,7 +85,8 @@ def restored(micro: MicroPair) -> Evidence | None:
     if not (lost := other_states(mine, theirs) or other_states(micro.a.rng, micro.b.rng)):
         return None
     rows: list[Row] = [[f"{name} random state", mine[name], theirs[name]] for name in lost]
-    return found("rng", "not-restored", streams=lost, side=micro.pair.b.who, subject=lost[0], rows=rows)
+    sets = bool(micro.pair.b.update.detail.states_set)
+    return found("rng", "not-restored", sets=sets, streams=lost, side=micro.pair.b.who, subject=lost[0], rows=rows)
 
 
 def _rates(dropout: dict[str, int], counted: bool) -> str:

@@ -179,7 +179,9 @@ def restored_copies(pair: Pair) -> Evidence | None:
     if not (pair.resumes and point and point.moving):
         return None
     lost = set(pair.a.update.detail.copy_digests()) - set(pair.b.update.detail.copy_digests())
-    seen = found("weight-average", "not-restored", count=len(lost), side=pair.b.who)
+    saved = {int(tensor.digest, 16) for file in point.saves.values() for tensor in file.tensors}
+    seen = found("weight-average", "not-restored", count=len(lost), saved=bool(lost & saved), side=pair.b.who)
+    seen = seen.but(focus=Focus.WEIGHTS)
     return seen.but(latent=True, displaces=_follows_from_a_copy) if lost else None
 
 

@@ -65,6 +65,8 @@ class ForwardHooks:
         recorder = self.recorder
         if gathers(module) and not recorder.registry.known(module.module):
             recorder.meet(module.module)
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel) and torch.is_grad_enabled():
+            recorder.events.saw("DDP" if module.require_backward_grad_sync else "no_sync")
         # DataParallel's replicas run on threads of their own, as parts of the call that made them.
         if is_wrapper(module) or torch.jit.is_tracing() or getattr(module, "_is_replica", False):
             return None

@@ -246,6 +246,13 @@ def watch_events(guard: TorchGuard, recorder: Recorder) -> None:
         events.note("average")
         yield from ()
 
+    def loaded(what: str, /, *args: Any, **kwargs: Any) -> Hook:
+        events.claim(f"load {what}")
+        yield from ()
+
+    loaders = {"optimizer": torch.optim.Optimizer, "schedule": lr_scheduler.LRScheduler, "scaler": GRAD_SCALER}
+    for what, kind in (*loaders.items(), ("schedule", lr_scheduler.LambdaLR), ("schedule", lr_scheduler.SequentialLR)):
+        guard.wrap(kind, "load_state_dict", functools.partial(loaded, what))
     guard.wrap(torch.optim.Optimizer, "zero_grad", cleared)
     guard.wrap(torch.nn.Module, "zero_grad", cleared)
     guard.wrap(GRAD_SCALER, "unscale_", unscaled)

@@ -58,6 +58,10 @@ class Events:
         if name not in self._own and (frame := context.caller()) and context.is_the_users(frame):
             self._own.add(name)
 
+    def saw(self, name: str) -> None:
+        """Whoever did it. A fix must not ask for what a script does already."""
+        self._own.add(name)
+
     def take(self, optimizer: int) -> Record:
         """What has changed since this optimizer's last update."""
         news = {}
