@@ -94,9 +94,11 @@ class Implementations:
         if not (difference := outputs.difference):
             self._check_precision()
             return self._agreed(outputs, EXACT)
-        stray = self._strays()
-        if stray is not None and not self._against_the_floor(stray)[0].difference:
-            return self._by_the_noise_floor(stray, "it then gives other outputs")
+        if (stray := self._strays()) is not None:
+            # A kernel may misread float64, and then most of the gap is of widening's making.
+            real = self._against_the_floor(stray)[0].difference
+            if not real or TIMES * (real.distance or 1) < (difference.distance or 1):
+                return self._by_the_noise_floor(stray, "it then gives other outputs")
         seen = self._finding(difference)
         with self.outcome.explaining():
             traced = self._traced(difference, self.wide, self.configs)

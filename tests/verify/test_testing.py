@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import re
 
 import pytest
 import torch
@@ -170,6 +171,13 @@ def test_a_kernel_with_no_float64_is_one_operator():
 
     assert_equivalent(plain, lambda x: kernel(x * 3, 1.0).cumsum(-1), drawn(4, 9))
     assert "kernel(x * 3, 1.01)" in failure(plain, lambda x: kernel(x * 3, 1.01).cumsum(-1), drawn(4, 9))
+
+
+def test_a_kernel_that_misreads_float64_is_judged_as_it_is():
+    def misreads(x):
+        return (x * 1.001).tanh() if x.dtype is torch.float32 else x.flip(-1)
+
+    assert re.search(r"outputs differ by about 0\.000\d+ of", failure(torch.tanh, misreads, drawn(4, 9)))
 
 
 def test_a_pass_says_what_it_covers():
