@@ -131,6 +131,9 @@ class Runner:
 
     under = runner.Runner.under
 
+    def plan(self, starts):
+        """No start is announced here."""
+
     def treat_alike(self, side, original):
         """No start has a view of its own here."""
 

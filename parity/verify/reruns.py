@@ -137,7 +137,9 @@ def tell_noise(
     outcome.doubt(reason, instead=[noise])
 
 
-def look_over_the_noise(outcome: Outcome, runner: Runner, a: Recorded, b: Recorded, limit: int | None) -> Outcome:
+def look_over_the_noise(
+    outcome: Outcome, runner: Runner, a: Recorded, b: Recorded, noisy: Recorded, limit: int | None
+) -> Outcome:
     """Two plain runs again, with each stage allowed the noise of whichever sides can be started."""
 
     def judge(comparator: Comparator, updates: int | None) -> Outcome:
@@ -151,9 +153,11 @@ def look_over_the_noise(outcome: Outcome, runner: Runner, a: Recorded, b: Record
         remove(runner.out / "work" / again.name)
         return again
 
+    # The noisy side gets the further starts: a single repeat lies close to its first run in one case of ten.
+    order = 1 if noisy is a else -1
     if not as_far_as_it_matters(judge, limit)[1]:  # A side may have been ended as soon as the noise showed.
         a, b = to_its_end(a), to_its_end(b)
-    sides = [controls_of(runner, first) for first in (b, a) if first.side]
+    sides = [controls_of(runner, first) for first in (a, b)[::order] if first.side]
     controls: list[Control] = [*(each[0] for each in sides), *sides[0][1:]]
     return over_the_noise(judge, controls, as_far_as_it_matters(judge, limit)[0])[0]
 
@@ -302,7 +306,8 @@ def follow_up(
             outcome.explain(seen.cause, partial(with_the_other_setting, runner, a, b, made))
         return outcome
     first, unsteady = reruns.unsteady
-    if is_noise(unsteady) and (over := look_over_the_noise(outcome, runner, a, b, limit)).verdict == "diverged":
+    over = look_over_the_noise(outcome, runner, a, b, first, limit) if is_noise(unsteady) else None
+    if over and over.verdict == "diverged":
         for note in outcome.events(Note):
             over.add(note, note.text)
         stands_out(over, unsteady, Who(first.trace.manifest.label))
