@@ -77,7 +77,7 @@ def test_the_known_blind_spots(tmp_path, case):
         ("no-modules", "bug", "optimizer", 3, "the step leaves"),
         ("inside-backward", "bug", "learning-rate", 1, ".bias is 0.01"),
         ("long-window", "bug", "data-content", 1, "The first 4,096 micro-batches agree"),
-        ("scaled", "bug", "precision", 1, "by 65536 in"),
+        ("scaled", "bug", "precision", 1, "scale is 65536"),
         ("sweep", "bug", "learning-rate", 13, "update 1 of training 2"),
     ],
 )
