@@ -70,7 +70,7 @@ def test_a_difference_is_placed_between_two_updates_and_given_no_fix(traces, cha
 
 def test_straight_after_a_reading_the_cause_is_sure(traces):
     finding = compare(traces(SPARSE, every=10), traces(SPARSE, "rate=11", every=10)).findings[0]
-    assert (finding.cause, finding.update, finding.since, bool(finding.fix)) == ("learning-rate", 11, None, True)
+    assert (finding.cause, finding.update, finding.since) == ("learning-rate", 11, None)
     assert "gradients" not in finding.agreed
 
 

@@ -102,7 +102,10 @@ def watch_restoring(guard: TorchGuard, recorder: Recorder) -> None:
     def given(new_state: Any) -> Hook:
         if not (recorder.updates or recorder.window.micros or recorder.threads.calls or in_backward()):
             yield
-            keep("states_set", [hexed(digests([new_state])[0]), context.where()])
+            state = hexed(digests([new_state])[0])
+            # fork_rng and Lightning's isolate_rng put back what they took, and would pass for a checkpoint's state.
+            if state not in recorder.window.detail.get("states_taken", ()):
+                keep("states_set", [state, context.where()])
 
     def registered(module: Any, name: str, parameter: Any) -> None:
         if parameter is not None and not compiling():
