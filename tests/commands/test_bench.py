@@ -93,7 +93,7 @@ for batch in torch.utils.data.DataLoader(data, 4) if "loader" in sys.argv else d
 """
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_bench_times_commands_and_says_whether_they_did_the_same_work():
     Path("train.py").write_text(TRAINS)
     commands = [f"python train.py {words}" for words in ("0.1 loader", "0.1", "0.2 loader <b>")]

@@ -196,6 +196,7 @@ def test_a_report_that_cannot_be_written_is_named_and_not_left_in_half():
     assert not list(Path("out").glob("*report*"))
 
 
+@pytest.mark.slow
 def test_a_damaged_copy_of_the_recorder_is_rebuilt(monkeypatch):
     monkeypatch.setenv("PARITY_CACHE", "cache")
     words = "record", "--json", "--", "python", *script("repos/quick.py")
@@ -240,7 +241,7 @@ def test_a_crash_is_inconclusive_and_a_command_is_not_a_shell():
     assert not Path("sprung").exists()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_diverged_run_is_ended_early():
     Path("long.py").write_text(
         "import sys, time, torch\ntorch.manual_seed(0)\nnet = torch.nn.Linear(2, 1)\n"
@@ -252,7 +253,7 @@ def test_a_diverged_run_is_ended_early():
     assert (result["findings"][0]["cause"], "--keep-going" in result["notes"][0]) == ("learning-rate", True)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_replay_from_the_command_line():
     commands = command(TORCH, "unseeded", "tutorial"), command(TORCH, "unseeded", "tutorial", "again")
     assert "--replay" in cli("diff", *commands, "--max-steps", 1, expect=1).stdout
@@ -280,7 +281,7 @@ def test_no_process_is_left_behind(blow):
     assert bool(re.search(r"rank 0 was killed by SIGKILL.*Log: out/logs", out)) == (blow == "kill a rank")
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_backend_alone_with_the_original_flags_then_resumed_under_torchrun():
     flags = "--preset offline --save_prefix mine --optimizer adafactor --batch_size 8 --epochs 1 --max_checkpoints 2"
     flags += " --num_workers 0 --save_steps 2 --loss_steps 3 --learning_rate 0.01 --devices 2"

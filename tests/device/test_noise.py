@@ -63,6 +63,7 @@ def test_a_fault_well_over_the_noise_is_diverged(both, fault, expected):
     assert re.search("does not repeat itself from update 1|repeats itself up to there", result.findings[0].evidence)
 
 
+@pytest.mark.slow
 def test_it_is_the_noisy_side_whose_noise_is_measured_most():
     assert diff(NOISY, "host decay=0.02").verdict == "diverged"
     assert [len(list(Path("out").glob(f"{side}-noise-*"))) for side in "ab"] == [5, 1]

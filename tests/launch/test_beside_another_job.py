@@ -68,7 +68,7 @@ VERBS = {
     "record": (["record", "--max-steps", 2, "--finish", "--out", "runs/trace", "--", *RUN.split(), "always"], 0, 0),
     "bench": (["bench", "--max-steps", 5, "--warm-up", 1, "--rounds", 2, f"{RUN} always optimizer"], 0, 0),
 }
-QUICK = {("diff", "overlay"), ("diff", "copy"), ("finish", "overlay"), ("record", "copy")}
+QUICK = {("diff", "overlay"), ("finish", "copy"), ("record", "copy")}
 ROWS = [(verb, isolation) for verb in VERBS for isolation in ("overlay", "copy")]
 ROWS = [row if row in QUICK else slow(*row) for row in ROWS]
 

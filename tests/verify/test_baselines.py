@@ -41,7 +41,7 @@ def test_the_life_of_a_baseline():
     assert check("rounding", options=["--rtol", "1e-3"])["verdict"] == "close"
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_workloads_baseline_holds_both_backends():
     words = ["check", "polarity", "--preset", "offline", "--max-steps", 3, "--baseline", "base.jsonl", "--json"]
     cli(*words, "--update")

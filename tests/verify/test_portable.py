@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from conftest import FIXTURES, cli, compare, outcome, script, slow
+from conftest import FIXTURES, cli, compare, outcome, script
 
 import parity
 from parity.compare import engine, modes
@@ -32,9 +32,9 @@ def check(*changes, options=(), expect=0, name="deep.py"):
     return cli(*words, expect=expect).json
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @vectorised
-@pytest.mark.parametrize("changes", [[], slow(["adam"]), slow(["bf16"]), slow(["seed=1"])], ids=str)
+@pytest.mark.parametrize("changes", [[], ["adam"], ["bf16"], ["seed=1"]], ids=str)
 def test_a_portable_baseline_holds_for_the_whole_run(monkeypatch, changes):
     long = partial(check, *changes, name="deep_long.py")
     assert long(options=["--update", "--portable"])["portable_updates"] == 100

@@ -140,11 +140,11 @@ def test_another_distribution_is_not():
     [
         ("default-sampler", set()),
         ("default-sampler no-clipping no-weight-decay scheduler-per-epoch", {"clipping", "optimizer", "learning-rate"}),
-        ("default-sampler truncated-inputs", {"data-content"}),
+        slow("default-sampler truncated-inputs", {"data-content"}),
         slow("stale-epoch", {"data-order"}),
         slow("default-sampler eval-mode", {"train-mode"}),
         ("default-sampler no-accumulation adam-eps", {"accumulation", "optimizer"}),
-        ("default-sampler loss-divided-twice other-validation-set", {"loss", "evaluation"}),
+        slow("default-sampler loss-divided-twice other-validation-set", {"loss", "evaluation"}),
     ],
 )
 def test_the_known_ports_under_replay(tmp_path, changes, expected):

@@ -187,7 +187,7 @@ def test_a_package_that_is_not_the_one_imported_proves_nothing(index):
     assert "never imported" in result["reason"]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_change_in_preparing_data_is_caught_on_both_backends(index):
     installed = distribution("datasets")
     files = {

@@ -50,9 +50,9 @@ def test_identical_on_any_number_of_ranks(tmp_path, workload, metric, learned, d
     ("workload", "devices", "options"),
     [
         *(slow("mrpc", 2, {name: value}) for name, value in EVERYTHING.items()),
-        *(("mrpc", devices, EVERYTHING) for devices in (1, 2)),
-        slow("mrpc", 4, EVERYTHING),
-        ("polarity", 3, EVERYTHING),
+        ("mrpc", 2, EVERYTHING),
+        *(slow("mrpc", devices, EVERYTHING) for devices in (1, 4)),
+        slow("polarity", 3, EVERYTHING),
         slow("kgt5", 3, EVERYTHING),
         ("mrpc", 2, {"fused": True, "precision": "bf16", "clip": 0.5, "padding": "max", "max_steps": 7}),
         ("mrpc", 2, {"group_by_length": True, "batch_size": 16, "epochs": 2}),

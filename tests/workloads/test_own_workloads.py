@@ -68,7 +68,7 @@ def test_one_backend_resumes_the_other_exactly(tmp_path, workload, updates):
         assert train(reader, resumed, tmp_path / f"resumed-{reader}") == expected[0]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_resume_holds_the_file_to_its_checkpoint(tmp_path):
     plan = make_plan(edited(), recipe_options(max_steps=2, threads=1, width=4))
     train("accelerate_impl", plan, tmp_path / "out")
