@@ -83,6 +83,9 @@ data = TensorDataset(
 if "draws-first" in WORDS:
     torch.rand(3)
 stored, net = Net().state_dict(), Net()
+if "draws-a-bias" in WORDS:
+    (nn.init.normal_ if "at-random" in WORDS else nn.init.zeros_)(net.head.bias)
+    nn.init.normal_(net.embed.weight)
 if "loads" in WORDS:
     net.load_state_dict(stored)
 if "initialises" in WORDS:
@@ -91,6 +94,9 @@ average = copy.deepcopy(net).requires_grad_(False)
 loader = DataLoader(data, 8, shuffle=True, generator=torch.Generator().manual_seed(int("other-seed" in WORDS)))
 optimizer = torch.optim.AdamW(net.parameters(), 0.01, weight_decay=0.1 if "decays" in WORDS else 0.01)
 schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5 if "steeper" in WORDS else 0.9)
+if "linear" in WORDS:
+    total = 8 if "longer" in WORDS else 4
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / total)
 
 if "lightning" in WORDS:
     import lightning

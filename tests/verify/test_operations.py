@@ -74,6 +74,18 @@ def test_what_draws_writes_or_runs_backward_is_found_too(tmp_path, change, cause
     assert line in "\n".join(each.source for each in result.findings[0].lines), render(result)
 
 
+@pytest.mark.parametrize(("both", "change", "used"), [("draws-a-bias", "at-random", True), ("", "draws-first", False)])
+def test_only_a_draw_that_training_does_not_use_is_to_be_moved(tmp_path, both, change, used):
+    finding = diff(tmp_path, both, change).findings[0]
+    assert "draws from torch's global stream" in finding.evidence
+    assert ("goes into training" in finding.evidence, "seed after that draw" in str(finding.fix)) == (used, not used)
+
+
+def test_the_numbers_that_a_schedules_function_reads_are_its_settings(traces):
+    finding = compare(traces("reported.py", "linear"), traces("reported.py", "linear", "longer")).findings[0]
+    assert (finding.cause, list(finding.values[-1])) == ("learning-rate", ["total", 4, 8])
+
+
 @pytest.mark.parametrize(
     ("change", "said"),
     [

@@ -235,4 +235,6 @@ def first_draw(a: Graph, b: Graph, sides: Sides) -> Evidence | None:
         return two_sided("draw-order", mine[0], theirs[0], sides)
     tag = _first_edit(mine[:_LOOKAHEAD], theirs[:_LOOKAHEAD], key)
     has = int(tag == "insert" or (tag == "replace" and len(theirs) >= len(mine)))
-    return one_sided("extra-draw", (None, theirs[0]) if has else (mine[0], None), has, sides)
+    draw = (mine, theirs)[has][0]
+    used = any((each.name, each.where) == (draw.name, draw.where) for each in (a, b)[has].operations)
+    return one_sided("extra-draw", (None, draw) if has else (draw, None), has, sides).but(used=used)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections import deque
 from typing import Any
@@ -40,11 +41,22 @@ def _arrived(value: Any) -> Any:
     return list(map(_arrived, value)) if isinstance(value, list) else value() if callable(value) else value
 
 
+def _numbers_read_by(function: Any) -> Record:
+    """No strings: a script's variable may hold anything."""
+    try:
+        read = inspect.getclosurevars(getattr(function, "func", function))
+    except (TypeError, ValueError):  # A callable object, or a variable that has no value yet.
+        return {}
+    return {
+        name: value for name, value in {**read.globals, **read.nonlocals}.items() if isinstance(value, (int, float))
+    }
+
+
 def _schedule_settings(schedule: Any) -> Record:
-    """With those of a partial function, which is how transformers keeps its warm-up."""
+    """With those of its function. transformers keeps its warm-up in a partial one, and scripts in a closure."""
     given = dict(vars(schedule))
     for function in given.get("lr_lambdas", ())[:1]:
-        given.update(getattr(function, "keywords", {}))
+        given.update(_numbers_read_by(function), **getattr(function, "keywords", {}))
     simple = (name for name, value in given.items() if isinstance(value, (bool, int, float, str)))
     return {name: _setting(given[name]) for name in simple if name[0] != "_" and name not in _SCHEDULE_STATE}
 
