@@ -209,11 +209,21 @@ def _padded(run: Run) -> Evidence | None:
     return found("evaluation-repeats", "padded", data=data, side=run.who) if data else None
 
 
-def _evaluates_in_train_mode(run: Run) -> Evidence | None:
-    for data in _evaluated(run):
-        if (count := max(data.with_dropout, data.with_statistics)) > 1:  # One batch may only be a look at the shapes.
-            return found("evaluates-in-train-mode", "batches", data=data, count=count, side=run.who)
-    return None
+class _EvaluatesInTrainMode(Watch):
+    layers_on = False
+
+    def at_update(self, run: Run) -> None:
+        modes = [each.modes for each in (*run.early_evaluations, *run.evaluations)]
+        self.layers_on = self.layers_on or any(each.dropout_on or each.norm_on or not each.eval for each in modes)
+
+    def at_end(self, run: Run) -> Evidence | None:
+        self.at_update(run)
+        for data in _evaluated(run):
+            count = max(data.with_dropout, data.with_statistics)
+            if count > 1:  # One batch may only be a look at the shapes.
+                seen = found("evaluates-in-train-mode", "batches", data=data, count=count, side=run.who)
+                return seen.but(functional=not self.layers_on)
+        return None
 
 
 def _same_noise(run: Run) -> Evidence | None:
@@ -229,13 +239,17 @@ def _not_loaded(run: Run) -> Evidence | None:
     )
 
 
-_AT_UPDATES = (_Drift, _DropoutOff, _SameOrder, _SameExamples, _StillWeights, _NeverSeen, _Repeated)
-_AT_THE_END: tuple[Callable[[Run], Evidence | None], ...] = (
-    _padded,
-    _evaluates_in_train_mode,
-    _same_noise,
-    _not_loaded,
+_AT_UPDATES = (
+    _Drift,
+    _DropoutOff,
+    _SameOrder,
+    _SameExamples,
+    _StillWeights,
+    _NeverSeen,
+    _Repeated,
+    _EvaluatesInTrainMode,
 )
+_AT_THE_END: tuple[Callable[[Run], Evidence | None], ...] = (_padded, _same_noise, _not_loaded)
 
 
 class Health:

@@ -17,6 +17,13 @@ norm = nn.InstanceNorm1d(2) if "instance-norm" in WORDS else nn.BatchNorm1d(2)
 layers = nn.Linear(4, 8), nn.Unflatten(1, (2, 4)), norm, nn.Flatten(), nn.Dropout(0.1 * ("dropout" in WORDS))
 net = nn.Sequential()
 net.body, net.head = nn.Sequential(*layers), nn.Linear(8, 2)
+draws = {
+    "functional-dropout": nn.functional.dropout,
+    "attention-dropout": lambda x: nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1),
+    "samples-a-latent": lambda x: nn.functional.dropout(x, training=net.training) + torch.randn_like(x),
+}
+for word in WORDS & draws.keys():
+    net.body.register_forward_hook(lambda module, inputs, x, draw=draws[word]: draw(x))
 if "cancelled-bias" in WORDS:
     net.body = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
 

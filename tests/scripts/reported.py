@@ -52,6 +52,10 @@ class Net(nn.Module):
             x = torch.tanh(block(x))
         x = F.dropout(x, 0.1, "always-drops" in WORDS or self.training)
         pooled = x.mean(1)
+        if "halves" in WORDS:
+            first, second = pooled.chunk(2, 1)
+            gate = second if "other-half" in WORDS else first
+            pooled = pooled * gate.sigmoid().repeat(1, 2)
         if "detach" in WORDS:
             pooled = pooled.detach()
         if "reversal" in WORDS:

@@ -38,6 +38,7 @@ def shown(finding):
         ("", "inverted-mask", "forward", "scaled_dot_product", "written by `tril` .* written by `invert`"),
         ("", "mask-late", "forward", "softmax(-1).masked_fill", "`masked_fill` where .* `softmax`"),
         ("", "view", "forward", "x.view(len(x), 2,", "same values in other shapes"),
+        ("halves", "other-half", "forward", "gate.sigmoid()", "give `sigmoid` other tensors"),
         ("", "momentum", "forward", "self.norm(", "momentum 0.1 0.9"),
         ("", "always-drops", "evaluation", "F.dropout", "training False True"),
         ("", "detach", "gradient", "pooled.detach()", "let the gradient through"),

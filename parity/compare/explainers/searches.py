@@ -115,6 +115,8 @@ def _walk_back(a: Graph, b: Graph, x: Operation, y: Operation, sides: Sides, aft
         if not odd or seen.facts.get("swapped"):
             return seen
         x, y = a.operations[min(odd)[0]], b.operations[min(odd)[1]]
+        if len(x.made) > 1 and x.made == y.made:  # Each side takes another of its results, as of a `chunk`.
+            return seen
     return last_writers("a value that leads to this", x, y, sides).but(carried=0 < x.update <= after)
 
 

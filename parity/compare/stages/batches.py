@@ -72,7 +72,7 @@ def _odd_rows(mine: list[Field], theirs: list[Field]) -> tuple[str | None, list[
     rows: list[Row] = []
     for x, y in zip(odd[0][:4], odd[1], strict=False):
         shown = [f"{field.layout} {field.digest}" if x.layout == y.layout else field.layout for field in (x, y)]
-        rows.append([f"field {x.name}", *shown])
+        rows.append([x.name if " " in x.name else f"field {x.name}", *shown])
     return odd[0][0].name if rows else None, rows
 
 

@@ -14,6 +14,7 @@ from ..digest.summaries import probe
 from ..digest.tensors import Later
 from ..guard import Arguments, Hook
 from ..observe.calls import Call
+from ..observe.dropout import looking_for_dropout
 from ..observe.entries import Model, gathers, has_no_data, is_redirected, is_wrapper
 from ..observe.loaders import FetchedBatch
 from ..observe.operations import OPERATIONS_GUARD
@@ -46,7 +47,8 @@ class ForwardHooks:
         elif call := self._begin(module, args, kwargs):
             threads.calls[thread], instead, call.instead = call, call.instead, None
             try:
-                output = yield instead and Arguments((module, *instead[0]), instead[1])
+                with looking_for_dropout(call):
+                    output = yield instead and Arguments((module, *instead[0]), instead[1])
             finally:
                 del threads.calls[thread]
             self._called(call, module, output)

@@ -98,6 +98,8 @@ class Call:
         """Calls with the same turn have no newly used batch between them."""
         self.modes = TrainFlags()
         self.modes.note(module)
+        self.drew = False
+        """Whether it drew random numbers though its model is in eval mode."""
         self.device = next((e.tensor.device.type for e in model.entries if e.kind == "parameter"), "cpu")
         self.autocast = _autocast(self.device)
         self.evaluates = not (self.grad and self.training)

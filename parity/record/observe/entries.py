@@ -197,7 +197,8 @@ class Model:
         )
         self.packed = {id(entry.owner()) for entry in entries if isinstance(entry, FlatEntry)}
         """The modules inside whose weights are kept in a flat tensor elsewhere."""
-        self.trained_on = False
+        self.trained_on = self.draws_in_eval = False
+        self.drops_in_eval: bool | None = None
 
     def part_signature(self, part: torch.nn.Module) -> int:
         if id(part) not in self._parts:

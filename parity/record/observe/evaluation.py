@@ -198,7 +198,8 @@ class EvaluatedLoaders:
                 record["batches"] += 1
                 inputs = {field.digest for field in call.inputs}
                 if call.model.trained_on and not call.grad and any(field.digest in inputs for field in batch.fields):
-                    record["with_dropout"] += bool(call.modes.counts["dropout on"])
+                    functional = call.drew and call.model.drops_in_eval
+                    record["with_dropout"] += bool(call.modes.counts["dropout on"] or functional)
                     record["with_statistics"] += bool(call.modes.counts["norm on"] and _keeps_statistics(call))
 
     def _blank(self, source: LoaderPass) -> Record:
