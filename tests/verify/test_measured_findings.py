@@ -36,6 +36,7 @@ def test_a_fault_behind_rounding_leads(tmp_path, fault, cause):
     assert outcome(result) == ("diverged", "forward", 1)
     assert outcome(result.behind) == ("diverged", cause, 1)
     assert render(result).startswith(f"DIVERGED at update 1 of 6: {cause}")
+    assert "would pass" not in render(result)
     assert fault != "tanh" or "F.gelu" in sources(result.behind.findings[0])
 
 
