@@ -107,14 +107,15 @@ FOUND = [
     slow("", "rate=0.2 decay=0.1", None, allow("learning-rate"), "optimizer", "weight_decay"),
     slow("", "shrinks", None, REPLAY, "optimizer", ""),
     slow("level=0.1 saved-level", "level=0.2 saved-level", None, REPLAY, "forward", "level"),
-    slow("level=0.1", "level=0.2 seed=1", None, REPLAY, "forward", "no state dict holds"),
+    slow("level=0.1", "level=0.2 seed=1", None, REPLAY, "forward", "the values of level now differ"),
     ("average", "average pace=0.11 seed=1", None, REPLAY | {"replay_updates": 3}, "weight-average", "a copy of"),
     slow("target-network", "target-network pace=0.2 rate=0.2", None, allow("learning-rate"), "weight-average", ""),
     slow("average", "average window=2 each-pass", None, EQUIVALENT, "weight-average", "a copy of"),
     ("saves", "saves prune rate=0.2", None, allow("learning-rate"), "saved-weights", "last.weight"),
     slow("saves", "saves prune decay=0.1", None, allow("optimizer"), "saved-weights", "last.weight"),
     slow("saves", "saves prune scaled-outputs", None, allow("forward"), "saved-weights", "last.weight"),
-    slow("", "prune rate=0.2", None, allow("learning-rate"), "optimizer", "At exit"),
+    slow("", "prune rate=0.2", None, allow("learning-rate"), "optimizer", "By the exit"),
+    slow("saves", "saves prune", None, EQUIVALENT, "saved-weights", "last.weight"),
 ]
 
 
@@ -134,9 +135,8 @@ def test_a_fault_in_what_is_replaced_is_found(tmp_path, a, b, ranks, options, ca
         slow("sliced dropout=0.1 own-streams", "sliced dropout=0.1", 2, REPLAY, "draw the same random numbers"),
         slow("dropout=0.1", "dropout=0.1 early-dropout", None, EQUIVALENT, "where dropout is applied"),
         slow("", "compiled", None, EQUIVALENT, "the compiling of score"),
-        slow("level=0.1", "level=0.2", None, EQUIVALENT, "level, a buffer that is not saved"),
+        slow("level=0.1", "level=0.2 seed=1", None, EQUIVALENT, "level, a buffer that is not saved"),
         slow("average", "", None, REPLAY, "that only the first run keeps"),
-        slow("saves", "saves prune", None, EQUIVALENT, "saved files"),
         slow("saves", "saves prune", None, REPLAY | {"replay_updates": 3}, "everything after 3 updates"),
         slow("", "scaled-outputs", None, allow("forward"), "the backward pass"),
         ("saves average", "saves average pace=0.2", None, allow("weight-average", "rng"), "saved files"),
