@@ -124,9 +124,7 @@ def test_each_verb_from_the_command_line():
     assert cli("compare", "first", "second", "--json", expect=1).json["findings"][0]["cause"] == "optimizer"
     cli("check", *steady, "--update", "--portable", "--baseline", "base.jsonl", "--", *train)
     assert cli("check", "--json", "--baseline", "base.jsonl", "--", *train).json["verdict"] == "identical"
-    timed = cli(
-        "bench", "--json", "--rounds", "2", " ".join([*train, "epochs=5"]), " ".join([*train, "epochs=5", "fused"])
-    )
+    timed = cli("bench", "--json", "--rounds", "2", command("device/train.py", "epochs=5"))
     assert re.search(r'"gpu_memory[a-z_]*": [1-9]', json.dumps(timed.json)) or DEVICE == "mps"
 
 

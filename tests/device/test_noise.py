@@ -52,7 +52,6 @@ def test_within_the_noise_the_operator_is_named_and_the_runs_are_equivalent(word
         ("bf16", "epochs=3", ("run-length", 9)),
         slow("", "smoothing=0.02 from=6", ("loss", 6)),
         slow("", "gelu=tanh", ("forward", 1)),
-        slow("", "clip", ("clipping", 1)),
         slow("bf16", "decay=0.02", ("optimizer", 1)),
         slow("relu epochs=60 lr=0.3", "epochs=61", ("run-length", 241)),
     ],
@@ -61,6 +60,10 @@ def test_a_fault_well_over_the_noise_is_diverged(both, fault, expected):
     result = diff(f"{NOISY} {both}", f"{NOISY} {both} {fault}")
     assert outcome(result) == ("diverged", *expected)
     assert re.search("does not repeat itself from update 1|repeats itself up to there", result.findings[0].evidence)
+
+
+def test_other_clipping_is_named_through_the_noise():
+    assert outcome(diff(NOISY, f"{NOISY} clip")) == ("diverged", "clipping", 1)
 
 
 @pytest.mark.slow

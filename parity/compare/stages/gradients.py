@@ -70,6 +70,13 @@ def _norm_before(gradients: Gradients) -> float | None:
     return gradients.clip.norm if gradients.clip else None
 
 
+def _only_clipping_parts_the_norms(*both: Gradients) -> bool:
+    """Digests cannot show that where backward has noise, as on a GPU."""
+    before = (_norm_before(each) or each.sketch[0] for each in both)
+    after = (each.sketch[0] for each in both)
+    return math.isclose(*before, rel_tol=LAST_BITS) and not math.isclose(*after, rel_tol=LAST_BITS)
+
+
 def _other_clipping(pair: Pair) -> Evidence:
     both = mine, theirs = pair.a.update.gradients, pair.b.update.gradients
     rows: list[Row] = [["clipping", *map(treatment, both)]]
@@ -158,7 +165,9 @@ def _at_the_step(pair: Pair) -> Evidence | None:
     same_at_first = mine.probe == theirs.probe and (mine.changed or theirs.changed)
     if same_at_first and (treated_otherwise or None in before or _norm_before(mine) != _norm_before(theirs)):
         return _other_clipping(pair).but(alternatives=["gradient"] if mine.changed and theirs.changed else [])
-    return _other_clipping(pair) if pair.context.inexact and treated_otherwise else _other_gradients(gaps, pair)
+    if treated_otherwise and (pair.context.inexact or _only_clipping_parts_the_norms(mine, theirs)):
+        return _other_clipping(pair)
+    return _other_gradients(gaps, pair)
 
 
 @explained_by(_clips_scaled, _clips_late, _reentrant, _clips_early)
