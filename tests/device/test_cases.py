@@ -125,7 +125,7 @@ def test_each_verb_from_the_command_line():
     cli("check", *steady, "--update", "--portable", "--baseline", "base.jsonl", "--", *train)
     assert cli("check", "--json", "--baseline", "base.jsonl", "--", *train).json["verdict"] == "identical"
     timed = cli("bench", "--json", "--rounds", "2", command("device/train.py", "epochs=5"))
-    assert re.search(r'"gpu_memory[a-z_]*": [1-9]', json.dumps(timed.json)) or DEVICE == "mps"
+    assert re.search(r'"peak_gpu_memory_bytes": \[[1-9]', json.dumps(timed.json)) or DEVICE == "mps"
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="the workloads train on CUDA or the CPU")
