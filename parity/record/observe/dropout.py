@@ -10,11 +10,7 @@ from typing import Any
 import torch
 
 from .calls import Call
-from .randomness import torch_states
-
-
-def _moved(since: list[torch.Tensor]) -> bool:
-    return not all(map(torch.equal, since, torch_states()))
+from .randomness import drawn_since, torch_states
 
 
 def _may_be_compiled() -> bool:
@@ -32,7 +28,7 @@ class _Profile:
     def __call__(self, frame: Any, event: str, function: Any) -> None:
         name = getattr(function, "__name__", "") if event in ("c_call", "c_return") else ""
         if "dropout" in name or name == "scaled_dot_product_attention":
-            self.drops = self.drops or (event == "c_return" and _moved(self._before))
+            self.drops = self.drops or (event == "c_return" and drawn_since(self._before))
             self._before = torch_states()
 
 
@@ -52,6 +48,6 @@ def looking_for_dropout(call: Call) -> Iterator[None]:
     finally:
         if profiles:
             sys.setprofile(None)
-    if _moved(before):
+    if drawn_since(before):
         call.drew = model.draws_in_eval = True
         model.drops_in_eval = profile.drops if profiles else model.drops_in_eval

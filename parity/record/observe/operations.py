@@ -30,7 +30,7 @@ from ..guard import Hook
 from ..torch_guard import TorchGuard, in_backward
 from .entries import Entry
 from .optimizers import nodes_of_graph
-from .randomness import torch_states
+from .randomness import drawn_since, torch_states
 
 OPERATIONS_GUARD = TorchGuard(lambda error: None)
 """Operations only locate a difference, so a failure here costs no verdict."""
@@ -152,7 +152,7 @@ class Operations:
         if name in _HOOKS and made[0].is_leaf:
             self._hooks = [*self._hooks[-15:], operation.facts]
             return
-        if before and not all(map(torch.equal, before, torch_states())) and len(self._draws) < _MOST_DRAWS:
+        if before and drawn_since(before) and len(self._draws) < _MOST_DRAWS:
             self._draws.append(self._draw(operation, made[0]))
         if read or name in _COPIES:  # Without this bound, each operation would keep all before it alive.
             operation.parents = parents

@@ -30,6 +30,10 @@ def torch_states() -> list[torch.Tensor]:
     return [torch.default_generator.get_state(), *PLACEMENT.random_states().values()]
 
 
+def drawn_since(states: list[torch.Tensor]) -> bool:
+    return not all(map(torch.equal, states, torch_states()))
+
+
 def _same(a: Any, b: Any) -> bool:
     return a is b or bool(a == b if type(a) is tuple else torch.equal(a, b))
 
