@@ -74,14 +74,25 @@ class Guard:
                 self._inside = threading.get_ident()
                 return self.perform(action, *args) if self.on else None
             except Exception as error:
-                if _from_a_signal_handler(error):
-                    raise
-                self.on = False
-                with contextlib.suppress(Exception):
-                    self._failed(error)
+                self._fail(error)
                 return None
             finally:
                 self._inside = None
+
+    def run_unlocked(self, action: Callable[..., None], *args: Any) -> None:
+        """For what is done thousands of times in an update, computes nothing, and touches only this thread's state."""
+        if self.on and self._inside != threading.get_ident():
+            try:
+                action(*args)
+            except Exception as error:
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if _from_a_signal_handler(error):
+            raise error
+        self.on = False
+        with contextlib.suppress(Exception):
+            self._failed(error)
 
     def call(self, hook: Callable[..., Hook], original: Any, args: Any, kwargs: Any) -> Any:
         begun = self.run(_begin, hook, args, kwargs)

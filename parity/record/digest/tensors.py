@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Callable, TypeVar
@@ -219,10 +220,9 @@ def row_digests(tensor: torch.Tensor) -> list[int]:
     if not tensor.dim() or not len(memory) or len(tensor) > _MAX_ROWS:
         return [xxh3_64_intdigest(memory)]
     step = len(memory) // len(tensor)
-    rows = (memory[start : start + step] for start in range(0, len(memory), step))
     if tensor.is_floating_point():
-        return list(map(xxh3_64_intdigest, rows))
-    return [xxh3_64_intdigest(bytes(row).rstrip(b"\0")) for row in rows]
+        return [xxh3_64_intdigest(memory[start : start + step]) for start in range(0, len(memory), step)]
+    return [xxh3_64_intdigest(row.rstrip(b"\0")) for (row,) in struct.iter_unpack(f"{step}s", memory)]
 
 
 def sampled(tensors: Sequence[torch.Tensor]) -> str | None:

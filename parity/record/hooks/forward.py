@@ -28,9 +28,25 @@ class ForwardHooks:
     def __init__(self, guard: TorchGuard, recorder: Recorder) -> None:
         self.recorder = recorder
         self._turn = self._predictions = self._layers = 0
-        # Not forward hooks: some of torch's fast paths switch off when a module has one, and the numbers change.
-        guard.wrap(torch.nn.Module, "__call__", self.module_call)
+        self._wrap_calls(guard)
         guard.wrap(torch.nn.utils.stateless, "_functional_call", self.functional_call)
+
+    def _wrap_calls(self, guard: TorchGuard) -> None:
+        """Not forward hooks: some of torch's fast paths switch off when a module has one, and the numbers change."""
+        original, threads = torch.nn.Module.__call__, self.recorder.threads
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if compiling():
+                return original(*args, **kwargs)
+            call = threads.calls.get(get_ident())
+            if not call or call.reads_inside or threads.loading or in_backward():
+                return guard.call(self.module_call, original, args, kwargs)
+            output = original(*args, **kwargs)
+            guard.run_unlocked(call.ran, args[0], output)
+            return output
+
+        torch.nn.Module.__call__ = wrapper  # type: ignore[method-assign]
 
     def module_call(self, module: Any, /, *args: Any, **kwargs: Any) -> Hook:
         thread, threads = get_ident(), self.recorder.threads
@@ -105,7 +121,7 @@ class ForwardHooks:
         call.instead = instead
         recorder.backlog.add(functools.partial(self._credit, call, recorder.loaders.taking(call.inputs)))
         if self._describes_layers(call):
-            call.names = recorder.registry.module_names
+            call.names, call.reads_inside = recorder.registry.module_names, True
         return call
 
     def _credit(self, call: Call, batches: Later[list[FetchedBatch]]) -> None:

@@ -128,6 +128,8 @@ class Call:
         """Whether it is on another thread than the one that trains."""
         self.depth = 0
         self._with_parts = self.evaluates and not isinstance(module, torch.nn.Sequential)
+        self.reads_inside = self._with_parts
+        """Whether the values of the modules inside are read."""
         self._part_has_weights = False
 
     @functools.cached_property
@@ -147,12 +149,16 @@ class Call:
         self.depth += 1
         return None if self.names is None else _first_summary((args, kwargs))
 
-    def leave(self, module: torch.nn.Module, given: Later[list[Any]] | None, output: Any) -> None:
+    def ran(self, module: torch.nn.Module, output: Any) -> None:
+        """A module inside has returned."""
         self.modes.note(module)
         if module._parameters or id(module) in self.model.packed:
             if self.last_output is None:  # Accelerate turns autocast on inside the model's forward.
                 self.autocast = self.autocast or _autocast(self.device)
             self.last_output, self._part_has_weights = output, True
+
+    def leave(self, module: torch.nn.Module, given: Later[list[Any]] | None, output: Any) -> None:
+        self.ran(module, output)
         if not self.depth and self._with_parts and self._part_has_weights:
             found = strided(list(leaves(self.last_output))[:1])
             self.parts += [(self.model.part_signature(module), FieldDigest(*item, output=True)) for item in found]
