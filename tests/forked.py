@@ -129,7 +129,7 @@ class Runner:
         self.config = replace(rules.config, layers_at=1)
         self.peers = type("Alone", (), {"count": 1})
 
-    under = runner.Runner.under
+    under, rerun = runner.Runner.under, runner.Runner.rerun
 
     def plan(self, starts):
         """No start is announced here."""

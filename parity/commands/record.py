@@ -6,7 +6,7 @@ from pathlib import Path
 
 from parity.cli import Flat, parse, print_json, split_at_dashes
 from parity.commands.common import ReportOptions, publish, repeating
-from parity.compare.warnings import Inspection, inspect
+from parity.compare.health import Inspection, inspect
 from parity.console import plural, printable, say, short
 from parity.errors import UsageError
 from parity.launch.sides import Side, command_side, split_command

@@ -11,12 +11,12 @@ from parity.compare.context import Context
 from parity.compare.curves import Curves
 from parity.compare.evidence import Evidence
 from parity.compare.explainers.circumstances import with_the_setup
+from parity.compare.health import Health
 from parity.compare.modes import Mode
 from parity.compare.outcome import Excused, Outcome, Warned, unexplained
 from parity.compare.pairing import Pairs, RankWithRank
 from parity.compare.pairs import GlobalUpdate, MicroPair, Pair
 from parity.compare.table import ANY_CAUSE, ANY_FINDING, GRID, OF_A_FORWARD_PASS, STAGES, Checks, On, Stage, When
-from parity.compare.warnings import Health
 from parity.console import plural
 from parity.errors import UsageError
 from parity.trace.reader import Trace

@@ -104,6 +104,10 @@ class Note:
     """Whether a pass says the same under "not covered"."""
 
 
+class ToleranceHint(Note):
+    """A tolerance that would pass. It is not told where a fault is found behind the last bits, which it would hide."""
+
+
 Event = Evidence | Explained | Excused | Doubted | Obstructed | NotCovered | Neutralised | Warned | Note
 E = TypeVar("E", bound=Event)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from parity.compare import causes
 from parity.compare.evidence import Evidence
-from parity.compare.outcome import Excused, NotCovered, Note, Outcome, Warned, unexplained
+from parity.compare.outcome import Excused, NotCovered, Note, Outcome, ToleranceHint, Warned, unexplained
 from parity.compare.runs import Run
 from parity.report.result import About, Allowed, Coverage, Finding, Result
 
@@ -90,11 +90,15 @@ def _coverage(outcome: Outcome) -> Coverage:
     return Coverage(*counts, [each.what for each in unseen])
 
 
-def conclude(outcome: Outcome, keys: Keys = ("a", "b"), about: About | None = None) -> Result:
+def conclude(
+    outcome: Outcome, keys: Keys = ("a", "b"), about: About | None = None, behind: Result | None = None
+) -> Result:
     """`keys` name the sides in the JSON, and `about` has what only the caller knows."""
     runs, verdict = dict(zip(keys, outcome.runs, strict=True)), outcome.verdict
     digests = dict(zip(keys, outcome.final_digests, strict=True))
     notes = [note for note in outcome.events(Note) if verdict in note.verdicts]
+    if behind and behind.verdict == "diverged":
+        notes = [note for note in notes if not isinstance(note, ToleranceHint)]
     crashed = [run.label for run in outcome.runs if run.trace.manifest.status == "failed" and not run.cut]
     return Result(
         verdict,
@@ -112,6 +116,7 @@ def conclude(outcome: Outcome, keys: Keys = ("a", "b"), about: About | None = No
         crashed=crashed,
         updates_agreed=_updates_agreed(outcome) if crashed else None,
         coverage=_coverage(outcome) if outcome.passed else None,
+        behind=behind,
         about=_about(outcome, about or About()),
         by_seed=any(map(causes.by_seed, outcome.findings)),
         by_layout=any(map(causes.by_layout, outcome.findings)),

@@ -3,7 +3,7 @@
 from itertools import islice
 from pathlib import Path
 
-from parity.compare.warnings import Inspection
+from parity.compare.health import Inspection
 from parity.console import say
 from parity.report import charts
 from parity.report.conclusion import describe, warning

@@ -23,6 +23,8 @@ MAX_MICRO_BATCHES = 4096
 """An update describes this many one by one."""
 MAX_LAYERS = 20_000
 """About so many calls of modules are described, at the update whose layers are asked for."""
+OTHER_FIELDS = "the rest"
+"""The name under which the tail of a long list of fields is digested as one."""
 BY_HAND = "no optimizer"
 """The class that an update has when the script changes its weights itself."""
 UNREAD = {"digest": "0" * 16, "sketch": [0.0] * (1 + PROJECTIONS)}

@@ -18,10 +18,7 @@ class Answer:
     behind: Result | None = None
 
     def result(self, keys: Keys = ("a", "b")) -> Result:
-        result = conclude(self.outcome, keys, self.about)
-        result.behind = self.behind
-        if self.behind and self.behind.verdict == "diverged":  # That tolerance would pass the fault too.
-            result.notes = [note for note in result.notes if not note.startswith("--rtol ")]
+        result = conclude(self.outcome, keys, self.about, self.behind)
         for side, seconds in zip(result.sides.values(), self.seconds or (), strict=False):
             side["seconds"] = round(seconds, 1) or None
         return result

@@ -11,8 +11,8 @@ from parity.compare.causes import text
 from parity.compare.comparators import Comparator
 from parity.compare.engine import compare
 from parity.compare.evidence import Evidence
+from parity.compare.health import inspect
 from parity.compare.sketches import Tolerance
-from parity.compare.warnings import inspect
 from parity.console import plural, short
 from parity.errors import UsageError
 from parity.launch.sides import command_side
@@ -176,8 +176,6 @@ def _update(runner: Runner, target: Target, path: Path, stored: list[Trace], por
     portable = not runner.rules.starts.inference and (portable or noisy or any(map(is_portable, stored)))
     if unsteady and not is_noise(unsteady):
         problems, changed = ["Its second run differs by more than noise, so no later one could match it."], False
-    elif unsteady and (runner.rules.every or 1) > 1:
-        problems, changed = ["To allow for that, a baseline needs every update: give --every 1."], False
     elif unsteady and traces[0].manifest.every:
         problems, changed = ["To allow for its noise, a baseline needs every update: give --every 1."], False
     elif portable and not (problems or older):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from parity.compare import modes
 from parity.compare.engine import compare
 from parity.compare.outcome import Outcome
-from parity.storage import remove
 from parity.verify.reruns import run_again
 from parity.verify.runner import Recorded, Runner
 
@@ -27,9 +26,7 @@ def narrow(outcome: Outcome, a: Recorded, b: Recorded, runner: Runner) -> tuple[
         if not first.trace.manifest.every:
             return first
         name, purpose = f"{first.name}-in-full", f" again, reading every update up to {seen.update}"
-        again = run_again(runner, outcome, name, first, config, purpose)
-        remove(runner.out / "work" / name)
-        return again
+        return run_again(runner, outcome, name, first, config, purpose)
 
     x, y = in_full(a), in_full(b)
     mode, labels = modes.plain(rules.tolerance, None if whole else config.max_steps), outcome.sides

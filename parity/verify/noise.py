@@ -11,7 +11,6 @@ from parity.compare.evidence import Evidence, Who, found
 from parity.compare.outcome import Outcome
 from parity.compare.sketches import Tolerance
 from parity.record.config import RecordConfig
-from parity.storage import remove
 from parity.verify.rounding import PERTURBATIONS
 from parity.verify.runner import Recorded, Runner
 
@@ -48,12 +47,11 @@ class Control:
     def start(self, limit: int | None = None) -> Recorded:
         if self.again is None:
             assert self.first.side
-            config, name = replace(self.config, rerun=True), f"{self.first.name}-noise-{self.runner.runs}"
+            config, name = self.config, f"{self.first.name}-noise-{self.runner.runs}"
             if limit is not None and limit - self.after < (config.max_steps or limit + 1) and not config.inference:
                 config = replace(config, max_steps=limit - self.after, finish=False)
             purpose = " on slightly moved weights" if self.perturbed else " again"
-            self.again = self.runner.record(name, self.first.side, config, purpose=f"{purpose}, to measure its noise")
-            remove(self.runner.out / "work" / name)
+            self.again = self.runner.rerun(name, self.first.side, config, f"{purpose}, to measure its noise")
         return self.again
 
     def held(self, comparator: Comparator, limit: int | None = None) -> Outcome:

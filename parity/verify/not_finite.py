@@ -14,7 +14,6 @@ from parity.compare.runs import Run
 from parity.compare.values.explaining import place, source_lines
 from parity.launch.sides import Side
 from parity.record.config import NotFiniteConfig
-from parity.storage import remove
 from parity.trace.values import Origin
 from parity.verify.runner import Recorded, Runner
 
@@ -23,11 +22,10 @@ def _origin(runner: Runner, side: Side, updates: list[int]) -> Origin | None:
     """As the script runs by itself, in its real types."""
     name, first = f"not-finite-{runner.runs}", max(1, min(updates) - 1)
     with TemporaryDirectory(prefix=".not-finite-", dir=runner.out.absolute()) as folder:
-        config = replace(runner.config, max_steps=max(updates), finish=False, rerun=True, layers_at=None)
+        config = replace(runner.config, max_steps=max(updates), finish=False, layers_at=None)
         config = replace(config, not_finite=NotFiniteConfig(folder, first))
-        again = runner.record(name, side, config, purpose=" again, for its first NaN or infinity")
+        again = runner.rerun(name, side, config, " again, for its first NaN or infinity")
         written = [line for path in sorted(Path(folder).iterdir()) for line in path.read_text().splitlines()]
-    remove(runner.out / "work" / name)
     update = Run(again.trace).read_to_the_end().not_finite
     origins = [each for line in written if (each := msgspec.json.decode(line, type=Origin)).update == update]
     # The other ranks are only given it.

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from parity.compare.comparators import Envelope
 from parity.compare.engine import compare
+from parity.compare.health import inspect
 from parity.compare.outcome import NotCovered
 from parity.compare.runs import Run
-from parity.compare.warnings import inspect
 from parity.console import plural, short
 from parity.trace.baseline import write_baseline
 from parity.trace.reader import Trace, open_baseline

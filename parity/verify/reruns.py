@@ -18,7 +18,6 @@ from parity.compare.explainers.operations import can_be_located, locate, update_
 from parity.compare.outcome import Note, Outcome
 from parity.console import plural, some
 from parity.record.config import OperationsConfig, RecordConfig
-from parity.storage import remove
 from parity.trace.operations import Noted
 from parity.trace.reader import Trace
 from parity.verify.noise import SAME_SIDE, Control, as_far_as_it_matters, controls_of, over_the_noise, stands_out
@@ -97,9 +96,8 @@ def unsteady_operator(
         for folder in (Path(scratch, "0"), Path(scratch, "1")):
             folder.mkdir()
             asked, name = OperationsConfig(str(folder), updates, nodes=True), f"{first.name}-noise-{runner.runs}"
-            own = replace(config, rerun=True, max_steps=steps, finish=False, layers_at=None, operations=asked)
-            runner.record(name, first.side, own, purpose=" again, to find the operator that does not repeat")
-            remove(runner.out / "work" / name)
+            own = replace(config, max_steps=steps, finish=False, layers_at=None, operations=asked)
+            runner.rerun(name, first.side, own, " again, to find the operator that does not repeat")
             each_update = (Noted(folder, unsteady.rank, number) for number in updates)
             noted.append(
                 [graph for each in each_update for kind in ("backward", "evaluation") for graph in each.graphs(kind)]
@@ -149,9 +147,7 @@ def look_over_the_noise(
         facts = first.trace.manifest
         if not (first.side and (facts.status == "halted" or facts.max_steps != runner.config.max_steps)):
             return first
-        again = run_again(runner, outcome, f"{first.name}-whole", first, runner.config, " again, to its end")
-        remove(runner.out / "work" / again.name)
-        return again
+        return run_again(runner, outcome, f"{first.name}-whole", first, runner.config, " again, to its end")
 
     # The noisy side gets the further starts: a single repeat lies close to its first run in one case of ten.
     order = 1 if noisy is a else -1
@@ -166,7 +162,7 @@ def run_again(
     runner: Runner, outcome: Outcome, name: str, first: Recorded, config: RecordConfig, purpose: str
 ) -> Recorded:
     assert first.side
-    again = runner.record(name, first.side, replace(config, rerun=True), purpose=purpose)
+    again = runner.rerun(name, first.side, config, purpose)
     for remark in again.remarks:
         outcome.note(remark)
     return again
@@ -230,9 +226,7 @@ class _FollowUp:
         finish = runner.rules.starts.finish and until == limit
         config = replace(runner.config, max_steps=until, finish=finish, layers_at=layers_at, operations=operations)
         name, purpose = f"{first.name}-again-{runner.runs}", f", up to update {seen.update}" if seen.update else ""
-        again = run_again(runner, self.outcome, name, first, config, f" again{purpose}")
-        remove(runner.out / "work" / name)
-        return again
+        return run_again(runner, self.outcome, name, first, config, f" again{purpose}")
 
     def _repeats(self, side: int, first: Recorded, layers_at: int | None) -> Trace | None:
         """The trace of its second start, if that is the same."""

@@ -9,7 +9,7 @@ from parity.compare import modes
 from parity.compare.causes import text
 from parity.compare.comparators import Envelope
 from parity.compare.engine import compare
-from parity.compare.outcome import Outcome
+from parity.compare.outcome import Outcome, ToleranceHint
 from parity.compare.sketches import LAST_BITS, Tolerance
 from parity.trace.reader import Trace
 
@@ -84,4 +84,4 @@ def suggest_a_tolerance(outcome: Outcome) -> None:
             return
         rtol, whole = _rounded_up(max(2 * row[-1], 1e-7)), wide.passed and len(row) == wide.updates
         if compare(a, b, modes.plain(Tolerance(rtol), None if whole else len(row))).passed:
-            outcome.note(f"--rtol {rtol:g}{'' if whole else f' --max-steps {len(row)}'} would pass.")
+            outcome.add(ToleranceHint(f"--rtol {rtol:g}{'' if whole else f' --max-steps {len(row)}'} would pass."))

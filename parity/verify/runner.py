@@ -15,6 +15,7 @@ from parity.launch.recording import Divergence, Recording
 from parity.launch.sides import Side
 from parity.launch.watched import Places
 from parity.record.config import RecordConfig
+from parity.storage import remove
 from parity.trace.reader import Trace
 from parity.verify.rules import Rules
 
@@ -97,6 +98,12 @@ class Runner:
     ) -> Recorded:
         config = config or self.rules.sparse(self.config if side.users else self.rules.config)
         return self.record_together({name: side}, config, against, purpose=purpose, throwaway=throwaway)[0]
+
+    def rerun(self, name: str, side: Side, config: RecordConfig, purpose: str) -> Recorded:
+        """A start for evidence, of which only the trace and the log are kept."""
+        again = self.record(name, side, replace(config, rerun=True), purpose=purpose)
+        remove(self.out / "work" / name)
+        return again
 
     def record_together(
         self,

@@ -9,7 +9,6 @@ from parity.compare import modes
 from parity.compare.engine import compare
 from parity.compare.evidence import Evidence, found
 from parity.launch.process import Command
-from parity.storage import remove
 from parity.verify.runner import Recorded, Runner
 
 _FURTHER = 20
@@ -31,11 +30,9 @@ class Trial:
         runner.treat_alike(side, first.side)
         limit = runner.rules.max_steps
         until = min(filter(None, (updates, limit)), default=None)
-        config = replace(runner.config, max_steps=until, finish=runner.config.finish and until == limit, rerun=True)
+        config = replace(runner.config, max_steps=until, finish=runner.config.finish and until == limit)
         name = f"{first.name}-trial-{runner.runs}"
-        again = runner.record(name, side, replace(config, **self.config), purpose=f" with {self.what}")
-        remove(runner.out / "work" / name)
-        return again
+        return runner.rerun(name, side, replace(config, **self.config), f" with {self.what}")
 
 
 _SEEDS = Trial("seeds", "the global random streams seeded at its start", config={"seed": 0})

@@ -190,6 +190,7 @@ def test_another_number_of_ranks(traces):
         ((TORCH, "explodes"), None, "NaN or infinity"),
         ((TORCH, "vanishes"), None, "cut short"),
         ((TORCH, "breaks-the-recorder"), None, "update 1 onwards (the recorder failed: TypeError)"),
+        (("keyed.py", "rate-for-each-unit"), None, "update 1 onwards (the recorder failed: RuntimeError)"),
         (("adversarial.py", "compiled-step"), None, "compiled function iteration (diff --equivalent"),
     ],
 )
@@ -197,6 +198,12 @@ def test_what_is_never_identical(traces, words, ranks, reason):
     result = compare(traces(*words, ranks=ranks), traces(*words, "again", ranks=ranks))
     assert result.verdict == "inconclusive"
     assert reason in result.reason
+
+
+def test_a_field_is_named_as_one_whatever_its_name(traces):
+    (finding,) = compare(traces("keyed.py"), traces("keyed.py", "doubled")).findings
+    assert "field input ids differs" in finding.evidence
+    assert finding.values[0][0] == "field input ids"
 
 
 @pytest.mark.parametrize(

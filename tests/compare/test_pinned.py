@@ -17,8 +17,8 @@ from conftest import FIXTURES
 
 import parity
 from parity.compare.causes import CAUSES
+from parity.compare.health import inspect
 from parity.compare.sketches import Tolerance
-from parity.compare.warnings import inspect
 from parity.launch.nodes import Peers
 from parity.launch.sides import Side
 from parity.report.conclusion import warning
@@ -30,7 +30,7 @@ from parity.verify.measured import ByNoiseFloor
 from parity.verify.reference import reference
 from parity.verify.resuming import diff_resharded, diff_resumed
 from parity.verify.rules import ReplayOptions, Rules, StartOptions
-from parity.verify.runner import Recorded
+from parity.verify.runner import Recorded, Runner
 
 REWORDED = Path(__file__).with_name("reworded.jsonl")
 """By test and place in its JSON: what is said today, where that is not what was released."""
@@ -142,6 +142,8 @@ class StoredRuns:
     def __init__(self, out, rules, case):
         self.out, self.rules, self.case, self.peers, self.runs = out, rules, case, Peers(), 0
         self.config = rules.config
+
+    rerun = Runner.rerun
 
     def let_read(self, side, earlier):
         pass

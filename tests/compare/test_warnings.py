@@ -7,7 +7,7 @@ import forked
 import pytest
 from conftest import cli, outcome, script, slow
 
-from parity.compare.warnings import inspect
+from parity.compare.health import inspect
 from parity.report.conclusion import warning
 from parity.verify.rules import ReplayOptions, Rules
 

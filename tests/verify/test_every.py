@@ -9,8 +9,8 @@ from conftest import cli, compare, outcome, script
 
 import parity
 from parity.commands.main import main
+from parity.compare.health import inspect
 from parity.compare.sketches import Tolerance
-from parity.compare.warnings import inspect
 from parity.errors import UsageError
 from parity.report import html, terminal
 from parity.trace.baseline import write_baseline

@@ -5,9 +5,11 @@ from parity.compare.outcome import NotCovered, Outcome
 from parity.compare.pairs import MicroPair, agree, contents, other_states
 from parity.compare.runs import Rank, Run
 from parity.compare.sketches import relative
+from parity.trace.format import OTHER_FIELDS
 from parity.trace.schema import Field, Micro
 
 ROUNDED_INPUTS = "the bits of real-valued inputs, for which only the outputs vouch"
+_TARGET = "the loss's target"
 
 
 def _differs(micro: MicroPair) -> bool:
@@ -55,7 +57,7 @@ def _fields(micro: MicroPair) -> tuple[list[Field], list[Field]]:
         return micro.a.input_fields(), micro.b.input_fields()
 
     def fields(record: Micro) -> list[Field]:
-        target = [Field("the loss's target", "target[]", record.loss.target)] if record.loss.target else []
+        target = [Field(_TARGET, "target[]", record.loss.target)] if record.loss.target else []
         return record.batch_fields() or record.input_fields() + target
 
     return fields(micro.a), fields(micro.b)
@@ -66,13 +68,17 @@ def _odd(mine: list[Field], theirs: list[Field]) -> list[list[Field]]:
     return [[field for field in x if not contents([field]) <= contents(y)] for x, y in ((mine, theirs), (theirs, mine))]
 
 
+def _label(name: str) -> str:
+    return name if name in (_TARGET, OTHER_FIELDS) else f"field {name}"
+
+
 def _odd_rows(mine: list[Field], theirs: list[Field]) -> tuple[str | None, list[Row]]:
     """The first field that the other side lacks, and rows for the first few."""
     odd = _odd(mine, theirs)
     rows: list[Row] = []
     for x, y in zip(odd[0][:4], odd[1], strict=False):
         shown = [f"{field.layout} {field.digest}" if x.layout == y.layout else field.layout for field in (x, y)]
-        rows.append([x.name if " " in x.name else f"field {x.name}", *shown])
+        rows.append([_label(x.name), *shown])
     return odd[0][0].name if rows else None, rows
 
 
@@ -176,7 +182,9 @@ def _other_content(micro: MicroPair, seen: Evidence) -> Evidence | None:
     masked = x is not None and y is not None and x != y and not micro.context.format_1
     rows = [[f"values of -100 in {name}", x, y], *seen.rows] if masked else [*seen.rows, *_spreads(micro)]
     seen = seen.but(cause="data-content", pattern="field", side=None, subject=name, same_indices=_indexed(micro))
-    return seen.but(rows=rows, alternatives=[] if partly_same or masked else ["data-order"])
+    return seen.but(
+        label=name and _label(name), rows=rows, alternatives=[] if partly_same or masked else ["data-order"]
+    )
 
 
 @explained_by(_other_size, _other_indices, _found_elsewhere, _other_content)

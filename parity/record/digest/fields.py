@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...trace.format import combine, hexed
+from ...trace.format import OTHER_FIELDS, combine, hexed
 from .sketches import row_measures
 from .summaries import output_rows, stays, unchanged
 from .tensors import Later, T, Unreadable, dense, layout, of_text, plain, row_digests, widened
@@ -119,7 +119,7 @@ def listed(fields: list[FieldDigest]) -> list[list[str]]:
     """Fields as [name, layout, digest], with a long list's tail folded into one entry."""
     entries = [[field.name, field.layout, hexed(field.digest)] for field in fields[:_MAX_LISTED]]
     if rest := fields[_MAX_LISTED:]:
-        entries.append(["the rest", f"tensors[{len(rest)}]", hexed(combine(*(field.digest for field in rest)))])
+        entries.append([OTHER_FIELDS, f"tensors[{len(rest)}]", hexed(combine(*(field.digest for field in rest)))])
     return entries
 
 

@@ -13,7 +13,8 @@ from ..config import FilesConfig
 from ..guard import Guard
 from . import libraries
 from .journal import Journal
-from .shadow import Redirection, Shadow, mend_renames
+from .redirection import Redirection, mend_renames
+from .shadow import Shadow
 
 _ESCAPED = "a scheduler or server started it outside Parity's isolation. Set PARITY_ISOLATION=copy"
 

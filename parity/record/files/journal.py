@@ -15,7 +15,8 @@ from typing import Any, Callable
 from ..config import FilesConfig
 from ..guard import Guard, Hook
 from ..imports import INSTALLED, when_imported
-from .shadow import WRITING, Redirection, folder_of, within
+from .redirection import WRITING, Redirection
+from .shadow import folder_of, within
 
 _MAX_LISTED = 100_000
 _STANDARD = os.path.dirname(os.__file__)
