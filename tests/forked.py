@@ -143,7 +143,7 @@ class Runner:
     def keep_files(self, name):
         """And none is thrown away."""
 
-    def record(self, name, side, config=None, against=None, purpose="", throwaway=False):
+    def record(self, name, side, config=None, against=None, purpose="", throwaway=False, planned=True):
         from parity.verify.runner import Recorded
 
         self.runs += 1

@@ -73,4 +73,4 @@ def main(words: list[str]) -> int:
     runner.plan(1 + (1 + max(0, len(points) - 2).bit_length()) * (rules.starts_to_pass - 1))
     result = Search(runner, history).run(points)
     result.about.workload = target.facts
-    return deliver(result, runner.out, args.output, ["bisect", *words])
+    return deliver(result, runner.out, args.output, ["bisect", *words], {args.good: points[0], args.bad: points[-1]})

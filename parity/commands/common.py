@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import TypeVar
 from parity.cli import Flat, OutputOptions, print_json, split_at_dashes
 from parity.compare.sketches import Tolerance
 from parity.errors import UsageError
+from parity.launch.checkout import git
 from parity.launch.sides import split_command
 from parity.report import markdown, terminal
 from parity.report.files import write_reports
@@ -80,13 +81,17 @@ def _publishable(word: str) -> str:
     except ValueError:
         inner = []
     if len(inner) < 2:
-        return redacted([word])[0]
-    # No shell sees these words, so only spaces and quotes need quoting.
-    return " ".join(part if re.fullmatch(r"[^\s'\"\\]+", part) else shlex.quote(part) for part in redacted(inner))
+        return redacted([word], keep_numbers=True)[0]
+    # No shell sees these words, so only spaces, quotes and what looks like its operators need quoting.
+    parts = redacted(inner, keep_numbers=True)
+    return " ".join(part if re.fullmatch(r"[^\s'\"\\|&;<>]+", part) else shlex.quote(part) for part in parts)
 
 
-def repeating(words: list[str]) -> str:
-    """The command line without its secrets, and without the places for results: a run folder serves only once."""
+def repeating(words: list[str], commits: dict[str, str] | None = None) -> str:
+    """The command line without its secrets, and without the places for results: a run folder serves only once.
+
+    It is for the root of another checkout, where a name such as HEAD~2 is none of these `commits`.
+    """
     own, command = split_at_dashes(words)
     own = [part for word in own for part in (word.split("=", 1) if word.startswith("--") else [word])]
     shown = ["parity"]
@@ -94,29 +99,36 @@ def repeating(words: list[str]) -> str:
         if word == "--json" or {previous, word} & {"--out", "--junit", "--markdown"}:
             continue
         if previous in ("--rev", "--good", "--bad", "--allow"):  # A commit looks like a key, and A:B like a password.
-            shown.append(word)
+            shown.append((commits or {}).get(word, word))
         else:
             shown.append("***" if redacted([previous, ""])[1] else _publishable(word))
-    return shlex.join(shown if command is None else [*shown, "--", *redacted(command)])
+    line = shlex.join(shown if command is None else [*shown, "--", *redacted(command, keep_numbers=True)])
+    with suppress(UsageError):
+        if folder := git(Path.cwd(), "rev-parse", "--show-prefix"):
+            return f"cd {shlex.quote(f'./{folder}')} && {line}"
+    return line
 
 
-def publish(options: ReportOptions, name: str, verdict: str, title: str, text: str, page: Callable[[], str]) -> None:
+def publish(options: ReportOptions, name: str, verdict: str, title: str, text: str, page: str) -> None:
     """Write the files that the options ask for."""
     try:
         if options.junit:
             write_junit(options.junit, name, verdict, title, text)
         if options.markdown:
-            markdown.append(options.markdown, page())
+            markdown.append(options.markdown, page)
     except OSError as error:
         raise UsageError(f"cannot write the --junit or --markdown file: {error}. {title}") from None
 
 
-def deliver(result: Result, out: Path | None, options: ReportOptions, words: list[str]) -> int:
+def deliver(
+    result: Result, out: Path | None, options: ReportOptions, words: list[str], commits: dict[str, str] | None = None
+) -> int:
     """Write the reports into `out`, print the result, and return the exit status. `words` begin with the verb."""
     if out:
         write_reports(result, out)
     text, name = terminal.render(result), " against ".join(result.labels)
-    publish(options, name, result.verdict, headline(result), text, lambda: markdown.render(result, repeating(words)))
+    page = markdown.render(result, repeating(words, commits)) if options.markdown else ""
+    publish(options, name, result.verdict, headline(result), text, page)
     if options.json:
         print_json(result.to_json())
     else:

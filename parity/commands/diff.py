@@ -48,4 +48,5 @@ def main(words: list[str]) -> int:
     )
     commands, folders = (args.command_a, args.command_b), (args.cwd_a, args.cwd_b)
     result, out = diff_commands(commands, folders, args.rev, args.output.out, rules, args.resumed)
-    return deliver(result, out, args.output, ["diff", *words])
+    commits = {args.rev: result.sides["a"]["commit"]} if args.rev else None
+    return deliver(result, out, args.output, ["diff", *words], commits)

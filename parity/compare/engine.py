@@ -68,6 +68,8 @@ def _after_unread(seen: Evidence, stage: Stage | None, context: Context) -> Evid
     in_the_update = stage and stage.plain and stage.plain.when is When.UPDATE
     if not since or since > seen.update or (since == seen.update and in_the_update):
         return seen
+    if seen.distance is not None:  # Its own words would say what was the same, or how it came about.
+        seen = seen.but(pattern="after-unread")
     agreed = f"Weights and gradients agree at update {since - 1}, and were not read at each one after it."
     return seen.but(since=since, agreed=f"{agreed} What follows may be the consequence of a difference there.")
 

@@ -312,6 +312,7 @@ _TABLE = (
         "end",
         check(
             weights.at_exit,
+            weights.copies_at_exit,
             dtypes.asked_for,
             _unless_allowed("final state", optimizer.state_at_exit, "optimizer", "optimizer-state"),
             _unless_allowed("final state", accumulation.unused_passes, *evaluation.FORWARD_CAUSES, "loss"),

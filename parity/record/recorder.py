@@ -22,13 +22,14 @@ from .finish import Finish
 from .intervention import Intervention
 from .observe.calls import TrainFlags
 from .observe.checkpoints import Loads, Saves, describe_saved
+from .observe.copies import Copies
 from .observe.entries import Entry, Model, has_packed_weights, is_wrapper
 from .observe.evaluation import Passes
 from .observe.loaders import FetchedBatch, LoaderPass, Loaders
 from .observe.operations import OPERATIONS_GUARD, Operations
 from .observe.optimizers import ByHand, Optimizers, Stepper
 from .observe.randomness import Streams, first_draws
-from .observe.registry import Copies, TensorRegistry, describe_stage
+from .observe.registry import TensorRegistry, describe_stage
 from .observe.window import Events, Threads, Window
 from .session import Session
 from .widening import Widening
@@ -62,7 +63,9 @@ class Recorder:
         """Of modules without weights that have run outside any model since the last batch, as a dropout may."""
         self.since = Streams()
         """The random states when the last batch was fetched, or the last backward pass or update ended."""
-        self.last_weights: tuple[list[Entry], Later[str | None]] | None = None
+        self._stepped: set[Entry] = set()
+        self.last_weights: list[tuple[list[Entry], Later[str | None]]] = []
+        """Probes, as the last step left them: of its own weights, and of those that other optimizers train."""
 
     # Data and models
 
@@ -114,6 +117,7 @@ class Recorder:
             self.registry.draws.note(entries)
             self.intervention.starting_values(entries)
             self.registry.note_initial(entries)
+            self.copies.note_starts(entries)
 
     def _choose_scheme(self) -> None:
         """By where the model is, until the trace is begun."""
@@ -162,6 +166,7 @@ class Recorder:
         unread = "unread" in window.step
         stepper.last_read = stepper.last_read if unread else self.updates + 1
         weights = None if unread else registry.read_later(entries)
+        self._stepped.update(() if unread else entries)
         buffers = registry.read_later(registry.buffers) if registry.buffers and not unread else None
         self.backlog.catch_up()
         for micro in window.micros:
@@ -192,9 +197,11 @@ class Recorder:
         self.updates, self.window = self.updates + 1, Window()
         self.operations.begin(self.updates + 1)
         if not self.config.every or any(map(self.reads, (stepper, *self.optimizers.live()))):
-            self.last_weights = entries, probe([entry.tensor for entry in entries])
+            own = set(entries)
+            others = [entry for entry in self._stepped if entry not in own and entry.holder]
+            self.last_weights = [(each, probe([entry.tensor for entry in each])) for each in (entries, others) if each]
         else:
-            self.last_weights = None
+            self.last_weights = []
         self.between_batches()
         last = self.updates == self.max_steps
         if last and self.config.finish and not record.get("unusual"):
@@ -215,7 +222,7 @@ class Recorder:
         for watched in self.optimizers.live():
             watched.begin_afresh()
         self.note_initial(self.registry.entries)
-        self.last_weights = None
+        self.last_weights = []
         self.between_batches()
 
     def _halves(self) -> dict[str, list[str]]:
@@ -256,6 +263,11 @@ class Recorder:
         for save in self.saves.take():
             writer.write("saved", {"update": self.updates, **save})
 
+    def _copies_at_exit(self) -> list[list[Any]]:
+        state = (tensor for each in self.optimizers.live() for _, tensor in each.slots())
+        trained = [entry for entry in self.registry.entries if entry in self._stepped]
+        return self.copies.at_exit(trained, [*(entry.tensor for entry in self.registry.entries), *state])
+
     def miss_compiled_step(self) -> None:
         self.blind.add(f"the compiled function {self.compiled[-1]} (diff --equivalent can compare it)")
 
@@ -281,6 +293,7 @@ class Recorder:
                 "missed_loads": self.loads.missed,
                 "evaluated": self.passes.loaders.describe(),
                 "first_draws": first_draws(self.config, self.passes.loaders.training),
+                **({"copies": copies} if (copies := self._copies_at_exit()) else {}),
             },
             "ending": ending,
             "cut": self.finish.begun,

@@ -20,7 +20,7 @@ def place(finding: Finding, result: Result) -> str:
     at = f"between updates {finding.since - 1} and" if finding.since else "at update"
     where = f"{at} {finding.update} of {max(result.updates, finding.update)}"
     starts = [first for first in next(iter(result.sides.values()), {}).get("trainings", []) if first <= finding.update]
-    if len(starts) > 1:
+    if len(starts) > 1 and not finding.since:
         where += f" (update {finding.update - starts[-1] + 1} of training {len(starts)})"
     if result.ranks < 2 or not finding.ranks:
         return where

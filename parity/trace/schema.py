@@ -540,6 +540,8 @@ class EndDetail(Strict):
     first_draws: list[FirstDraw] = []
     missed_loads: list[MissedLoad] = []
     evaluated: list[EvaluatedSet] = []
+    copies: list[tuple[int, Digest, Sketch]] = []
+    """Tensors that lie near a weight and are otherwise not recorded, each with that weight's number."""
 
 
 class End(Line, tag="end"):

@@ -24,6 +24,7 @@ _ANYWHERE = [
     re.compile(r"()(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20,}"),  # A long run of letters and digits.
 ]
 _VARIABLE = re.compile(r"(?<!\S)([A-Z_][A-Z0-9_]*=)\S*")
+_UNLESS_A_NUMBER = re.compile(r"(?<!\S)([A-Z_][A-Z0-9_]*=)(?![\d.,]{1,7}(?:e-?\d+)?(?!\S))\S*")
 # Where a command does not show how far a secret goes, the rest of its word is masked.
 _IN_A_COMMAND = [
     re.compile(rf"({_SETTING}\s*[=:]\s*|(?:{_NAME}|\bbearer)\s+)\S.*", re.I | re.S),
@@ -62,10 +63,13 @@ def _without_home(text: str) -> str:
     return text.replace(f"{Path.home()}/", "~/")
 
 
-def redacted(words: Sequence[str]) -> list[str]:
-    """Without environment values, the values of secret options and settings, passwords, keys or home folders."""
+def redacted(words: Sequence[str], keep_numbers: bool = False) -> list[str]:
+    """Without environment values, the values of secret options and settings, passwords, keys or home folders.
+
+    `keep_numbers` shows an environment value that is a short number, such as a seed, unless its name is a secret's.
+    """
     shown = _masked_words(words, _in_the_environment(os.environ))
-    return [_without_home(_masked(word, [], [_VARIABLE])) for word in shown]
+    return [_without_home(_masked(word, [], [_UNLESS_A_NUMBER if keep_numbers else _VARIABLE])) for word in shown]
 
 
 def secrets_in(words: Sequence[str], env: Mapping[str, str]) -> list[str]:

@@ -114,7 +114,7 @@ class Search:
             return replace(answer, outcome=follow_up(exact, a, b, runner, same_script=True)) if end else answer
         self._noisy.add(name)
         if b.trace.manifest.status == "halted":
-            b = runner.record(f"{run}-whole", side, purpose=" again, to its end", throwaway=True)
+            b = runner.record(f"{run}-whole", side, purpose=" again, to its end", throwaway=True, planned=False)
 
         def judge(comparator: Comparator, limit: int | None) -> Outcome:
             return compare(a.trace, b.trace, modes.plain(comparator, limit), allowances=exact.allowances)

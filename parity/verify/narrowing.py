@@ -14,8 +14,10 @@ def narrow(outcome: Outcome, a: Recorded, b: Recorded, runner: Runner) -> tuple[
     rules, seen = runner.rules, next(iter(outcome.findings), None)
     if outcome.verdict != "diverged" or not (seen and seen.since):
         return a, b
-    if rules.starts.no_reruns or any(each.trace.manifest.every and not each.side for each in (a, b)):
-        outcome.note("To find the update and its cause, record both runs without --every.")
+    stored = any(each.trace.manifest.every and not each.side for each in (a, b))
+    if stored or rules.starts.no_reruns:
+        advice = "record both runs without --every" if stored else "leave out --no-reruns"
+        outcome.note(f"To find the update and its cause, {advice}.")
         return a, b
     # One more update, for whatever is evaluated or saved after the one in question.
     whole = seen.after_training or seen.update + 1 >= (rules.max_steps or float("inf"))

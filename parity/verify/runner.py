@@ -36,6 +36,12 @@ class _Count:
 
     made: int = 0
     planned: int = 0
+    reruns: int = 0
+
+    def next_rerun(self) -> str:
+        """Counted apart, since planned starts may follow it, as in a bisection."""
+        self.reruns += 1
+        return f"rerun {self.reruns}"
 
     def next(self, starts: int) -> str:
         first, self.made = self.made + 1, self.made + starts
@@ -95,13 +101,14 @@ class Runner:
         against: Recorded | None = None,
         purpose: str = "",
         throwaway: bool = False,
+        planned: bool = True,
     ) -> Recorded:
         config = config or self.rules.sparse(self.config if side.users else self.rules.config)
-        return self.record_together({name: side}, config, against, purpose=purpose, throwaway=throwaway)[0]
+        return self.record_together({name: side}, config, against, True, purpose, throwaway, planned)[0]
 
     def rerun(self, name: str, side: Side, config: RecordConfig, purpose: str) -> Recorded:
         """A start for evidence, of which only the trace and the log are kept."""
-        again = self.record(name, side, replace(config, rerun=True), purpose=purpose)
+        again = self.record(name, side, replace(config, rerun=True), purpose=purpose, planned=False)
         remove(self.out / "work" / name)
         return again
 
@@ -113,6 +120,7 @@ class Runner:
         halt: bool = True,
         purpose: str = "",
         throwaway: bool = False,
+        planned: bool = True,
     ) -> list[Recorded]:
         """Run the sides at the same time. With `halt`, end them once they diverge from each other or from `against`.
 
@@ -123,7 +131,7 @@ class Runner:
         may_halt = halt and not (rules.keep_going or rules.tolerance or self.peers.count > 1)
         divergence = Divergence(*folders) if may_halt and len(folders) == 2 and folders[0].parent == self.out else None
         labels = " and ".join(side.label for side in sides.values())
-        say(f"Running {labels}{purpose} ({self._count.next(len(sides))})")
+        say(f"Running {labels}{purpose} ({self._count.next(len(sides)) if planned else self._count.next_rerun()})")
         recordings: list[Recording] = []
         with Bars() as bars:
 

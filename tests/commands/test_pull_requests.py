@@ -17,6 +17,7 @@ import parity
 from parity.commands.common import repeating
 from parity.commands.main import main
 from parity.compare.evidence import SourceLine
+from parity.launch.sides import split_command
 from parity.report import markdown
 from parity.report.result import Finding
 from parity.trace.format import decode, encode
@@ -100,11 +101,28 @@ def test_what_lies_behind_the_first_difference_leads(other):
         ),
         (f"diff --rev {'1a' * 20} --allow learning-rate:head 'python a.py --out {{out}}'", None),
         ("record --out t -- python a.py --out x --json --pass S", "record -- python a.py --out x --json --pass '***'"),
+        (
+            "diff 'SEED=3 LR=1e-4 PASSWORD=1234 X=12a python a.py'",
+            "diff 'SEED=3 LR=1e-4 PASSWORD=*** X=*** python a.py'",
+        ),
         ("run mine.py --hf-token=S --data pg://bob:S@db", "run mine.py --hf-token '***' --data 'pg://***@db'"),
     ],
 )
 def test_the_command_keeps_all_but_secrets_and_places(given, shown):
     assert repeating(shlex.split(given)) == f"parity {shown or given}"
+
+
+def test_a_quoted_operator_is_repeated_as_an_argument():
+    repeated = shlex.split(repeating(["diff", "python -c pass --sep '|' '2>&1' ''"]))[-1]
+    assert split_command(repeated).words[-3:] == ["|", "2>&1", ""]
+
+
+def test_the_command_is_for_any_checkout_of_the_repository(monkeypatch):
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    Path("-my runs").mkdir()
+    monkeypatch.chdir("-my runs")
+    repeated = repeating(["diff", "--rev=HEAD~2", "python a.py"], {"HEAD~2": "1a" * 20})
+    assert repeated == f"cd './-my runs/' && parity diff --rev {'1a' * 20} 'python a.py'"
 
 
 def run_action(**inputs):

@@ -27,5 +27,7 @@ for update in range(1, 26):
     if update == AT.get("nan"):
         last.grad[-1, -1] = float("nan")
     optimizer.step()
+    if update == AT.get("shrinks"):
+        model[0].weight.data *= 0.9
     if update == AT.get("buffer"):
         model[1].running_var += 1

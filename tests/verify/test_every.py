@@ -1,6 +1,7 @@
 """--every: what it leaves unread is never taken for agreement, or for a difference."""
 
 import json
+import re
 from pathlib import Path
 
 import forked
@@ -65,7 +66,7 @@ def test_a_difference_is_placed_between_two_updates_and_given_no_fix(traces, cha
         result = compare(sound, changed)
         assert (*outcome(result), result.findings[0].since) == ("diverged", cause, update, since)
         assert f"DIVERGED between updates {since - 1} and {update} of 25" in said(result)
-        assert "Fix" not in said(result)
+        assert not re.search("Fix|From the same|outside the optimizer", said(result))
 
 
 def test_straight_after_a_reading_the_cause_is_sure(traces):
@@ -113,7 +114,7 @@ def test_diff_narrows_it_down(tmp_path, change, expected):
 def test_without_reruns_it_says_how_to(tmp_path):
     rules = Rules(every=10, starts=StartOptions(no_reruns=True))
     result = forked.diff(script(SPARSE), script(SPARSE, "clips=7"), tmp_path, rules)
-    assert (result.findings[0].since, "without --every" in said(result)) == (2, True)
+    assert (result.findings[0].since, "leave out --no-reruns" in said(result)) == (2, True)
 
 
 def test_ranks_that_agree_and_a_rank_that_does_not(traces):

@@ -195,3 +195,29 @@ def test_trainings_in_one_process_are_told_apart(traces):
 def test_a_second_thread_disturbs_nothing(traces, times):
     first, *others = (traces("blind_spots/train.py", "background-thread", str(n)) for n in range(times + 1))
     assert [compare(first, other).verdict for other in others] == ["identical"] * times
+
+
+@pytest.mark.parametrize(("kind", "options"), [("module", {}), ("list", {"max_steps": 6}), ("list", {"every": 5})])
+def test_a_moving_average_that_is_never_used_is_compared(traces, kind, options):
+    sound, changed = (traces("averaged.py", f"{kind}={decay}", **options) for decay in (0.9, 0.5))
+    for first in (sound, as_baseline(sound)):
+        assert outcome(compare(first, changed))[:2] == ("diverged", "weight-average")
+        assert compare(first, changed, LOOSE).verdict == "diverged"
+        assert not any("copies" in each for each in compare(first, sound).coverage.not_covered)
+
+
+def test_a_moving_average_that_only_one_run_keeps_is_named(traces):
+    result = compare(traces("averaged.py"), traces("averaged.py", "list=0.9"))
+    assert result.verdict == "identical"
+    assert "such as a moving average, that only one run shows" in said(result)
+
+
+def test_casts_of_the_first_and_last_weights_are_no_copies(traces):
+    assert compare(traces("averaged.py"), traces("averaged.py", "leftovers")).coverage.not_covered == []
+
+
+def test_weights_that_are_edited_after_another_optimizers_step(traces):
+    sound, changed = traces("sparse.py", "two-optimizers"), traces("sparse.py", "two-optimizers", "shrinks=7")
+    for first in (sound, as_baseline(sound)):
+        assert outcome(result := compare(first, changed)) == ("diverged", "optimizer", 8)
+        assert "outside the optimizer" in said(result)

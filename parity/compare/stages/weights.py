@@ -1,10 +1,12 @@
 """The weights outside any step: which the runs have and train, what they start from, and what else changes them."""
 
+from functools import partial
+
 from parity.compare.context import Context, ResumePoint
 from parity.compare.evidence import Evidence, Focus, Row, explained_by, found
 from parity.compare.pairs import GlobalUpdate, MicroPair, Pair, worst
 from parity.compare.runs import Rank, Run
-from parity.compare.sketches import Gap, relative
+from parity.compare.sketches import Gap, Sketch, relative
 from parity.trace.balance import elements
 from parity.trace.format import hexed, unspan
 
@@ -263,3 +265,30 @@ def at_exit(pair: Pair) -> Evidence | None:
     return found(
         "optimizer", "edited", when="By the exit", **worst(gaps, "norm"), after_training=True, focus=Focus.WEIGHTS
     )
+
+
+def copies_at_exit(pair: Pair) -> Evidence | None:
+    """A moving average may reach no output before the run ends. A tape, or a resume point, has a check of its own."""
+    context, (a, b) = pair.context, pair.sides
+    assert a.end and b.end
+    if context.plan or context.resume_point:
+        return None
+    both: dict[int, tuple[dict[str, Sketch], dict[str, Sketch]]] = {}
+    theirs = {other: number for number, other in pair.tensors.items()}
+    for side, rank in enumerate(pair.sides):
+        for number, key, each in rank.end.detail.copies if rank.end else ():
+            both.setdefault(theirs.get(number, -1) if side else number, ({}, {}))[side][key] = each
+    for number, (mine, others) in both.items():
+        if len(mine) != len(others):
+            context.leave("copies of the weights, such as a moving average, that only one run shows", one_sided=True)
+            continue
+        layout, name = a.tensors[number].layout, a.name(number)
+        if context.inexact and "," not in layout:  # A bias may wander on gradients that are all rounding error.
+            continue
+        for sketch in (sketch for digest, sketch in mine.items() if digest not in others):
+            nearest = min((each for key, each in others.items() if key not in mine), key=partial(relative, sketch))
+            if not context.close(sketch, nearest, elements(layout)):
+                row = [f"norm of the copy of {name}", sketch[0], nearest[0]]
+                seen = found("weight-average", "copies", side=b.who, subject=name, rows=[row], after_training=True)
+                return seen.but(distance=relative(sketch, nearest))
+    return None

@@ -225,6 +225,12 @@ def row_digests(tensor: torch.Tensor) -> list[int]:
     return [xxh3_64_intdigest(row.rstrip(b"\0")) for (row,) in struct.iter_unpack(f"{step}s", memory)]
 
 
+def evenly_spaced(tensor: torch.Tensor, most: int) -> torch.Tensor:
+    """A copy on the host: of all of it, or flat and evenly spaced. The step is odd, or it might keep to one column."""
+    values = plain(tensor)
+    return (values if values.numel() <= most else values.view(-1)[:: -(-values.numel() // most) | 1]).cpu().clone()
+
+
 def sampled(tensors: Sequence[torch.Tensor]) -> str | None:
     """A digest of the first elements of each tensor, in any order: a cheap sign that they were changed as a whole."""
     try:

@@ -140,9 +140,9 @@ class ForwardHooks:
     def _look_for_edits(self) -> None:
         recorder = self.recorder
         if recorder.last_weights:
-            entries, then = recorder.last_weights
-            now, recorder.last_weights = probe([entry.tensor for entry in entries]), None
-            recorder.window.edited = lambda: now() if now() != then() else None
+            both = [(probe([entry.tensor for entry in entries]), then) for entries, then in recorder.last_weights]
+            recorder.window.edited = lambda: next((now() for now, then in both if now() != then()), None)
+            recorder.last_weights = []
 
     def _called(self, call: Call, module: torch.nn.Module, output: Any) -> None:
         recorder = self.recorder

@@ -1,46 +1,28 @@
-"""What a script keeps beside its weights, and the tape leaves alone: copies of them, and buffers that are not saved.
-
-A moving average or a target network may be in any container, so it is known by its values: it lies near a weight.
-"""
+"""What a script keeps beside its weights, and the tape leaves alone: copies of them, and unsaved buffers."""
 
 from __future__ import annotations
 
-import gc
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
 import torch
 
 from ...trace.format import Record
 from ..digest.shards import local
-from ..digest.tensors import Unreadable, digests, is_transformed, plain
+from ..digest.tensors import digests
+from ..observe.copies import Sample, is_whole, live_tensors, sample
 from ..observe.entries import Entry
 from ..recorder import Recorder
-from .distributions import rounding_of, sampled
+from .distributions import rounding_of
 
-Sample = list[float]
-"""Not a tensor, which the next search would find."""
-
-_LEAST_ELEMENTS, _SAMPLE = 8, 64
 _OF_THE_LAG = 1e-3
 """Two copies are the same if their gap is under this share of their distance from the weight, plus rounding."""
-
-
-def _live_tensors(shapes: Container[torch.Size]) -> Iterator[torch.Tensor]:
-    kinds = {torch.Tensor, torch.nn.Parameter}
-    for item in [item for item in gc.get_objects() if type(item) in kinds]:
-        if item.is_meta or item.layout != torch.strided or item.is_nested or is_transformed(item):
-            continue
-        # FSDP frees the memory of the tensors that it gathers, and keeps views that autograd refuses to look at.
-        computed = (item.requires_grad and item._is_view()) or item.grad_fn is not None
-        if item.shape in shapes and not computed and item.untyped_storage().size():
-            yield item
 
 
 def exact_copies(entries: list[Entry]) -> dict[Entry, list[torch.Tensor]]:
     """The script's other tensors that hold these values, as a moving average or a target network does at first."""
     own = [local(entry.tensor).data for entry in entries]
-    others = list(_live_tensors({tensor.shape for tensor in own})) if entries else []
+    others = list(live_tensors({tensor.shape for tensor in own})) if entries else []
     by_digest: dict[int, list[torch.Tensor]] = {}
     for other, digest in zip(others, digests(others)):
         by_digest.setdefault(digest, []).append(other)
@@ -48,37 +30,15 @@ def exact_copies(entries: list[Entry]) -> dict[Entry, list[torch.Tensor]]:
     return {entry: [each for each in by_digest.get(digest, ()) if each is not entry.tensor] for entry, digest in found}
 
 
-def _sample(tensor: torch.Tensor) -> Sample:
-    values: Sample = sampled(tensor, _SAMPLE).flatten().float().nan_to_num(0, 0, 0).tolist()
-    return values
-
-
-def _is_whole(entry: Entry) -> bool:
-    try:
-        return entry.piece() is None and plain(entry.tensor).is_floating_point()
-    except Unreadable:
-        return False
-
-
-def _remoteness(copy: Sample, weight: Sample) -> float:
-    """Against the weight's spread, so that no tensor of ones passes for a copy of a norm's scale."""
-    spread = math.dist(weight, [sum(weight) / len(weight)] * len(weight))
-    return math.dist(copy, weight) / spread if spread else math.inf
-
-
 class Snapshots:
     """Each side takes one at the same moments, and the second compares the two."""
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self._starts: dict[Entry, Sample] = {}
         self._buffers: dict[Entry, tuple[Sample, Sample]] = {}
         """Each side's values at the moment before."""
         self._stepped: dict[Entry, None] = {}
         self._update = 0
-
-    def note_starts(self, entries: list[Entry]) -> None:
-        self._starts.update({e: _sample(e.tensor) for e in entries if e.kind == "parameter" and _is_whole(e)})
 
     def stepping(self, entries: list[Entry]) -> str | None:
         """This moment's name. Just before a step, every script has done what follows the last, wherever it does it."""
@@ -95,41 +55,23 @@ class Snapshots:
         return update == self.recorder.max_steps or (not update & (update - 1) and not update.bit_length() % 2)
 
     def _trained(self) -> list[Entry]:
-        return [entry for entry in self._stepped if entry.holder and entry in self._starts]
+        return [entry for entry in self._stepped if entry.holder and entry in self.recorder.copies.starts]
 
     def _copies(self, trained: list[Entry]) -> dict[int, list[tuple[Sample, float]]]:
         """By the weight's number: each copy's values, and the rounding of its type."""
-        weights: dict[torch.Size, list[tuple[Entry, Sample]]] = {}
-        for entry in trained:
-            if entry.tensor.numel() >= _LEAST_ELEMENTS and _is_whole(entry):
-                weights.setdefault(entry.tensor.shape, []).extend(
-                    [(entry, _sample(entry.tensor)), (entry, self._starts[entry])]
-                )
-        own = (
-            tensor
-            for entry in trained
-            for tensor in (entry.tensor, entry.grad, entry.working_copy)
-            if tensor is not None
-        )
-        places = {local(tensor).data_ptr() for tensor in own if tensor.layout == torch.strided}
         found: dict[int, list[tuple[Sample, float]]] = {}
-        for tensor in _live_tensors(weights) if weights else ():
-            if tensor.is_floating_point() and tensor.data_ptr() not in places:
-                values = _sample(tensor)
-                remoteness, place = min((_remoteness(values, w), n) for n, (_, w) in enumerate(weights[tensor.shape]))
-                if remoteness < 0.5:
-                    entry = weights[tensor.shape][place][0]
-                    found.setdefault(entry.number, []).append((values, rounding_of(tensor, entry.tensor)))
+        for entry, tensor in self.recorder.copies.near(trained):
+            found.setdefault(entry.number, []).append((sample(tensor), rounding_of(tensor, entry.tensor)))
         return found
 
     def _unsaved(self) -> list[Entry]:
-        return [e for e in self.recorder.registry.entries if e.kind == "cache" and e.tensor.numel() and _is_whole(e)]
+        return [e for e in self.recorder.registry.entries if e.kind == "cache" and e.tensor.numel() and is_whole(e)]
 
     def take(self) -> Record:
         """Empty if there is nothing to compare."""
         found = {
             "copies": self._copies(self._trained()),
-            "buffers": {e.number: (e.shape, _sample(e.tensor), rounding_of(e.tensor)) for e in self._unsaved()},
+            "buffers": {e.number: (e.shape, sample(e.tensor), rounding_of(e.tensor)) for e in self._unsaved()},
             "sharded": any(entry.piece() for entry in self._stepped if entry.holder),
         }
         return found if any(found.values()) else {}
@@ -143,7 +85,7 @@ class Snapshots:
             if entry is None or entry.number not in own:
                 yield entry, None
                 continue
-            weight, mine = _sample(entry.tensor), own[entry.number]
+            weight, mine = sample(entry.tensor), own[entry.number]
             alone = [
                 [copy for copy in side if not any(_same(copy, other, weight) for other in others)]
                 for side, others in ((theirs, mine), (mine, theirs))
@@ -157,7 +99,7 @@ class Snapshots:
         for entry in self._unsaved():
             shape, theirs, rounding = taped["buffers"].get(numbers.get(entry.number), (None, [], 0.0))
             if shape == entry.shape:
-                mine = _sample(entry.tensor)
+                mine = sample(entry.tensor)
                 moved = self._buffers.get(entry, (theirs, mine)) != (theirs, mine)
                 self._buffers[entry] = theirs, mine
                 if moved and not _same((theirs, rounding), (mine, rounding_of(entry.tensor)), theirs):

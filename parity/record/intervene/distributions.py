@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import torch
 
-from ..digest.tensors import layout, plain, row_digests
+from ..digest.tensors import evenly_spaced, layout, plain, row_digests
 
 _SAMPLE = 1 << 16
 SIGMAS = 6.5
@@ -18,10 +18,8 @@ _MOST_INVERSIONS = 6
 """Mann and Whitney's U. Two sets of 16 from one distribution overlap so little once in ten million times."""
 
 
-def sampled(tensor: torch.Tensor, most: int = _SAMPLE) -> torch.Tensor:
-    """A copy on the host: of all of it, or flat and evenly spaced. The step is odd, or it might keep to one column."""
-    values = plain(tensor)
-    return (values if values.numel() <= most else values.view(-1)[:: -(-values.numel() // most) | 1]).cpu().clone()
+def sampled(tensor: torch.Tensor) -> torch.Tensor:
+    return evenly_spaced(tensor, _SAMPLE)
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

@@ -214,7 +214,6 @@ class Playback(Intervention):
                     number = self.plan.tensors[entry.number]
                     if (whole := stored.get(number, None, self.change(entry, number, "initial"))) is not None:
                         working.data.copy_(whole)
-        self._snapshots.note_starts(entries)
 
     def between_batches(self) -> None:
         self.calls_this_turn = 0

@@ -99,7 +99,6 @@ class Taping(Intervention):
             self._put("initial", self.initial)
         if not (self._steps or self.recorder.updates):
             self._size = self.tape.size()
-        self._snapshots.note_starts(entries)
 
     def fetched(
         self, source: LoaderPass, iterator: Any, value: Any, indices: list[int] | None

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from ...trace.format import Record, Summary, combine, hexed, pack, pack_digests, rounded, total
-from ..digest.fields import readable
+from ...trace.format import Record, Summary, combine, hexed, pack, rounded, total
 from ..digest.shards import is_distributed
 from ..digest.summaries import SCHEME, Change, summarise, summarise_later, unchanged
 from ..digest.tensors import Later, Unreadable, digests, is_transformed, layout, now, plain
@@ -283,23 +282,3 @@ class TensorRegistry:
     def final(self) -> Record:
         live = self.read(entry for entry in self._by_identity.values() if entry.kind != "cache")
         return describe_stage(live | {e: s for e, s in self.retired.items() if e.kind != "cache"}, changed_only=True)
-
-
-class Copies:
-    """Parameters that mirror the trained ones and that no optimizer has, such as a moving average's.
-
-    Such a model may be neither called nor saved until training is over, so each parameter is noted as it is made.
-    """
-
-    def __init__(self) -> None:
-        self.made: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        self.due = True
-
-    def describe(self, registry: TensorRegistry, trained: list[Entry]) -> str:
-        self.due = False
-        models, shapes = {entry.model for entry in trained}, {entry.tensor.shape for entry in trained}
-        own = {id(entry.tensor) for entry in registry.entries if entry.model in models}
-        others = [
-            each for key, each in list(self.made.items()) if key not in own and not torch.nn.parameter.is_lazy(each)
-        ]
-        return pack_digests(digests([each for _, each in readable(("", t) for t in others if t.shape in shapes)]))
