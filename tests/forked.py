@@ -45,7 +45,10 @@ def _rank(words, env, work, config):
     os.dup2(log, 1)
     os.dup2(log, 2)
     import torch
+    from huggingface_hub import constants
 
+    # The server read this as it started, for whichever test came first.
+    constants.HF_HUB_OFFLINE = env["HF_HUB_OFFLINE"] == "1"
     torch.set_num_threads(1)
     torch.default_generator.seed()  # As in a new process.
     if config:
@@ -74,10 +77,10 @@ def start(words, work, ranks=None, config=None, env=None):
         port = probe.getsockname()[1]
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     group |= {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": 0, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
-    processes = []
+    hub, processes = {"HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0")}, []
     for rank in range(ranks or 1):
         own = (group | {"RANK": rank, "LOCAL_RANK": rank} if ranks else {}) | (env or {})
-        own = {name: str(value) for name, value in own.items()}
+        own = {name: str(value) for name, value in (hub | own).items()}
         processes.append(_CONTEXT.Process(target=_rank, args=(list(map(str, words)), own, work, config)))
         processes[-1].start()
     return processes

@@ -9,7 +9,7 @@ ASKED = {name: float(decay or 0) for name, _, decay in (word.partition("=") for 
 
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
-optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=20 if "decays" in ASKED else 0)
 module = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(ASKED["module"])) if "module" in ASKED else None
 shadows = [each.detach().clone() for each in model.parameters()] if "list" in ASKED else []
 loaded = [each.detach().bfloat16() for each in model.parameters()] if "leftovers" in ASKED else []

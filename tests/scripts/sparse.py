@@ -27,6 +27,8 @@ for update in range(1, 26):
     if update == AT.get("nan"):
         last.grad[-1, -1] = float("nan")
     optimizer.step()
+    if "clamps" in AT:
+        optimizer.param_groups[0]["params"][0].data.clamp_(-0.2, 0.2)
     if update == AT.get("shrinks"):
         model[0].weight.data *= 0.9
     if update == AT.get("buffer"):

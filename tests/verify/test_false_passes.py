@@ -197,9 +197,11 @@ def test_a_second_thread_disturbs_nothing(traces, times):
     assert [compare(first, other).verdict for other in others] == ["identical"] * times
 
 
-@pytest.mark.parametrize(("kind", "options"), [("module", {}), ("list", {"max_steps": 6}), ("list", {"every": 5})])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("module", {}), ("list", {"max_steps": 6}), ("decays list", {"every": 5})]
+)
 def test_a_moving_average_that_is_never_used_is_compared(traces, kind, options):
-    sound, changed = (traces("averaged.py", f"{kind}={decay}", **options) for decay in (0.9, 0.5))
+    sound, changed = (traces("averaged.py", *f"{kind}={decay}".split(), **options) for decay in (0.9, 0.5))
     for first in (sound, as_baseline(sound)):
         assert outcome(compare(first, changed))[:2] == ("diverged", "weight-average")
         assert compare(first, changed, LOOSE).verdict == "diverged"
@@ -216,8 +218,9 @@ def test_casts_of_the_first_and_last_weights_are_no_copies(traces):
     assert compare(traces("averaged.py"), traces("averaged.py", "leftovers")).coverage.not_covered == []
 
 
-def test_weights_that_are_edited_after_another_optimizers_step(traces):
-    sound, changed = traces("sparse.py", "two-optimizers"), traces("sparse.py", "two-optimizers", "shrinks=7")
+@pytest.mark.parametrize("words", [("two-optimizers",), ("two-optimizers", "clamps")])
+def test_weights_that_are_edited_after_another_optimizers_step(traces, words):
+    sound, changed = traces("sparse.py", *words), traces("sparse.py", *words, "shrinks=7")
     for first in (sound, as_baseline(sound)):
         assert outcome(result := compare(first, changed)) == ("diverged", "optimizer", 8)
         assert "outside the optimizer" in said(result)

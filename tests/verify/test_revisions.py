@@ -1,6 +1,7 @@
 """Commits against each other, in a repository with a src/ layout that is installed as editable."""
 
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -204,6 +205,15 @@ def test_bisect_finds_the_commit(change, status):
     first = "First bad commit" if status == 1 else "First commit that crashes"
     assert f"{first}: {commits[1][:10]} (the change). Last good: {commits[0][:10]}." in done.stdout
     assert not Path("data/trained.txt").exists()
+
+
+@pytest.mark.slow
+def test_a_bisections_reruns_leave_its_planned_starts_their_numbers():
+    commits = [commit("second"), commit("the change", "ReLU"), commit("fourth", "ReLU")]
+    done = cli("bisect", "--good=HEAD~2", "--bad=HEAD", "--markdown=r.md", "--", "python", "train.py", expect=1)
+    assert re.findall(r"\((start .*)\)", done.stderr) == [f"start {n} of 3" for n in (1, 2, 3)]
+    assert "(rerun 1)" in done.stderr
+    assert f"--good {commits[0]} --bad {commits[2]}" in Path("r.md").read_text()
 
 
 ACCUMULATES = """

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ...trace.format import MAX_LAYERS
+from ...trace.format import MAX_LAYERS, hexed
 from ..digest.summaries import probe
 from ..digest.tensors import Later
 from ..guard import Arguments, Hook
@@ -22,6 +22,12 @@ from ..recorder import Recorder
 from ..torch_guard import TorchGuard, compiling, in_backward
 
 _TENSOR_ATTRIBUTES = ("data", "T", "mT", "real", "imag")
+
+
+def _changed(probes: list[tuple[Later[str | None], Later[str | None]]]) -> str | None:
+    """One digest of those that are not as they were."""
+    changed = [int(digest, 16) for now, then in probes if (digest := now()) and digest != then()]
+    return hexed(sum(changed)) if changed else None
 
 
 class ForwardHooks:
@@ -141,7 +147,7 @@ class ForwardHooks:
         recorder = self.recorder
         if recorder.last_weights:
             both = [(probe([entry.tensor for entry in entries]), then) for entries, then in recorder.last_weights]
-            recorder.window.edited = lambda: next((now() for now, then in both if now() != then()), None)
+            recorder.window.edited = functools.partial(_changed, both)
             recorder.last_weights = []
 
     def _called(self, call: Call, module: torch.nn.Module, output: Any) -> None:

@@ -50,8 +50,15 @@ def is_whole(entry: Entry) -> bool:
         return False
 
 
-def _remoteness(copy: Sample, weight: Sample) -> float:
-    """Against the weight's spread, so that no tensor of ones passes for a copy of a norm's scale."""
+def _remoteness(copy: Sample, start: Sample, now: Sample) -> float:
+    """From the line that joins a weight's first value to its last, along which an average lags.
+
+    It is taken against the weight's spread, so that no tensor of ones passes for a copy of a norm's scale.
+    """
+    length = math.dist(start, now)
+    along = (math.dist(copy, start) ** 2 - math.dist(copy, now) ** 2) / (2 * length**2) + 0.5 if length else 0.0
+    share = min(max(along, 0.0), 1.0)
+    weight = [first + share * (last - first) for first, last in zip(start, now)]
     spread = math.dist(weight, [sum(weight) / len(weight)] * len(weight))
     return math.dist(copy, weight) / spread if spread else math.inf
 
@@ -82,21 +89,20 @@ class Copies:
         return pack_digests(digests([each for _, each in readable(("", t) for t in others if t.shape in shapes)]))
 
     def near(self, trained: list[Entry]) -> Iterator[tuple[Entry, torch.Tensor]]:
-        """Each with the weight that it is nearest to, as that is now or was at the start. It searches all objects."""
+        """Each with the weight that it is nearest to. It searches all of Python's objects."""
         weights: dict[torch.Size, list[tuple[Entry, Sample]]] = {}
         for entry in trained:
             if entry.holder and entry in self.starts and entry.tensor.numel() >= _LEAST_ELEMENTS and is_whole(entry):
-                both = (entry, sample(entry.tensor)), (entry, self.starts[entry])
-                weights.setdefault(entry.tensor.shape, []).extend(both)
+                weights.setdefault(entry.tensor.shape, []).append((entry, sample(entry.tensor)))
         if not weights:
             return
         own = _places(each for e in trained if e.holder for each in (e.tensor, e.grad, e.working_copy))
         for tensor in live_tensors(weights):
             if tensor.is_floating_point() and tensor.data_ptr() not in own:
                 values, candidates = sample(tensor), weights[tensor.shape]
-                remoteness, place = min((_remoteness(values, each), n) for n, (_, each) in enumerate(candidates))
-                if remoteness < _NEAR:
-                    yield candidates[place][0], tensor
+                remoteness = {entry: _remoteness(values, self.starts[entry], now) for entry, now in candidates}
+                if remoteness[nearest := min(remoteness, key=remoteness.__getitem__)] < _NEAR:
+                    yield nearest, tensor
 
     def at_exit(self, trained: list[Entry], compared: Iterable[torch.Tensor]) -> list[list[Any]]:
         """Those that have values of their own, and are not among the `compared`: a number, digest and sketch each."""
