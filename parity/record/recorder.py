@@ -61,6 +61,8 @@ class Recorder:
         self.by_hand, self.saves = ByHand(self.registry), Saves()
         self.outside_models = TrainFlags()
         """Of modules without weights that have run outside any model since the last batch, as a dropout may."""
+        self.reading = True
+        """Whether the coming update may be one that --every reads."""
         self.since = Streams()
         """The random states when the last batch was fetched, or the last backward pass or update ended."""
         self._stepped: set[Entry] = set()
@@ -80,7 +82,7 @@ class Recorder:
 
     def between_batches(self) -> None:
         self.intervention.between_batches()
-        self.since, self.outside_models = Streams(), TrainFlags()
+        self.since, self.outside_models = Streams(self.reading), TrainFlags()
         self.session.pulse(self.updates)
 
     def meet(self, module: torch.nn.Module, hollow: bool = False) -> Model:
@@ -196,7 +198,8 @@ class Recorder:
         self.session.open().write("update", {k: v for k, v in record.items() if v or k == "micro"})
         self.updates, self.window = self.updates + 1, Window()
         self.operations.begin(self.updates + 1)
-        if not self.config.every or any(map(self.reads, (stepper, *self.optimizers.live()))):
+        self.reading = "unusual" in record or any(map(self.reads, (stepper, *self.optimizers.live())))
+        if self.reading:
             own = set(entries)
             others = [entry for entry in self._stepped if entry not in own and entry.holder]
             self.last_weights = [(each, probe([entry.tensor for entry in each])) for each in (entries, others) if each]
@@ -222,7 +225,7 @@ class Recorder:
         for watched in self.optimizers.live():
             watched.begin_afresh()
         self.note_initial(self.registry.entries)
-        self.last_weights = []
+        self.last_weights, self.reading = [], True
         self.between_batches()
 
     def _halves(self) -> dict[str, list[str]]:

@@ -37,11 +37,12 @@ Summary = tuple[int, Sequence[float]]
 
 ENTRY = struct.Struct(f"<Q{1 + PROJECTIONS}f")
 _PREFIX = len(b'{"crc":"00000000",')
+_as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def encode(record: Record) -> bytes:
     """One line of JSON, led by the checksum of the rest."""
-    body = json.dumps(record, separators=(",", ":")).encode()[1:]
+    body = _as_json(record).encode()[1:]
     return b'{"crc":"%08x",%s\n' % (zlib.crc32(body), body)
 
 

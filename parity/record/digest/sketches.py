@@ -43,9 +43,14 @@ def fixed_weights(count: int, salt: int, device: torch.device) -> torch.Tensor:
     return ((mixed % 2 * 2 - 1) * (mixed // 2 % 1024 + 512) / 1065).float().to(device)
 
 
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`to` takes microseconds even where it has nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def product(values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """`values @ weights` in whole float32, though the script may allow TF32 or bfloat16 in matrix products."""
-    weights = weights.to(values.dtype)
+    weights = _cast(weights, values.dtype)
     if values.is_cpu and matmul_precision() == "highest":
         return values @ weights
     if weights.dim() == 1:
@@ -59,7 +64,7 @@ def projections_for(width: int, device: torch.device) -> torch.Tensor:
 
 
 def as_floats(values: torch.Tensor) -> torch.Tensor:
-    return (torch.view_as_real(values) if values.is_complex() else values).to(SUMS.dtype)
+    return _cast(torch.view_as_real(values) if values.is_complex() else values, SUMS.dtype)
 
 
 def _row_block(tensor: torch.Tensor, first: int, rows: int, length: int, at_once: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ host hashes a tensor's sums in order. Any change of one word shows for certain; 
 from __future__ import annotations
 
 import functools
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Callable
 
@@ -62,17 +63,15 @@ def _large(tensor: torch.Tensor, digest: bool) -> Summary:
     for piece in pieces(tensor, _PIECE):
         for memory in memories([piece] if digest else []):
             state.update(memory)
-        flat = as_floats(piece).view(-1)
-        rows, rest = divmod(len(flat), WIDTH)
+        flat = as_floats(piece).ravel()
+        rows, rest = divmod(flat.numel(), WIDTH)
         if rows:
-            summed += product(flat[: rows * WIDTH].view(rows, WIDTH).t(), weights[row : row + rows])
+            summed += product(flat.as_strided([WIDTH, rows], [1, WIDTH]), weights[row : row + rows])
         if rest:
             summed[:rest] += flat[-rest:]
         squares, row = squares + flat.dot(flat).item(), row + rows
-    sketch = torch.cat(
-        [summed.new_tensor([squares]).sqrt(), product(summed[None], projections_for(WIDTH, summed.device))[0]]
-    )
-    return with_layout(tensor, state.intdigest()) if digest else 0, sketch.float().tolist()
+    sketch = array("f", [squares**0.5, *product(summed, projections_for(WIDTH, summed.device)).tolist()])
+    return with_layout(tensor, state.intdigest()) if digest else 0, sketch.tolist()
 
 
 def _small(tensors: list[torch.Tensor], width: int, digest: bool) -> list[Summary]:

@@ -66,7 +66,8 @@ def has_sparse_rows(tensor: torch.Tensor) -> bool:
 def flat_part(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
     """`tensor.flatten()[start:stop]`, without the copy of it all that a transposed tensor would need."""
     if tensor.is_contiguous():
-        return tensor.as_strided([tensor.numel()], [1])[start:stop]
+        flat = tensor.as_strided([count := tensor.numel()], [1])
+        return flat[start:stop] if start or stop < count else flat
     stop, width = min(stop, tensor.numel()), tensor.numel() // len(tensor)
     first, last = -(-start // width), stop // width
     if first > last:

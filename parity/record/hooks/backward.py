@@ -129,7 +129,7 @@ class BackwardHooks:
         by_hand = self._weights_by_hand(loss, named) if recorder.may_step_by_hand() else []
         registry.note_initial(registry.entries[known:])
         recorder.settle()
-        if not recorder.window.micros:
+        if recorder.reading and not recorder.window.micros:
             trained = recorder.optimizers.entries()
             # Parameters cannot have changed since the forward pass, and lazy ones exist only now.
             first = [e for e in registry.fresh if e.kind == "parameter"] if not recorder.updates else []
@@ -138,7 +138,8 @@ class BackwardHooks:
                 recorder.window.detail["copies"] = recorder.copies.describe(registry, trained)
         recorder.events.note("backward")
         recorder.from_a_loss = all(tensor.numel() == 1 for _, tensor in leaves(loss))
-        recorder.by_hand.begin(by_hand)
+        if by_hand:
+            recorder.by_hand.begin(by_hand)
         holding = {stepper.number: stepper.holds_gradients() for stepper in (*live, recorder.by_hand)}
         scale, self._loss_scale, self._functional_mark = self._loss_scale, now(None), recorder.functional_calls
         described = describe_loss(loss, scale)
@@ -149,7 +150,7 @@ class BackwardHooks:
                 watched.emptied = watched.emptied or watched.number not in kept
             return {"loss": described(), "kept": kept}
 
-        return facts, Streams(), by_hand
+        return facts, Streams(recorder.reading), by_hand
 
     def _done(
         self, facts: Later[Record], streams: Streams, by_hand: list[Entry], returned: list[Any] | None = None
@@ -175,7 +176,8 @@ class BackwardHooks:
             if not recorder.config.measures:
                 micro["raw"] = {w.number: describe_stage(registry.read(w.entries(), gradients=True)) for w in live}
             micro.update(recorder.intervention.backward_done(calls, recorder.optimizers.entries()))
-        recorder.by_hand.take_gradients(by_hand, returned)
+        if by_hand:
+            recorder.by_hand.take_gradients(by_hand, returned)
         window.probes = {watched.number: watched.gradient_probe() for watched in filter(recorder.reads, live)}
         window.add(micro, recorder.backlog)
         recorder.between_batches()

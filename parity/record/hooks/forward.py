@@ -46,7 +46,7 @@ class ForwardHooks:
             if compiling():
                 return original(*args, **kwargs)
             call = threads.calls.get(get_ident())
-            if not call or call.reads_inside or threads.loading or in_backward():
+            if not call or call.with_parts or call.names is not None or threads.loading or in_backward():
                 return guard.call(self.module_call, original, args, kwargs)
             output = original(*args, **kwargs)
             guard.run_unlocked(call.ran, args[0], output)
@@ -127,7 +127,7 @@ class ForwardHooks:
         call.instead = instead
         recorder.backlog.add(functools.partial(self._credit, call, recorder.loaders.taking(call.inputs)))
         if self._describes_layers(call):
-            call.names, call.reads_inside = recorder.registry.module_names, True
+            call.names = recorder.registry.module_names
         return call
 
     def _credit(self, call: Call, batches: Later[list[FetchedBatch]]) -> None:

@@ -34,6 +34,10 @@ _ZERO, _ZERO_3 = "deepspeed.runtime.zero.stage_1_and_2", "deepspeed.runtime.zero
 class StepHooks:
     def __init__(self, guard: TorchGuard, recorder: Recorder) -> None:
         self.guard, self.recorder = guard, recorder
+        # torch.distributed.checkpoint makes a step of nothing, so that the optimizer has a state to fill.
+        self._dummies = set() if recorder.like_format_1 else {"_init_optim_state"}
+        if recorder.config.measures:  # So does DeepSpeed, for master weights. A plain trace has always counted that one.
+            self._dummies.add("initialize_optimizer_states")
         register_optimizer_step_pre_hook(self.before_step)
         register_optimizer_step_post_hook(self.after_step)
         guard.wrap(GRAD_SCALER, "step", self.scaler_step)
@@ -64,13 +68,8 @@ class StepHooks:
 
     def _outermost(self, step: Any) -> bool:
         """One optimizer may wrap another. Told from the stack, so that a step that raises leaves nothing to undo."""
-        codes = [frame.f_code for frame in context.frames()]
-        # torch.distributed.checkpoint makes a step of nothing, so that the optimizer has a state to fill.
-        names = {code.co_name for code in codes}
-        dummy = not self.recorder.like_format_1 and "_init_optim_state" in names
-        # So does DeepSpeed, for master weights. A plain trace has always counted that one.
-        dummy = dummy or bool(self.recorder.config.measures and "initialize_optimizer_states" in names)
-        return sum(code is step for code in codes) == 1 and not dummy
+        found = [code for frame in context.frames() if (code := frame.f_code) is step or code.co_name in self._dummies]
+        return len(found) == 1
 
     def _before(self, step: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if not self._outermost(step):
@@ -178,6 +177,7 @@ class StepHooks:
         yield
         watched = self.recorder.optimizers.watch(optimizer, context.where())
         self.recorder.events.claim("optimizer")
+        self.recorder.reading = True  # Each optimizer's first step is read.
         # Its state is read as it goes, since keeping it until exit would hold on to the script's memory.
         weakref.finalize(optimizer, self.guard.run, watched.retire).atexit = False
 

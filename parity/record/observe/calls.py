@@ -16,7 +16,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from ...trace.format import MAX_LAYERS, Record, Summary, combine, hexed, pack_digests, rounded, total
 from ..digest.fields import FieldDigest, argument_leaves, as_an_output, leaves, listed, python_values, strided
 from ..digest.summaries import summarise_later
-from ..digest.tensors import Later, now, widened
+from ..digest.tensors import Later, now, row_digests, widened
 from ..digest.transfers import later
 from ..torch_guard import TorchGuard
 from .entries import Model
@@ -53,6 +53,8 @@ class TrainFlags:
 
     def note(self, module: Any) -> None:
         role, training = _role(module.__class__), getattr(module, "training", False)
+        if training and not role:
+            return
         if role == "dropout" and module.p:
             self.rates.add(module.p)
         elif role == "dropout":
@@ -86,8 +88,10 @@ class Call:
         since: Streams,
         aside: bool = False,
     ) -> None:
-        self.model, self.since, self.streams = model, since, Streams()
         self.grad, self.training = torch.is_grad_enabled(), getattr(module, "training", False)
+        self.evaluates = not (self.grad and self.training)
+        """Whether it looks like an evaluation, and so is worth describing in full."""
+        self.model, self.since, self.streams = model, since, Streams(self.evaluates or bool(since.states))
         given = argument_leaves(args, kwargs)
         derived = {name for name, tensor in given if tensor.grad_fn is not None}
         data = [(name, tensor) for name, tensor in strided(given) if name not in derived]
@@ -102,8 +106,6 @@ class Call:
         """Whether it drew random numbers though its model is in eval mode."""
         self.device = next((e.tensor.device.type for e in model.entries if e.kind == "parameter"), "cpu")
         self.autocast = _autocast(self.device)
-        self.evaluates = not (self.grad and self.training)
-        """Whether it looks like an evaluation, and so is worth describing in full."""
         self.python_inputs = (
             [FieldDigest(*item) for item in python_values((args, kwargs), depth=1)] if self.evaluates else []
         )
@@ -127,9 +129,7 @@ class Call:
         self.aside = aside
         """Whether it is on another thread than the one that trains."""
         self.depth = 0
-        self._with_parts = self.evaluates and not isinstance(module, torch.nn.Sequential)
-        self.reads_inside = self._with_parts
-        """Whether the values of the modules inside are read."""
+        self.with_parts = self.evaluates and not isinstance(module, torch.nn.Sequential)
         self._part_has_weights = False
 
     @functools.cached_property
@@ -159,7 +159,7 @@ class Call:
 
     def leave(self, module: torch.nn.Module, given: Later[list[Any]] | None, output: Any) -> None:
         self.ran(module, output)
-        if not self.depth and self._with_parts and self._part_has_weights:
+        if not self.depth and self.with_parts and self._part_has_weights:
             found = strided(list(leaves(self.last_output))[:1])
             self.parts += [(self.model.part_signature(module), FieldDigest(*item, output=True)) for item in found]
             self._part_has_weights = False
@@ -234,7 +234,8 @@ class Call:
 
 
 def describe_modes(modes: list[TrainFlags], names: dict[int, str]) -> Record:
-    counts: Record = dict(sorted(sum((entry.counts for entry in modes), Counter()).items()))
+    kinds = sorted({kind for entry in modes for kind in entry.counts})
+    counts: Record = {kind: sum(entry.counts[kind] for entry in modes) for kind in kinds}
     if "eval" in counts:
         off = next((entry.first_off for entry in modes if entry.first_off is not None), None)
         counts["eval"] = names.get(id(off), True)
@@ -284,7 +285,7 @@ def _detail(calls: list[Call], data: list[FieldDigest]) -> Record:
 
 
 def _target_digest(target: torch.Tensor) -> str:
-    return hexed(FieldDigest("target", target.view(1, -1).double()).digest)
+    return hexed(combine(*row_digests(target.view(1, -1).double())))
 
 
 def _criterion(loss: torch.Tensor) -> dict[str, Later[str]]:
@@ -306,7 +307,7 @@ def _criterion(loss: torch.Tensor) -> dict[str, Later[str]]:
 
 def _value_and_digest(loss: torch.Tensor) -> tuple[float, int]:
     loss = widened(loss)
-    return float(loss.real.sum()), FieldDigest("", loss).digest
+    return float((loss.sum() if loss.dim() else loss).item().real), combine(*row_digests(loss))
 
 
 def describe_loss(tensors: Any, scale: Later[float | None]) -> Later[Record]:

@@ -272,5 +272,7 @@ class Passes:
         self.pending = []
 
     def take_evaluation(self) -> Record | None:
+        if not self._evaluation.calls:
+            return None
         evaluation, self._evaluation = self._evaluation, EvaluationSums(*self._lists)
-        return evaluation.describe() if evaluation.calls else None
+        return evaluation.describe()

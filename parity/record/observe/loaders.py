@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import struct
 import weakref
 from collections import deque
 from collections.abc import Sized
@@ -17,7 +18,7 @@ import torch
 from ...trace.format import MASK, Record, hexed, pack_digests
 from .. import context
 from ..digest.fields import FieldDigest, leaves, listed, strided
-from ..digest.tensors import Later, of_text
+from ..digest.tensors import Later, memory_of, of_text
 from ..digest.transfers import later
 
 _WRAPPERS = {"BatchSampler": "sampler", "BatchSamplerShard": "batch_sampler"}
@@ -25,6 +26,8 @@ _EACH_ONCE = ("SequentialSampler", "RandomSampler", "SeedableRandomSampler", "Di
 _SHARDING = ("BatchSamplerShard", "DistributedSampler")
 _MAX_WAITING = 1024
 _IGNORED, _LEAST_FOR_A_SPREAD = -100, 8
+_IGNORED_BYTES = struct.pack("q", _IGNORED)
+"""Most fields hold none, and bytes are searched far sooner than torch is called."""
 
 
 def _name(sampler: Any) -> str:
@@ -101,7 +104,7 @@ def _spreads(fields: list[tuple[str, torch.Tensor]]) -> dict[str, Later[list[flo
 
 
 def _count_ignored(field: torch.Tensor) -> int:
-    return int((field == _IGNORED).sum())
+    return int((field == _IGNORED).sum()) if _IGNORED_BYTES in bytes(memory_of(field)) else 0
 
 
 class FetchedBatch:
