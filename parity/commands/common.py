@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -109,13 +110,13 @@ def repeating(words: list[str], commits: dict[str, str] | None = None) -> str:
     return line
 
 
-def publish(options: ReportOptions, name: str, verdict: str, title: str, text: str, page: str) -> None:
+def publish(options: ReportOptions, name: str, verdict: str, title: str, text: str, page: Callable[[], str]) -> None:
     """Write the files that the options ask for."""
     try:
         if options.junit:
             write_junit(options.junit, name, verdict, title, text)
         if options.markdown:
-            markdown.append(options.markdown, page)
+            markdown.append(options.markdown, page())
     except OSError as error:
         raise UsageError(f"cannot write the --junit or --markdown file: {error}. {title}") from None
 
@@ -127,8 +128,8 @@ def deliver(
     if out:
         write_reports(result, out)
     text, name = terminal.render(result), " against ".join(result.labels)
-    page = markdown.render(result, repeating(words, commits)) if options.markdown else ""
-    publish(options, name, result.verdict, headline(result), text, page)
+    title = headline(result)
+    publish(options, name, result.verdict, title, text, lambda: markdown.render(result, repeating(words, commits)))
     if options.json:
         print_json(result.to_json())
     else:

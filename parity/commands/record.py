@@ -94,7 +94,10 @@ def main(words: list[str]) -> int:
     report = write_run_report(seen, _headline(seen), out)
     run, problem, text, fails = seen.run, seen.problem, _text(seen, log, report), args.strict and bool(seen.warnings)
     verdict = "inconclusive" if problem else "warned" if fails else "recorded"
-    page = markdown.page(_headline(seen), text.partition("\n")[2], repeating(["record", *words]))
+
+    def page() -> str:
+        return markdown.page(_headline(seen), text.partition("\n")[2], repeating(["record", *words]))
+
     publish(args.output, side.label, verdict, problem or _headline(seen), text, page)
     if args.output.json:
         outcome = {"schema": 1, "verdict": "inconclusive" if problem else None, "reason": problem, **describe(run)}
