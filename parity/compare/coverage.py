@@ -62,7 +62,8 @@ def _leave_updates(context: Context) -> None:
             unseen[-1] += ", since --finish found no loop over a DataLoader to end"
     elif any(end.cut for run in runs for end in run.ends):
         unseen.append(f"training after update {context.update}")
-    if any(run.cut and end.detail.copies for run in runs for end in run.ends) and not context.plan:
+    cut_off = (end.detail for run in runs if run.cut for end in run.ends)
+    if any(end.copies or end.lookalikes for end in cut_off) and not context.plan:
         unseen.append("copies of the weights, such as a moving average, which are read only where a run ends")
     if context.parted:
         unseen.append(f"everything after the step of update {context.parted[0] - 1}, where one run ends")

@@ -23,6 +23,12 @@ def _built_for() -> str:
     return getattr(torch.accelerator.current_accelerator(), "type", "") if asks else "cuda"
 
 
+@functools.cache
+def _type(device: torch.device) -> str:
+    """Every hook asks, and torch formats it anew each time."""
+    return device.type
+
+
 class Placement:
     """Frameworks start CUDA for a run on the CPU too, and a script need not make its GPU the current one."""
 
@@ -36,7 +42,7 @@ class Placement:
 
     @property
     def kind(self) -> str | None:
-        return self.device.type if self.device else None
+        return _type(self.device) if self.device else None
 
     @property
     def accelerated(self) -> bool:

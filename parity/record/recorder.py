@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..trace.format import UNREAD, Summary
+from ..trace.format import UNREAD, Record, Summary
 from . import context
 from .config import RecordConfig
 from .devices import PLACEMENT
@@ -65,7 +65,6 @@ class Recorder:
         """Whether the coming update may be one that --every reads."""
         self.since = Streams()
         """The random states when the last batch was fetched, or the last backward pass or update ended."""
-        self._stepped: set[Entry] = set()
         self.last_weights: list[tuple[list[Entry], Later[str | None]]] = []
         """Probes, as the last step left them: of its own weights, and of those that other optimizers train."""
 
@@ -162,13 +161,13 @@ class Recorder:
         self.write_update(stepper, skipped=now(False))
 
     def write_update(self, stepper: Stepper, skipped: Later[Any]) -> None:
-        window, entries, registry = self.window, stepper.entries(), self.registry
+        window, entries, registry = self.window, stepper.described, self.registry
         if self.operations.due:
             OPERATIONS_GUARD.run(self.operations.note_entries, "stepped", entries)
         unread = "unread" in window.step
         stepper.last_read = stepper.last_read if unread else self.updates + 1
         weights = None if unread else registry.read_later(entries)
-        self._stepped.update(() if unread else entries)
+        self.copies.stepped.update(() if unread else entries)
         buffers = registry.read_later(registry.buffers) if registry.buffers and not unread else None
         self.backlog.catch_up()
         for micro in window.micros:
@@ -201,7 +200,7 @@ class Recorder:
         self.reading = "unusual" in record or any(map(self.reads, (stepper, *self.optimizers.live())))
         if self.reading:
             own = set(entries)
-            others = [entry for entry in self._stepped if entry not in own and entry.holder]
+            others = [entry for entry in self.copies.stepped if entry not in own and entry.holder]
             self.last_weights = [(each, probe([entry.tensor for entry in each])) for each in (entries, others) if each]
         else:
             self.last_weights = []
@@ -266,10 +265,9 @@ class Recorder:
         for save in self.saves.take():
             writer.write("saved", {"update": self.updates, **save})
 
-    def _copies_at_exit(self) -> list[list[Any]]:
+    def _copies_at_exit(self) -> Record:
         state = (tensor for each in self.optimizers.live() for _, tensor in each.slots())
-        trained = [entry for entry in self.registry.entries if entry in self._stepped]
-        return self.copies.at_exit(trained, [*(entry.tensor for entry in self.registry.entries), *state])
+        return self.copies.at_exit([*(entry.tensor for entry in self.registry.entries), *state])
 
     def miss_compiled_step(self) -> None:
         self.blind.add(f"the compiled function {self.compiled[-1]} (diff --equivalent can compare it)")
@@ -296,7 +294,7 @@ class Recorder:
                 "missed_loads": self.loads.missed,
                 "evaluated": self.passes.loaders.describe(),
                 "first_draws": first_draws(self.config, self.passes.loaders.training),
-                **({"copies": copies} if (copies := self._copies_at_exit()) else {}),
+                **self._copies_at_exit(),
             },
             "ending": ending,
             "cut": self.finish.begun,

@@ -36,7 +36,8 @@ def _rank_lines(part: Part[RankRecord]) -> Iterator[Record]:
             sizes.update(enumerate((elements(tensor.layout) for tensor in record.tensors), len(sizes)))
         if isinstance(record, End):
             line["weights"] = raw["weights"]
-            line |= {"detail": {"copies": raw["detail"]["copies"]}} if record.detail.copies else {}
+            if copies := {key: raw["detail"][key] for key in ("copies", "lookalikes") if getattr(record.detail, key)}:
+                line["detail"] = copies
         if isinstance(record, Update):
             stages: dict[str, Values | None] = {
                 "gradients": record.gradients,

@@ -542,6 +542,8 @@ class EndDetail(Strict):
     evaluated: list[EvaluatedSet] = []
     copies: list[tuple[int, Digest, Sketch]] = []
     """Tensors that lie near a weight and are otherwise not recorded, each with that weight's number."""
+    lookalikes: Digest | None = None
+    """Of the ones that lie near none, if the two kinds together have every shape that is trained."""
 
 
 class End(Line, tag="end"):

@@ -12,6 +12,8 @@ model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Lin
 optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=20 if "decays" in ASKED else 0)
 module = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(ASKED["module"])) if "module" in ASKED else None
 shadows = [each.detach().clone() for each in model.parameters()] if "list" in ASKED else []
+if "from-zero" in ASKED:
+    shadows = list(map(torch.zeros_like, shadows))
 loaded = [each.detach().bfloat16() for each in model.parameters()] if "leftovers" in ASKED else []
 for _ in range(12):
     optimizer.zero_grad()

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-CHANGES = set(sys.argv[1:])
+CHANGES, SHADOWS = set(sys.argv[1:]), []
 
 
 def build():
@@ -28,6 +28,8 @@ def bare(rank=None, meeting=None):
     else:
         model = net if CHANGES & {"unwrapped", "averages-by-hand"} else nn.parallel.DistributedDataParallel(net)
     optimizer = torch.optim.AdamW(net.parameters(), 0.01)
+    if CHANGES & {"average", "quick-average"}:
+        SHADOWS.extend(each.detach().clone() for each in net.parameters())
     sampler = DistributedSampler(data, seed=0, rank=0 if "same-share" in CHANGES else rank)
     torch.manual_seed(rank)
     for epoch in range(2):
@@ -40,6 +42,8 @@ def bare(rank=None, meeting=None):
                 dist.all_reduce(parameter.grad.div_(2))
             optimizer.step()
             optimizer.zero_grad()
+            for shadow, weight in zip(SHADOWS, net.parameters(), strict=False):
+                shadow.lerp_(weight.detach(), 0.5 if "quick-average" in CHANGES else 0.1)
     if "rank-1-flips-a-bit" in CHANGES and rank == 1:
         net[0].weight.data.view(torch.int32)[0, 0] ^= 1
     dist.barrier()

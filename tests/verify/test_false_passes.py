@@ -214,6 +214,18 @@ def test_a_moving_average_that_only_one_run_keeps_is_named(traces):
     assert "such as a moving average, that only one run shows" in said(result)
 
 
+def test_a_moving_average_that_lies_far_from_the_weights_is_named_if_it_differs(traces):
+    sound, changed = (traces("averaged.py", "from-zero", f"list={decay}") for decay in (0.99, 0.999))
+    for first in (sound, as_baseline(sound)):
+        assert "tensors of the weights' shapes that differ at exit" in said(compare(first, changed))
+        assert compare(first, sound).coverage.not_covered == []
+
+
+def test_a_sharded_moving_average_is_compared(traces):
+    sound, changed = (traces("two_ranks.py", "sharded", average, ranks=2) for average in ("average", "quick-average"))
+    assert outcome(compare(sound, changed))[:2] == ("diverged", "weight-average")
+
+
 def test_casts_of_the_first_and_last_weights_are_no_copies(traces):
     assert compare(traces("averaged.py"), traces("averaged.py", "leftovers")).coverage.not_covered == []
 

@@ -273,6 +273,8 @@ def copies_at_exit(pair: Pair) -> Evidence | None:
     assert a.end and b.end
     if context.plan or context.resume_point:
         return None
+    if a.end.detail.lookalikes != b.end.detail.lookalikes:  # They may as well be a hand-written optimizer's state.
+        context.leave("tensors of the weights' shapes that differ at exit, and may be a moving average")
     both: dict[int, tuple[dict[str, Sketch], dict[str, Sketch]]] = {}
     theirs = {other: number for number, other in pair.tensors.items()}
     for side, rank in enumerate(pair.sides):

@@ -14,7 +14,7 @@ import torch
 from ...trace.format import OTHER_FIELDS, combine, hexed
 from .sketches import row_measures
 from .summaries import output_rows, stays, unchanged
-from .tensors import Later, T, Unreadable, dense, layout, of_text, plain, row_digests, widened
+from .tensors import Later, T, Unreadable, dense, is_plain, layout, of_text, plain, row_digests, widened
 from .transfers import later
 
 _MAX_DEPTH = 6
@@ -110,6 +110,9 @@ def strided(named: Iterable[tuple[T, torch.Tensor]]) -> list[tuple[T, torch.Tens
     """As dense tensors, which takes no copy of a model's logits."""
     result = []
     for name, tensor in named:
+        if not tensor.requires_grad and is_plain(tensor):
+            result.append((name, tensor))
+            continue
         with contextlib.suppress(Unreadable):
             result.append((name, dense(tensor)))
     return result

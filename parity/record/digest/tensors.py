@@ -10,7 +10,7 @@ import functools
 import struct
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Callable, TypeVar
+from typing import Callable, TypeVar
 
 import torch
 from xxhash import xxh3_64_intdigest
@@ -26,7 +26,9 @@ is_transformed = _functorch.is_functorch_wrapped_tensor
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _COPY_BYTES = 1 << 24
 PROBE_ELEMENTS = 1024
-_MAX_ROWS = 8192
+_MAX_ROWS, _REMEMBERED_BYTES = 8192, 1 << 18
+_ANY_SIZE = ctypes.c_char * (1 << 40)
+"""ctypes builds a class for each size, which costs more than hashing a small tensor."""
 
 
 def now(value: T) -> Later[T]:
@@ -136,16 +138,10 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-@functools.lru_cache(maxsize=4096)
-def _array(size: int) -> Any:
-    """ctypes builds a class for each size, which costs more than hashing a small tensor."""
-    return ctypes.c_char * size
-
-
 def memory_of(tensor: torch.Tensor) -> memoryview:
     """Valid only while `tensor`, a plain CPU tensor, is alive."""
     size = tensor.nbytes
-    return memoryview(_array(size).from_address(tensor.data_ptr()) if size else b"").cast("B")
+    return memoryview(_ANY_SIZE.from_address(tensor.data_ptr()) if size else b"")[:size].cast("B")
 
 
 def copied_together(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
@@ -214,16 +210,24 @@ def count_rows(tensor: torch.Tensor) -> int:
     return len(tensor) if tensor.dim() and 0 < len(tensor) <= _MAX_ROWS else 1
 
 
+def _unpadded(memory: bytes | memoryview, step: int) -> list[int]:
+    return [xxh3_64_intdigest(row.rstrip(b"\0")) for (row,) in struct.iter_unpack(f"{step}s", memory)]
+
+
+_remembered = functools.lru_cache(maxsize=16)(_unpadded)
+"""A batch's fields come again as a model's inputs."""
+
+
 def row_digests(tensor: torch.Tensor) -> list[int]:
     """One digest for each example of a plain tensor. Integer rows lose their trailing zeros, which are padding."""
-    tensor = tensor.cpu()
-    memory = memory_of(tensor)
-    if not tensor.dim() or not len(memory) or len(tensor) > _MAX_ROWS:
+    tensor = tensor if tensor.is_cpu else tensor.cpu()
+    memory, shape = memory_of(tensor), tensor.shape
+    if not shape or not len(memory) or shape[0] > _MAX_ROWS:
         return [xxh3_64_intdigest(memory)]
-    step = len(memory) // len(tensor)
+    step = len(memory) // shape[0]
     if tensor.is_floating_point():
         return [xxh3_64_intdigest(memory[start : start + step]) for start in range(0, len(memory), step)]
-    return [xxh3_64_intdigest(row.rstrip(b"\0")) for (row,) in struct.iter_unpack(f"{step}s", memory)]
+    return list(_remembered(bytes(memory), step)) if len(memory) <= _REMEMBERED_BYTES else _unpadded(memory, step)
 
 
 def evenly_spaced(tensor: torch.Tensor, most: int) -> torch.Tensor:
@@ -238,9 +242,9 @@ def sampled(tensors: Sequence[torch.Tensor]) -> str | None:
         found = [t if is_plain(t) else plain(t) for t in tensors if t.layout is torch.strided]
     except Unreadable:
         return None
-    heads: Iterable[Any]
+    heads: Iterable[memoryview]
     if all(tensor.is_cpu for tensor in found):
-        heads = (_array(min(t.nbytes, PROBE_ELEMENTS * t.element_size())).from_address(t.data_ptr()) for t in found)
+        heads = (memory_of(tensor)[: PROBE_ELEMENTS * tensor.element_size()] for tensor in found)
     else:
         heads = copied_together([tensor.detach().view(-1)[:PROBE_ELEMENTS] for tensor in found])
     return hexed(sum(map(xxh3_64_intdigest, heads)))

@@ -36,7 +36,8 @@ class StepHooks:
         self.guard, self.recorder = guard, recorder
         # torch.distributed.checkpoint makes a step of nothing, so that the optimizer has a state to fill.
         self._dummies = set() if recorder.like_format_1 else {"_init_optim_state"}
-        if recorder.config.measures:  # So does DeepSpeed, for master weights. A plain trace has always counted that one.
+        # So does DeepSpeed, for master weights. A plain trace has always counted that one.
+        if recorder.config.measures:
             self._dummies.add("initialize_optimizer_states")
         register_optimizer_step_pre_hook(self.before_step)
         register_optimizer_step_post_hook(self.after_step)

@@ -37,12 +37,11 @@ class Snapshots:
         self.recorder = recorder
         self._buffers: dict[Entry, tuple[Sample, Sample]] = {}
         """Each side's values at the moment before."""
-        self._stepped: dict[Entry, None] = {}
         self._update = 0
 
     def stepping(self, entries: list[Entry]) -> str | None:
         """This moment's name. Just before a step, every script has done what follows the last, wherever it does it."""
-        self._stepped.update(dict.fromkeys(entries))
+        self.recorder.copies.stepped.update(entries)
         before, self._update = self._update, self.recorder.updates + 1
         return f"snapshot{self._update}" if self._update != before else None  # LBFGS comes here several times.
 
@@ -55,13 +54,14 @@ class Snapshots:
         return update == self.recorder.max_steps or (not update & (update - 1) and not update.bit_length() % 2)
 
     def _trained(self) -> list[Entry]:
-        return [entry for entry in self._stepped if entry.holder and entry in self.recorder.copies.starts]
+        return list(filter(is_whole, self.recorder.copies.trained()))
 
     def _copies(self, trained: list[Entry]) -> dict[int, list[tuple[Sample, float]]]:
         """By the weight's number: each copy's values, and the rounding of its type."""
         found: dict[int, list[tuple[Sample, float]]] = {}
-        for entry, tensor in self.recorder.copies.near(trained):
-            found.setdefault(entry.number, []).append((sample(tensor), rounding_of(tensor, entry.tensor)))
+        for entry, tensor in self.recorder.copies.search(trained):
+            if entry:
+                found.setdefault(entry.number, []).append((sample(tensor), rounding_of(tensor, entry.tensor)))
         return found
 
     def _unsaved(self) -> list[Entry]:
@@ -72,7 +72,7 @@ class Snapshots:
         found = {
             "copies": self._copies(self._trained()),
             "buffers": {e.number: (e.shape, sample(e.tensor), rounding_of(e.tensor)) for e in self._unsaved()},
-            "sharded": any(entry.piece() for entry in self._stepped if entry.holder),
+            "sharded": any(entry.piece() for entry in self.recorder.copies.stepped if entry.holder),
         }
         return found if any(found.values()) else {}
 

@@ -8,16 +8,16 @@ from __future__ import annotations
 import gc
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
-from typing import Any
 
 import torch
 
-from ...trace.format import hexed, pack_digests, rounded
+from ...trace.format import Record, hexed, pack_digests, rounded
 from ..digest.fields import readable
 from ..digest.shards import local
-from ..digest.summaries import summarise
-from ..digest.tensors import Unreadable, digests, evenly_spaced, is_transformed, plain
+from ..digest.summaries import digests_later, summarise
+from ..digest.tensors import Unreadable, dense, digests, evenly_spaced, is_transformed
 from .entries import Entry
 from .registry import TensorRegistry
 
@@ -43,24 +43,30 @@ def sample(tensor: torch.Tensor) -> Sample:
     return values
 
 
-def is_whole(entry: Entry) -> bool:
+def _is_floating(entry: Entry) -> bool:
     try:
-        return entry.piece() is None and plain(entry.tensor).is_floating_point()
+        return dense(entry.tensor).is_floating_point()
     except Unreadable:
         return False
 
 
-def _remoteness(copy: Sample, start: Sample, now: Sample) -> float:
-    """From the line that joins a weight's first value to its last, along which an average lags.
+def is_whole(entry: Entry) -> bool:
+    return _is_floating(entry) and entry.piece() is None
+
+
+def _matrix(samples: list[Sample]) -> torch.Tensor:
+    return torch.tensor(samples, dtype=torch.float64, device="cpu")
+
+
+def _remoteness(copy: torch.Tensor, starts: torch.Tensor, moves: torch.Tensor) -> torch.Tensor:
+    """From the line that joins each weight's first value to its last, along which an average lags.
 
     It is taken against the weight's spread, so that no tensor of ones passes for a copy of a norm's scale.
     """
-    length = math.dist(start, now)
-    along = (math.dist(copy, start) ** 2 - math.dist(copy, now) ** 2) / (2 * length**2) + 0.5 if length else 0.0
-    share = min(max(along, 0.0), 1.0)
-    weight = [first + share * (last - first) for first, last in zip(start, now)]
-    spread = math.dist(weight, [sum(weight) / len(weight)] * len(weight))
-    return math.dist(copy, weight) / spread if spread else math.inf
+    shares = (((copy - starts) * moves).sum(1) / moves.square().sum(1)).nan_to_num(0).clamp(0, 1)
+    weights = starts + shares[:, None] * moves
+    spreads = (weights - weights.mean(1, keepdim=True)).norm(dim=1)
+    return ((copy - weights).norm(dim=1) / spreads).nan_to_num(math.inf)
 
 
 def _places(tensors: Iterable[torch.Tensor | None]) -> set[int]:
@@ -68,15 +74,25 @@ def _places(tensors: Iterable[torch.Tensor | None]) -> set[int]:
     return {each.data_ptr() for each in found if type(each) in _KINDS and each.layout == torch.strided}
 
 
+def _by_shape(entries: list[Entry]) -> dict[torch.Size, list[Entry]]:
+    """Of this rank's part. A few elements would lie near a weight by chance."""
+    found: dict[torch.Size, list[Entry]] = {}
+    for entry in entries:
+        if (own := local(entry.tensor)).numel() >= _LEAST_ELEMENTS:
+            found.setdefault(own.shape, []).append(entry)
+    return found
+
+
 class Copies:
     def __init__(self) -> None:
         self.made: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         """Every parameter, as it is made."""
         self.due = True
-        self.starts: dict[Entry, Sample] = {}
+        self.stepped: set[Entry] = set()
+        self._starts: dict[Entry, Sample] = {}
 
     def note_starts(self, entries: list[Entry]) -> None:
-        self.starts.update({e: sample(e.tensor) for e in entries if e.kind == "parameter" and is_whole(e)})
+        self._starts.update({e: sample(e.tensor) for e in entries if e.kind == "parameter" and _is_floating(e)})
 
     def describe(self, registry: TensorRegistry, trained: list[Entry]) -> str:
         """The parameters that mirror the trained ones, for a resumed run to be held against."""
@@ -88,31 +104,38 @@ class Copies:
         ]
         return pack_digests(digests([each for _, each in readable(("", t) for t in others if t.shape in shapes)]))
 
-    def near(self, trained: list[Entry]) -> Iterator[tuple[Entry, torch.Tensor]]:
-        """Each with the weight that it is nearest to. It searches all of Python's objects."""
-        weights: dict[torch.Size, list[tuple[Entry, Sample]]] = {}
-        for entry in trained:
-            if entry.holder and entry in self.starts and entry.tensor.numel() >= _LEAST_ELEMENTS and is_whole(entry):
-                weights.setdefault(entry.tensor.shape, []).append((entry, sample(entry.tensor)))
-        if not weights:
-            return
-        own = _places(each for e in trained if e.holder for each in (e.tensor, e.grad, e.working_copy))
-        for tensor in live_tensors(weights):
-            if tensor.is_floating_point() and tensor.data_ptr() not in own:
-                values, candidates = sample(tensor), weights[tensor.shape]
-                remoteness = {entry: _remoteness(values, self.starts[entry], now) for entry, now in candidates}
-                if remoteness[nearest := min(remoteness, key=remoteness.__getitem__)] < _NEAR:
-                    yield nearest, tensor
+    def trained(self) -> list[Entry]:
+        return [entry for entry in self._starts if entry in self.stepped and entry.holder]
 
-    def at_exit(self, trained: list[Entry], compared: Iterable[torch.Tensor]) -> list[list[Any]]:
-        """Those that have values of their own, and are not among the `compared`: a number, digest and sketch each."""
-        known = _places(compared)
-        copies = [(entry, tensor) for entry, tensor in self.near(trained) if tensor.data_ptr() not in known]
-        found = {}
-        for (entry, tensor), (digest, sketch) in zip(copies, summarise([tensor for _, tensor in copies])):
-            start = torch.tensor(self.starts[entry], device="cpu")
-            # A cast, or a file that was loaded, may have another dtype than the weight.
-            moments = (evenly_spaced(entry.tensor, _SAMPLE), start)
-            if all(sample(each.to(tensor.dtype)) != sample(tensor) for each in moments):
-                found[entry.number, hexed(digest)] = rounded(sketch)
-        return [[*key, sketch] for key, sketch in sorted(found.items())]
+    def search(self, trained: list[Entry], known: Container[int] = ()) -> Iterator[tuple[Entry | None, torch.Tensor]]:
+        """Python's other tensors of those weights' shapes, each with the weight that it lies near, if there is one."""
+        weights = _by_shape(trained)
+        others: dict[torch.Size, list[torch.Tensor]] = defaultdict(list)
+        own = _places(each for entry in trained for each in (entry.tensor, entry.grad, entry.working_copy))
+        for tensor in live_tensors(weights) if weights else ():
+            if tensor.is_floating_point() and tensor.data_ptr() not in own and tensor.data_ptr() not in known:
+                others[tensor.shape].append(tensor)
+        for shape, tensors in others.items():
+            starts = _matrix([self._starts[entry] for entry in weights[shape]])
+            moves = _matrix([sample(entry.tensor) for entry in weights[shape]]) - starts
+            for tensor in tensors:
+                least, nearest = _remoteness(_matrix([sample(tensor)]), starts, moves).min(0)
+                yield weights[shape][int(nearest)] if least < _NEAR else None, tensor
+
+    def _is_a_cast(self, entry: Entry, tensor: torch.Tensor) -> bool:
+        """Of its first values or its last, as a file that was loaded or is to be saved holds."""
+        moments = (evenly_spaced(entry.tensor, _SAMPLE), torch.tensor(self._starts[entry], device="cpu"))
+        return any(sample(each.to(tensor.dtype)) == sample(tensor) for each in moments)
+
+    def at_exit(self, compared: Iterable[torch.Tensor]) -> Record:
+        """Those that have values of their own, and are not among the `compared`. See `EndDetail`."""
+        trained = self.trained()
+        found = list(self.search(trained, _places(compared)))
+        near = [(entry, tensor) for entry, tensor in found if entry and not self._is_a_cast(entry, tensor)]
+        far = [tensor for entry, tensor in found if not entry]
+        summaries = zip(near, summarise([tensor for _, tensor in near]))
+        copies = {(entry.number, hexed(digest)): rounded(sketch) for (entry, _), (digest, sketch) in summaries}
+        record: Record = {"copies": [[*key, sketch] for key, sketch in sorted(copies.items())]} if copies else {}
+        if far and {tensor.shape for tensor in (*far, *(each for _, each in near))} == _by_shape(trained).keys():
+            record["lookalikes"] = hexed(sum(set(digests_later(far)())))
+        return record
