@@ -161,8 +161,6 @@ class Rank:
         update.unread, update.edited, update.buffers = True, None, None
         update.weights = Values(UNCHANGED, NO_SKETCH)
         update.gradients = Gradients(UNCHANGED, NO_SKETCH, probe=None, changed=False)
-        for micro in update.micro:
-            micro.rng, micro.drawn = {}, {}
         self.optimizer.weights = self.optimizer.weights_before
         self.unread += 1
         self.unread_since.setdefault(self.optimizer.number, self.updates)

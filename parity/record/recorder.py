@@ -61,8 +61,6 @@ class Recorder:
         self.by_hand, self.saves = ByHand(self.registry), Saves()
         self.outside_models = TrainFlags()
         """Of modules without weights that have run outside any model since the last batch, as a dropout may."""
-        self.reading = True
-        """Whether the coming update may be one that --every reads."""
         self.since = Streams()
         """The random states when the last batch was fetched, or the last backward pass or update ended."""
         self.last_weights: list[tuple[list[Entry], Later[str | None]]] = []
@@ -81,7 +79,7 @@ class Recorder:
 
     def between_batches(self) -> None:
         self.intervention.between_batches()
-        self.since, self.outside_models = Streams(self.reading), TrainFlags()
+        self.since, self.outside_models = Streams(), TrainFlags()
         self.session.pulse(self.updates)
 
     def meet(self, module: torch.nn.Module, hollow: bool = False) -> Model:
@@ -161,7 +159,7 @@ class Recorder:
         self.write_update(stepper, skipped=now(False))
 
     def write_update(self, stepper: Stepper, skipped: Later[Any]) -> None:
-        window, entries, registry = self.window, stepper.described, self.registry
+        window, entries, registry = self.window, stepper.entries(), self.registry
         if self.operations.due:
             OPERATIONS_GUARD.run(self.operations.note_entries, "stepped", entries)
         unread = "unread" in window.step
@@ -197,8 +195,7 @@ class Recorder:
         self.session.open().write("update", {k: v for k, v in record.items() if v or k == "micro"})
         self.updates, self.window = self.updates + 1, Window()
         self.operations.begin(self.updates + 1)
-        self.reading = "unusual" in record or any(map(self.reads, (stepper, *self.optimizers.live())))
-        if self.reading:
+        if not self.config.every or any(map(self.reads, (stepper, *self.optimizers.live()))):
             own = set(entries)
             others = [entry for entry in self.copies.stepped if entry not in own and entry.holder]
             self.last_weights = [(each, probe([entry.tensor for entry in each])) for each in (entries, others) if each]
@@ -224,7 +221,7 @@ class Recorder:
         for watched in self.optimizers.live():
             watched.begin_afresh()
         self.note_initial(self.registry.entries)
-        self.last_weights, self.reading = [], True
+        self.last_weights = []
         self.between_batches()
 
     def _halves(self) -> dict[str, list[str]]:

@@ -9,13 +9,15 @@ from torch import nn
 AT = {name: int(update or 0) for name, _, update in (word.partition("=") for word in sys.argv[1:])}
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1))
+model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout() if "drops" in AT else nn.Tanh(), nn.Linear(8, 1))
 parts = [model[:2], model[2:]] if "two-optimizers" in AT else [model]
 optimizers = [torch.optim.SGD(part.parameters(), 0.1) for part in parts]
 for update in range(1, 26):
     inputs, optimizer = torch.randn(8, 4), optimizers[update % len(optimizers)]
     optimizer.param_groups[0]["lr"] = 0.05 if update == AT.get("rate") else 0.1 * (update > AT.get("rests", 0))
     model.zero_grad()
+    if update == AT.get("draws"):
+        torch.rand(1)
     outputs = model(inputs)
     if update == AT.get("noise"):
         outputs.register_hook(lambda gradient: gradient * random.SystemRandom().uniform(1, 1.01))

@@ -69,16 +69,15 @@ def test_a_difference_is_placed_between_two_updates_and_given_no_fix(traces, cha
         assert not re.search("Fix|From the same|outside the optimizer", said(result))
 
 
-def test_random_state_is_read_with_the_weights(traces):
-    sparse, whole = traces("two_ranks.py", ranks=2, every=3), traces("two_ranks.py", ranks=2)
-    for trace, expected in ((sparse, [1, 3, 6]), (whole, list(range(1, 9)))):
-        assert [each.update for each in trace.ranks[0] if isinstance(each, Update) and each.micro[0].rng] == expected
-
-
 def test_straight_after_a_reading_the_cause_is_sure(traces):
     finding = compare(traces(SPARSE, every=10), traces(SPARSE, "rate=11", every=10)).findings[0]
     assert (finding.cause, finding.update, finding.since) == ("learning-rate", 11, None)
     assert "gradients" not in finding.agreed
+
+
+def test_an_extra_draw_in_an_unread_update_is_not_blamed_on_the_model(traces):
+    result = compare(traces(SPARSE, "drops", every=10), traces(SPARSE, "drops", "draws=11", every=10))
+    assert outcome(result) == ("diverged", "rng", 11)
 
 
 def test_a_reading_that_is_cut_short_says_that_it_did_not_see_the_last_steps(traces):

@@ -129,7 +129,7 @@ class BackwardHooks:
         by_hand = self._weights_by_hand(loss, named) if recorder.may_step_by_hand() else []
         registry.note_initial(registry.entries[known:])
         recorder.settle()
-        if recorder.reading and not recorder.window.micros:
+        if not recorder.window.micros:
             trained = recorder.optimizers.entries()
             # Parameters cannot have changed since the forward pass, and lazy ones exist only now.
             first = [e for e in registry.fresh if e.kind == "parameter"] if not recorder.updates else []
@@ -150,7 +150,7 @@ class BackwardHooks:
                 watched.emptied = watched.emptied or watched.number not in kept
             return {"loss": described(), "kept": kept}
 
-        return facts, Streams(recorder.reading), by_hand
+        return facts, Streams(), by_hand
 
     def _done(
         self, facts: Later[Record], streams: Streams, by_hand: list[Entry], returned: list[Any] | None = None

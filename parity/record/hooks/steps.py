@@ -178,7 +178,6 @@ class StepHooks:
         yield
         watched = self.recorder.optimizers.watch(optimizer, context.where())
         self.recorder.events.claim("optimizer")
-        self.recorder.reading = True  # Each optimizer's first step is read.
         # Its state is read as it goes, since keeping it until exit would hold on to the script's memory.
         weakref.finalize(optimizer, self.guard.run, watched.retire).atexit = False
 

@@ -88,10 +88,8 @@ class Call:
         since: Streams,
         aside: bool = False,
     ) -> None:
+        self.model, self.since, self.streams = model, since, Streams()
         self.grad, self.training = torch.is_grad_enabled(), getattr(module, "training", False)
-        self.evaluates = not (self.grad and self.training)
-        """Whether it looks like an evaluation, and so is worth describing in full."""
-        self.model, self.since, self.streams = model, since, Streams(self.evaluates or bool(since.states))
         given = argument_leaves(args, kwargs)
         derived = {name for name, tensor in given if tensor.grad_fn is not None}
         data = [(name, tensor) for name, tensor in strided(given) if name not in derived]
@@ -106,6 +104,8 @@ class Call:
         """Whether it drew random numbers though its model is in eval mode."""
         self.device = next((e.tensor.device.type for e in model.entries if e.kind == "parameter"), "cpu")
         self.autocast = _autocast(self.device)
+        self.evaluates = not (self.grad and self.training)
+        """Whether it looks like an evaluation, and so is worth describing in full."""
         self.python_inputs = (
             [FieldDigest(*item) for item in python_values((args, kwargs), depth=1)] if self.evaluates else []
         )

@@ -80,8 +80,6 @@ class Stepper:
         """Whether a backward pass has begun, since its last step, while it held no gradients."""
         self.last_read = 0
         """The last of its updates at which weights and gradients were read."""
-        self.described: list[Entry] = []
-        """What it trained when it was last described, as it is for each update."""
         self._written: Record = {}
         self._members: tuple[Any, list[list[Entry]]] = None, []
 
@@ -127,9 +125,7 @@ class Stepper:
         (kind, defaults), skipped = self.algorithm(), ("params", "param_names", "lr", "initial_lr")
         groups = [{**defaults, **group} for group in self.groups()]
         settings = [{str(k): _setting(v) for k, v in group.items() if k not in skipped} for group in groups]
-        trained = self.members()
-        self.described = [entry for group in trained for entry in group]
-        members = [spans(sorted(entry.number for entry in group)) for group in trained]
+        members = [spans(sorted(entry.number for entry in group)) for group in self.members()]
         record = {"number": self.number, "lr": [_setting(group.get("lr")) for group in groups]}
         live = [(schedule(), facts) for schedule, facts in self.schedules if schedule() is not None]
         if live:

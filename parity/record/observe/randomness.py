@@ -61,15 +61,12 @@ _NUMPY = _NumPy()
 
 
 class Streams:
-    """The state of each stream at one moment. Empty in an update that --every leaves unread."""
+    """The state of each stream at one moment."""
 
     _latest: dict[str, Any] = {}
     """A state that has not moved is shared, since thousands of calls may wait to be sorted."""
 
-    def __init__(self, read: bool = True) -> None:
-        self.states = self._read() if read else {}
-
-    def _read(self) -> dict[str, Any]:
+    def __init__(self) -> None:
         states: dict[str, Any] = {"torch": torch.default_generator.get_state(), "python": random.getstate()}
         states.update(PLACEMENT.random_states())
         if hasattr(numpy := sys.modules.get("numpy.random"), "get_state") and (state := _NUMPY.state(numpy)):
@@ -77,8 +74,7 @@ class Streams:
         for name, state in self._latest.items():
             if name in states and _same(states[name], state):
                 states[name] = state
-        Streams._latest = states
-        return states
+        self.states = Streams._latest = states
 
     def moved_until(self, later: Streams) -> list[str]:
         """The streams that were drawn from between this moment and `later`. The others cannot have mattered."""
