@@ -87,7 +87,7 @@ def line_of(frame: Any) -> str | None:
 
 def where() -> str | None:
     """The innermost line of the user's own code."""
-    return line_of(next((frame for frame in frames() if _file(frame.f_code.co_filename)[0] == "user"), None))
+    return line_of(next(filter(is_the_users, frames()), None))
 
 
 def caller() -> Any:

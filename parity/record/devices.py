@@ -54,7 +54,7 @@ class Placement:
             return self.kind
         if self.device is None:  # Every hook asks, so once there is a model the answer is kept.
             self._built_for = _built_for()
-        return kind if (kind := self._built_for) and getattr(_module(kind), "is_initialized", bool)() else None
+        return self._built_for if getattr(_module(self._built_for), "is_initialized", bool)() else None
 
     def _streams(self) -> tuple[Any, dict[str, torch.device]]:
         """The model's own device has the plain name, so that it is the same on each rank."""

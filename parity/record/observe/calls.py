@@ -16,7 +16,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from ...trace.format import MAX_LAYERS, Record, Summary, combine, hexed, pack_digests, rounded, total
 from ..digest.fields import FieldDigest, argument_leaves, as_an_output, leaves, listed, python_values, strided
 from ..digest.summaries import summarise_later
-from ..digest.tensors import Later, now, row_digests, widened
+from ..digest.tensors import Later, now, widened
 from ..digest.transfers import later
 from ..torch_guard import TorchGuard
 from .entries import Model
@@ -285,7 +285,7 @@ def _detail(calls: list[Call], data: list[FieldDigest]) -> Record:
 
 
 def _target_digest(target: torch.Tensor) -> str:
-    return hexed(combine(*row_digests(target.view(1, -1).double())))
+    return hexed(FieldDigest("target", target.view(1, -1).double()).digest)
 
 
 def _criterion(loss: torch.Tensor) -> dict[str, Later[str]]:
@@ -307,7 +307,7 @@ def _criterion(loss: torch.Tensor) -> dict[str, Later[str]]:
 
 def _value_and_digest(loss: torch.Tensor) -> tuple[float, int]:
     loss = widened(loss)
-    return float((loss.sum() if loss.dim() else loss).item().real), combine(*row_digests(loss))
+    return float(loss.real.sum()), FieldDigest("", loss).digest
 
 
 def describe_loss(tensors: Any, scale: Later[float | None]) -> Later[Record]:
